@@ -1,0 +1,56 @@
+"""Distributed reinforcement learning in JAX.
+
+Names load on first use, so that env workers and `oribi --help` never import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oribi.errors import OribiError
+
+if TYPE_CHECKING:
+    from oribi.agents import A3C, PPO, R2D2, Agent, Impala
+    from oribi.experiments.evaluation import Evaluation, evaluate
+    from oribi.experiments.loading import load
+    from oribi.experiments.trainer import Run, Trainer, train
+    from oribi.networks import Network
+    from oribi.runtime.policy import Policy
+
+__version__ = "0.1.0"
+__all__ = [
+    "A3C",
+    "PPO",
+    "R2D2",
+    "Agent",
+    "Evaluation",
+    "Impala",
+    "Network",
+    "OribiError",
+    "Policy",
+    "Run",
+    "Trainer",
+    "evaluate",
+    "load",
+    "train",
+]
+
+_HOMES = {
+    **dict.fromkeys(["A3C", "PPO", "R2D2", "Agent", "Impala"], "agents"),
+    **dict.fromkeys(["Evaluation", "evaluate"], "experiments.evaluation"),
+    **dict.fromkeys(["Run", "Trainer", "train"], "experiments.trainer"),
+    "load": "experiments.loading",
+    "Network": "networks",
+    "Policy": "runtime.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("agents", "networks"):
+        return importlib.import_module(f"oribi.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"oribi.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'oribi' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "agents", "networks"]

@@ -1,0 +1,23 @@
+"""The one exception that users catch, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OribiError(Exception):
+    """A refusal or a failure. Its message names the cause and the remedy."""
+
+
+class RunFailed(OribiError):
+    """Training had started and could not go on."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns " Did you mean 'x'?" for the nearest known name, or nothing if none is near."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

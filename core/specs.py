@@ -1,0 +1,152 @@
+"""Descriptions of an env's spaces that need neither the env nor gymnasium, so that they can be stored."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from oribi.steps import TimeStep
+from oribi.trees import Tree, leaves, map_tree, named_leaves
+
+SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array of a space. Bounds are inclusive. For text, `shape` counts tokens."""
+
+    kind: Literal["box", "discrete", "text"]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+    frames: int = 1  # how many consecutive frames are stacked along the first axis
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """The number of choices in each element of a discrete leaf."""
+        return (self.high - self.low + 1).astype(np.int64)
+
+    @functools.cached_property
+    def encoded_dtype(self) -> np.dtype:
+        if self.kind != "box":
+            return np.dtype(np.int32)
+        if self.dtype in (np.uint8, np.bool_):
+            return np.dtype(np.uint8)
+        fits_int32 = self.dtype.kind in "iu" and self.low.min() >= -(2**31) and self.high.max() < 2**31
+        return np.dtype(np.int32 if fits_int32 else np.float32)
+
+    @functools.cached_property
+    def role(self) -> Literal["image", "grid", "vector", "discrete", "text"]:
+        """What an observation of this shape and type most likely is."""
+        if self.kind != "box":
+            return self.kind
+        if len(self.shape) not in (2, 3, 4):
+            return "vector"
+        if sorted(self.shape)[-2] >= SMALLEST_IMAGE:
+            return "image"
+        return "vector" if self.encoded_dtype == np.float32 or self.high.max() - self.low.min() > 255 else "grid"
+
+    def __str__(self) -> str:
+        if self.kind == "text":
+            return f"text of up to {self.size} words"
+        if self.kind == "discrete":
+            return f"{self.counts.tolist()} choices" + (f" from {self.low.tolist()}" if self.low.any() else "")
+        return f"{self.dtype} {self.shape} in [{self.low.min():.3g}, {self.high.max():.3g}]"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """An env's observations and actions, each a nest of dicts and tuples of `Leaf`."""
+
+    observation: Tree
+    action: Tree
+    mask_source: Literal["observation", "info"] | None = None
+
+    @functools.cached_property
+    def choices(self) -> tuple[int, ...]:
+        """The number of choices in each discrete part of the action."""
+        return tuple(int(n) for leaf in leaves(self.action) if leaf.kind == "discrete" for n in leaf.counts.flat)
+
+    @functools.cached_property
+    def continuous_size(self) -> int:
+        return sum(leaf.size for leaf in leaves(self.action) if leaf.kind == "box")
+
+    def blank_step(self, *leading: int) -> TimeStep:
+        """A first step of zeros, with the given leading axes."""
+        return TimeStep(
+            observation=map_tree(lambda leaf: np.zeros(leading + leaf.shape, leaf.encoded_dtype), self.observation),
+            reward=np.zeros(leading, np.float32),
+            first=np.ones(leading, bool),
+            terminated=np.zeros(leading, bool),
+            truncated=np.zeros(leading, bool),
+            game_over=np.zeros(leading, bool),
+            action_mask=np.ones((*leading, sum(self.choices)), bool) if self.mask_source else None,
+            previous_action=np.zeros((*leading, len(self.choices) + self.continuous_size), np.float32),
+        )
+
+    def named_leaves(self) -> dict[str, Leaf]:
+        return dict([*named_leaves(self.observation, "observation"), *named_leaves(self.action, "action")])
+
+    def differences(self, other: "Spec") -> list[str]:
+        """Why a policy for this spec cannot act under `other`. The bounds of a Box may differ."""
+
+        def essence(leaf: Leaf | None) -> Any:
+            if leaf is None:
+                return None
+            return leaf.kind, leaf.shape, (leaf.low.tolist(), leaf.high.tolist()) if leaf.kind == "discrete" else None
+
+        ours, theirs = self.named_leaves(), other.named_leaves()
+        found = [
+            f"{path} was {ours.get(path, 'absent')} and is now {theirs.get(path, 'absent')}"
+            for path in ours | theirs
+            if essence(ours.get(path)) != essence(theirs.get(path))
+        ]
+        if self.mask_source and not other.mask_source:
+            found.append("the env gave an action mask and now gives none")
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation": _to_json(self.observation),
+            "action": _to_json(self.action),
+            "mask_source": self.mask_source,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Spec":
+        return cls(_from_json(stored["observation"]), _from_json(stored["action"]), stored["mask_source"])
+
+
+def _to_json(tree: Tree) -> dict[str, Any]:
+    if isinstance(tree, dict):
+        return {"kind": "dict", "parts": [[key, _to_json(part)] for key, part in tree.items()]}
+    if isinstance(tree, tuple):
+        return {"kind": "tuple", "parts": [_to_json(part) for part in tree]}
+
+    def bound(values: np.ndarray) -> list[float | None]:
+        flat = values.ravel()
+        return [x if math.isfinite(x) else None for x in (flat[:1] if (flat == flat[0]).all() else flat).tolist()]
+
+    described = {"kind": tree.kind, "shape": list(tree.shape), "dtype": tree.dtype.name, "frames": tree.frames}
+    return described | {"low": bound(tree.low), "high": bound(tree.high)}
+
+
+def _from_json(stored: dict[str, Any]) -> Tree:
+    if stored["kind"] == "dict":
+        return {key: _from_json(part) for key, part in stored["parts"]}
+    if stored["kind"] == "tuple":
+        return tuple(_from_json(part) for part in stored["parts"])
+    shape = tuple(stored["shape"])
+
+    def bound(values: list[float | None], infinity: float) -> np.ndarray:
+        return np.resize(np.array([infinity if x is None else x for x in values]), shape)
+
+    low, high = bound(stored["low"], -np.inf), bound(stored["high"], np.inf)
+    return Leaf(stored["kind"], shape, np.dtype(stored["dtype"]), low, high, stored["frames"])
