@@ -1,0 +1,69 @@
+"""From the network's flat actions to actions that lie in the env's own space."""
+
+from typing import Any
+
+import numpy as np
+
+from oribi.errors import OribiError
+from oribi.specs import Leaf, Spec
+from oribi.steps import Array
+from oribi.trees import Tree, leaves, map_tree
+
+_WIDEST_SCALED_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
+
+
+class ActionDecoder:
+    """Continuous values map from [-1, 1] onto their bounds, and are clipped to them."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._action = spec.action
+        self._choices = np.array(spec.choices, np.float32)
+        self._columns: dict[Leaf, slice] = {}
+        self._scaling: dict[Leaf, tuple[np.ndarray, np.ndarray]] = {}
+        start = 0
+        for leaf in sorted(leaves(spec.action), key=lambda leaf: leaf.kind != "discrete"):
+            self._columns[leaf] = slice(start, start + leaf.size)
+            start += leaf.size
+            if leaf.kind == "box":
+                bounded = leaf.high / 2 - leaf.low / 2 < _WIDEST_SCALED_RANGE
+                origin = np.clip(0, leaf.low, leaf.high)
+                low, high = np.where(bounded, leaf.low, origin - 1), np.where(bounded, leaf.high, origin + 1)
+                self._scaling[leaf] = (low + high) / 2, (high - low) / 2
+
+    def __call__(self, flat: np.ndarray) -> Tree:
+        """Decodes `[N, width]` into the action space's nest, with a leading axis of N."""
+        self.check(flat)
+        return self.decode(flat)
+
+    def check(self, flat: np.ndarray) -> None:
+        """envpool aborts the process on a bad action, or silently accepts it, so none may reach it."""
+        chosen = flat[..., : len(self._choices)]
+        if not np.isfinite(flat).all():
+            raise OribiError("The policy produced an action that is not finite. Check the network for NaN.")
+        if ((chosen < 0) | (chosen >= self._choices)).any():
+            raise OribiError(f"The agent chose an action outside its {self._choices.astype(int).tolist()} choices.")
+
+    def decode(self, flat: Array) -> Tree:
+        """Decodes without checking. It uses array methods alone, so it can be traced too."""
+
+        def decode_leaf(leaf: Leaf) -> Array:
+            values = flat[:, self._columns[leaf]].reshape(-1, *leaf.shape)
+            if leaf.kind == "discrete":
+                values = values.astype(np.int32) + leaf.low
+            else:
+                centre, radius = self._scaling[leaf]
+                values = values * radius + centre
+                values = values if leaf.dtype.kind == "f" else values.round()
+            return clip_to_space(leaf, values)
+
+        return map_tree(decode_leaf, self._action)
+
+
+def clip_to_space(leaf: Leaf, values: Array) -> Array:
+    dtype = leaf.dtype if isinstance(values, np.ndarray) else leaf.encoded_dtype  # JAX has no 64-bit types.
+    return values.clip(leaf.low, leaf.high).astype(dtype)
+
+
+def single_action(actions: Tree, row: int) -> Any:
+    """One env's action. A Discrete's is a plain int, and a Box's is an array even at rank 0."""
+    return map_tree(lambda x: int(x[row]) if x.ndim == 1 and x.dtype == np.int64 else x[row, ...].copy(), actions)

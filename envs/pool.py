@@ -1,0 +1,153 @@
+"""envpool's envs, which step in C++ threads."""
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oribi.envs.batched import BatchedEnv, EnvEvents
+from oribi.envs.observations import encode_mask, encode_observation
+from oribi.envs.spaces import BABYAI_MISSION_WORDS, MISSION_WORDS, describe_spaces, text_leaf
+from oribi.errors import OribiError, suggestion
+from oribi.specs import Leaf
+from oribi.steps import Array, TimeStep
+from oribi.trees import Tree, map_tree
+
+ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
+    name: {"repeat_action_probability": sticky, "noop_max": noops, "episodic_life": lives, "full_action_space": full}
+    for name, (sticky, noops, lives, full) in {
+        "impala": (0.0, 30, True, False),
+        "r2d2": (0.0, 30, False, True),
+        "machado": (0.25, 1, False, True),
+        "envpool": (0.0, 30, False, False),
+    }.items()
+}
+_CHEAP_FAMILIES = ("classic_control", "toy_text", "minigrid")  # A second thread costs these more than it gains.
+_SET_BY_ORIBI = {"num_envs": "num_envs", "batch_size": "num_envs", "num_threads": "workers", "seed": "seed"}
+
+
+def envpool_families() -> dict[str, str]:
+    """Each of envpool's ids with its family, such as "atari". Raises ImportError where envpool does not load."""
+    from envpool.registration import registry
+
+    return {env_id: entry[0].removeprefix("envpool.") for env_id, entry in registry.specs.items()}
+
+
+class PoolEnvs(BatchedEnv):
+    def __init__(
+        self, env_id: str, kwargs: dict[str, Any], seeds: dict[int, int], threads: int, info_keys: tuple[str, ...]
+    ) -> None:
+        self.num_envs, self.events = len(seeds), EnvEvents()
+        self._name, self._indices, self._info_keys = env_id, list(seeds), info_keys
+        self._family = envpool_families()[env_id]
+        threads = threads or 1
+        self._pool = _make_pool(env_id, kwargs, list(seeds.values()), min(threads, self.num_envs))
+        if self._pool.config["max_num_players"] > 1:
+            raise OribiError(f"{env_id} has several players, and Oribi trains single agents. Choose another env.")
+        with warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
+            spaces = self._pool.observation_space, self._pool.action_space
+        self._unused_start = self._pool.reset()
+        info = self._unused_start[1]
+        for key in info_keys:
+            if np.shape(info.get(key)) != (self.num_envs,):
+                raise OribiError(f"The info of {env_id} has no number {key!r}.{suggestion(key, info)}")
+        self.spec = describe_spaces(*spaces, info, frames=self._pool.config.get("stack_num", 1))
+        if self._family == "minigrid":
+            mission = text_leaf(BABYAI_MISSION_WORDS if env_id.startswith("BabyAI") else MISSION_WORDS)
+            self.spec = dataclasses.replace(self.spec, observation=self.spec.observation | {"mission": mission})
+        self._ended = np.zeros(self.num_envs, bool)
+        self._steps_taken = 0
+
+    def reset(self) -> TimeStep:
+        (observation, info), self._unused_start = self._unused_start or self._pool.reset(), None
+        self._ended = np.zeros(self.num_envs, bool)
+        return self.spec.blank_step(self.num_envs)._replace(**self._encode(observation, info))
+
+    def step(self, actions: Tree) -> TimeStep:
+        observation, reward, terminated, truncated, info = self._pool.step(actions)
+        self._steps_taken += 1
+        # After a lost life nothing in envpool's output marks the reset, so it is told from the end before it.
+        first, self._ended = self._ended, terminated | truncated
+        game_over = self._ended
+        if self._family == "atari":
+            game_over = info["terminated"].astype(bool) | truncated
+        for key in self._info_keys:
+            self.events.info[key] += info[key][~first].tolist()
+        if not np.isfinite(reward).all():
+            raise self._fault(int(np.argmin(np.isfinite(reward))), "the reward is not finite.")
+        return TimeStep(
+            reward=reward.astype(np.float32, copy=False),
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            game_over=game_over & ~first,
+            previous_action=None,
+            **self._encode(observation, info),
+        )
+
+    def close(self) -> None:
+        self._pool = None  # Only dropping the pool stops its threads.
+
+    @property
+    def traceable(self) -> bool:
+        """Whether `traced_step` works here and pays: cheap envs with plain 32-bit arrays, on Linux."""
+        observation = self.spec.observation
+        simple = isinstance(observation, Leaf) and (observation.kind == "discrete" or observation.dtype.itemsize == 4)
+        return simple and self._family in _CHEAP_FAMILIES and not self._info_keys and sys.platform == "linux"
+
+    def traced_step(self) -> tuple[Array, Callable[[Array, TimeStep, Tree], tuple[Array, TimeStep]]]:
+        """A handle, and `step` as a function of (handle, previous step, actions) that JAX can compile."""
+        handle, _, _, pool_step = self._pool.xla()
+
+        def step(handle: Array, previous: TimeStep, actions: Tree) -> tuple[Array, TimeStep]:
+            handle, (observation, reward, terminated, truncated, _) = pool_step(handle, actions)
+            first = previous.terminated | previous.truncated
+            return handle, TimeStep(
+                observation, reward, first, terminated, truncated, terminated | truncated, None, None
+            )
+
+        return handle, step
+
+    def _encode(self, observation: Tree, info: dict[str, Any]) -> dict[str, Any]:
+        leading = (self.num_envs,)
+        try:
+            encoded = encode_observation(self.spec.observation, observation, leading)
+        except OribiError:
+            for row in range(self.num_envs):
+                try:
+                    encode_observation(self.spec.observation, map_tree(lambda x, row=row: x[row], observation))
+                except OribiError as error:
+                    raise self._fault(row, str(error)) from None
+            raise
+        return {"observation": encoded, "action_mask": encode_mask(self.spec, observation, info, leading)}
+
+    def _fault(self, row: int, cause: str) -> OribiError:
+        return OribiError(f"{self._name} (env {self._indices[row]}, step {self._steps_taken}): {cause}")
+
+
+def default_threads(env_id: str, cores: int) -> int:
+    return 1 if envpool_families()[env_id] in _CHEAP_FAMILIES else cores
+
+
+def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:
+    import envpool
+
+    try:
+        known = envpool.make_spec(env_id).config._fields
+        for name in kwargs:
+            if name in _SET_BY_ORIBI:
+                raise OribiError(f"env_kwargs cannot set {name!r}. Use the setting {_SET_BY_ORIBI[name]}.")
+            if name == "reward_clip":
+                raise OribiError("Use the agent's clip_rewards instead of reward_clip, so that scores stay raw.")
+            if name not in known and name != "from_pixels" and not name.startswith("render_"):
+                raise OribiError(
+                    f"envpool's {env_id} has no option {name!r}.{suggestion(name, known)} "
+                    "For an option of gymnasium's version, set backend='gymnasium'."
+                )
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs)
+    except (ImportError, TypeError, ValueError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise OribiError(f"envpool cannot make {env_id} with env_kwargs={kwargs}: {cause}") from None
