@@ -1,0 +1,8 @@
+"""Torsos, memory, heads and action distributions."""
+
+from oribi.networks.convolution import Conv, max_pool
+from oribi.networks.distribution import ActionDistribution
+from oribi.networks.model import Model, Prediction
+from oribi.networks.settings import Network
+
+__all__ = ["ActionDistribution", "Conv", "Model", "Network", "Prediction", "max_pool"]

@@ -1,0 +1,85 @@
+"""Distributions over flat actions: the index of each discrete choice, then each continuous value."""
+
+import itertools
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.specs import Spec
+
+ILLEGAL = -1e9  # Finite, so that a zero probability times its logarithm is zero.
+_LOG_STD_RANGE = (-5.0, 2.0)
+
+
+def _choice_slices(spec: Spec) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(spec.choices, initial=0))]
+
+
+def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
+    """One mask for each discrete part. A part with nothing legal, as in a final state, counts as unmasked."""
+    parts = [mask[..., columns] for columns in _choice_slices(spec)]
+    return [part | ~part.any(-1, keepdims=True) for part in parts]
+
+
+class ActionDistribution:
+    """Independent categoricals and Gaussians, from outputs laid out as logits, means, log standard deviations."""
+
+    def __init__(self, spec: Spec, outputs: jax.Array, mask: jax.Array | None = None) -> None:
+        chex.assert_axis_dimension(outputs, -1, sum(spec.choices) + 2 * spec.continuous_size)
+        logits = [outputs[..., columns] for columns in _choice_slices(spec)]
+        if mask is not None:
+            chex.assert_shape(mask, (*outputs.shape[:-1], sum(spec.choices)))
+            logits = [jnp.where(legal, x, ILLEGAL) for legal, x in zip(_legal_parts(spec, mask), logits, strict=True)]
+        self._log_probs = [jax.nn.log_softmax(x) for x in logits]
+        self._mean, log_std = jnp.split(outputs[..., sum(spec.choices) :], 2, axis=-1)
+        self._log_std = jnp.clip(log_std, *_LOG_STD_RANGE)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        *keys, noise_key = jax.random.split(key, len(self._log_probs) + 1) if self._has_several_parts else (key, key)
+        chosen = [jax.random.categorical(key, x) for key, x in zip(keys, self._log_probs, strict=False)]
+        return self._join(chosen, self._mean + jnp.exp(self._log_std) * jax.random.normal(noise_key, self._mean.shape))
+
+    def mode(self) -> jax.Array:
+        return self._join([x.argmax(-1) for x in self._log_probs], self._mean)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        parts = len(self._log_probs)
+        chex.assert_shape(action, (*self._mean.shape[:-1], parts + self._mean.shape[-1]))
+        deviations = (action[..., parts:] - self._mean) * jnp.exp(-self._log_std)
+        total = (-0.5 * deviations**2 - self._log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        for part, log_probs in enumerate(self._log_probs):
+            total += select(log_probs, action[..., part].astype(jnp.int32))
+        return total
+
+    def entropy(self) -> jax.Array:
+        gaussian = (self._log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+        return gaussian - sum((jnp.exp(x) * x).sum(-1) for x in self._log_probs)
+
+    @property
+    def _has_several_parts(self) -> bool:
+        return len(self._log_probs) + bool(self._mean.shape[-1]) > 1
+
+    @staticmethod
+    def _join(chosen: list[jax.Array], continuous: jax.Array) -> jax.Array:
+        return jnp.concatenate([*(x[..., None].astype(jnp.float32) for x in chosen), continuous], axis=-1)
+
+
+def select(values: jax.Array, index: jax.Array) -> jax.Array:
+    """`values[..., index]` for each row, with no scatter in its gradient."""
+    return jnp.where(jax.nn.one_hot(index, values.shape[-1], dtype=bool), values, 0).sum(-1)
+
+
+def legal_combinations(spec: Spec, mask: jax.Array) -> jax.Array:
+    """`[..., prod(choices)]`: which combinations of choices are legal."""
+    combinations = np.indices(spec.choices).reshape(len(spec.choices), -1)
+    parts = zip(_legal_parts(spec, mask), combinations, strict=True)
+    return jnp.stack([legal[..., choice] for legal, choice in parts]).all(0)
+
+
+def action_features(spec: Spec, action: jax.Array) -> jax.Array:
+    """An action as network input: one-hot choices, and continuous values clipped as the env saw them."""
+    chosen = [jax.nn.one_hot(action[..., part].astype(jnp.int32), n) for part, n in enumerate(spec.choices)]
+    return jnp.concatenate([*chosen, jnp.clip(action[..., len(spec.choices) :], -1, 1)], axis=-1)

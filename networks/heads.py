@@ -1,0 +1,33 @@
+"""The built-in head."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from oribi.networks.torsos import dense_layer
+
+_INITIAL_LOG_STD = -0.5
+
+
+class Head(nn.Module):
+    """Two branches. The last `num_log_stds` outputs are learned constants, which explore more steadily."""
+
+    num_outputs: int
+    num_log_stds: int
+    widths: tuple[int, ...]
+    activation: str
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def branch(size: int, variance: float, name: str) -> jax.Array:
+            x = features
+            for width in self.widths:
+                x = dense_layer(x, width, self.activation)
+            init = nn.initializers.variance_scaling(variance, "fan_in", "uniform")
+            return nn.Dense(size, kernel_init=init, name=name)(x)
+
+        outputs = branch(self.num_outputs - self.num_log_stds, 1e-4, "outputs")
+        if self.num_log_stds:
+            log_std = self.param("log_std", nn.initializers.constant(_INITIAL_LOG_STD), (1, self.num_log_stds))
+            outputs = jnp.concatenate([outputs, jnp.repeat(log_std, len(outputs), axis=0)], axis=-1)
+        return outputs, branch(1, 0.1, "value")[:, 0]

@@ -1,0 +1,169 @@
+"""The built-in torso: an encoder that suits each leaf of the observation, and dense layers over them all."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.networks.convolution import Conv, Padding, max_pool
+from oribi.networks.settings import Network
+from oribi.specs import Leaf, Spec
+from oribi.trees import Tree, leaves
+
+_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_SMALL_IMAGE = ((32, 4, 2), (64, 4, 2), (64, 3, 1))
+_DEEP_CHANNELS = (16, 32, 32)
+_MOST_ONE_HOT_CHOICES = 1024
+_GRID_SYMBOLS = 12  # for grids that declare all of 0..255, as MiniGrid does for its 11 objects
+
+
+def signed_log(x: jax.Array) -> jax.Array:
+    return jnp.sign(x) * jnp.log1p(jnp.abs(x))
+
+
+def channels_come_first(leaf: Leaf, network: Network) -> bool:
+    if network.image_layout != "auto":
+        return network.image_layout == "channels_first"
+    return len(leaf.shape) > 2 and leaf.shape[-3] < leaf.shape[-1]
+
+
+def image_shape(leaf: Leaf, network: Network) -> tuple[int, int, int]:
+    """Height, width and channels. Stacked frames count as channels."""
+    planar = len(leaf.shape) == 2 or channels_come_first(leaf, network)
+    height, width = leaf.shape[-2:] if planar else leaf.shape[-3:-1]
+    return height, width, leaf.size // (height * width)
+
+
+def is_convolved(leaf: Leaf, network: Network) -> bool:
+    if network.torso == "mlp":
+        return False
+    asked = network.convolutions is not None or network.torso != "auto"
+    return leaf.role == "image" or (asked and leaf.kind == "box" and len(leaf.shape) in (2, 3, 4))
+
+
+def convolution_layers(leaf: Leaf, network: Network) -> tuple[tuple[int, ...], ...]:
+    if network.convolutions is not None:
+        return network.convolutions
+    if network.torso == "nature":
+        return _NATURE
+    height, width, _ = image_shape(leaf, network)
+    if min(height, width) < 48:
+        return _SMALL_IMAGE
+    halvings = max(0, int(np.log2(np.sqrt(height * width) / 64)))  # keeps the dense layer small for large images
+    return _NATURE + ((64, 3, 2),) * halvings
+
+
+def dense_widths(spec: Spec, network: Network) -> tuple[int, ...]:
+    if network.dense is not None:
+        return network.dense
+    if any(is_convolved(leaf, network) for leaf in leaves(spec.observation)):
+        return (256,) if network.torso == "deep" else (512,)
+    return (64, 64)
+
+
+def describe_encoder(leaf: Leaf, network: Network) -> str:
+    if not is_convolved(leaf, network):
+        return {"text": "word codes", "discrete": "one-hot", "grid": "one-hot cells"}.get(leaf.role, "flattened")
+    layout = "channels first" if channels_come_first(leaf, network) else "channels last"
+    layers = ", ".join(
+        f"{channels}@{kernel}/{stride}" + "".join(f" pool {size}" for size in pool)
+        for channels, kernel, stride, *pool in convolution_layers(leaf, network)
+    )
+    shape = "x".join(map(str, image_shape(leaf, network)))
+    return f"{shape} image ({layout}), " + ("deep torso" if network.torso == "deep" else f"convolutions {layers}")
+
+
+class Torso(nn.Module):
+    spec: Spec
+    network: Network
+
+    @nn.compact
+    def __call__(self, observation: Tree) -> jax.Array:
+        dtype = jnp.dtype(self.network.compute_dtype)
+        pairs = zip(leaves(self.spec.observation), leaves(observation), strict=True)
+        encoded = [self._encode(leaf, x, dtype).reshape(len(x), -1).astype(dtype) for leaf, x in pairs]
+        features = jnp.concatenate(encoded, axis=-1)
+        for width in dense_widths(self.spec, self.network):
+            features = dense_layer(features, width, self.network.activation, dtype)
+        return features
+
+    def _encode(self, leaf: Leaf, x: jax.Array, dtype: Any) -> jax.Array:
+        if leaf.role == "text":
+            return _Words()(x)
+        if leaf.role == "discrete":
+            if leaf.counts.max() > _MOST_ONE_HOT_CHOICES:
+                return nn.Embed(int(leaf.counts.max()), 32)(x)
+            return jax.nn.one_hot(x, int(leaf.counts.max()))
+        if leaf.role == "grid":
+            x = _one_hot_cells(leaf, x)
+        if not is_convolved(leaf, self.network):
+            return x if leaf.role == "grid" else _scale(leaf, x, jnp.float32)
+        images = _channels_last(leaf, x, self.network)
+        images = images if leaf.role == "grid" else _scale(leaf, images, dtype)
+        if self.network.torso == "deep":
+            return self._deep_stages(images, dtype)
+        for channels, kernel, stride, *pool in convolution_layers(leaf, self.network):
+            padding: Padding = "VALID" if min(images.shape[1:3]) >= kernel else "SAME"
+            images = self._activate(Conv(channels, kernel, stride, padding, dtype=dtype)(images))
+            images = max_pool(images, pool[0], pool[0]) if pool else images
+        return images
+
+    def _deep_stages(self, images: jax.Array, dtype: Any) -> jax.Array:
+        def conv(x: jax.Array, channels: int) -> jax.Array:
+            return Conv(channels, 3, 1, "SAME", nn.initializers.lecun_normal(), dtype)(x)
+
+        for channels in _DEEP_CHANNELS:
+            images = max_pool(conv(images, channels), 3, 2)
+            for _ in range(2):
+                images += conv(self._activate(conv(self._activate(images), channels)), channels)
+        return self._activate(images)
+
+    def _activate(self, x: jax.Array) -> jax.Array:
+        return getattr(nn, self.network.convolution_activation)(x)
+
+
+def dense_layer(x: jax.Array, width: int, activation: str, dtype: Any = jnp.float32) -> jax.Array:
+    init = nn.initializers.variance_scaling(1.0 if activation == "tanh" else 2.0, "fan_in", "uniform")
+    return getattr(nn, activation)(nn.Dense(width, kernel_init=init, dtype=dtype)(x))
+
+
+class _Words(nn.Module):
+    """Reads the bits of each token beside its position. Unlike an embedding, this has no scatter in its gradient."""
+
+    width: int = 32
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        bits = ((tokens[..., None] >> np.arange(16)[None, None]) & 1) * 2.0 - 1.0
+        positions = self.param("positions", nn.initializers.normal(0.5), (1, tokens.shape[1], self.width))
+        present = (tokens > 0)[..., None]
+        words = nn.relu(nn.Dense(self.width)(bits) + positions) * present
+        return words.sum(1) / jnp.maximum(present.sum(1), 1)
+
+
+def _one_hot_cells(leaf: Leaf, x: jax.Array) -> jax.Array:
+    """Adds a last axis of symbols. Values past the last symbol share its entry and differ in size."""
+    span = int(leaf.high.max() - leaf.low.min()) + 1
+    symbols = span if span <= 32 else _GRID_SYMBOLS
+    x = x.astype(jnp.int32) - int(leaf.low.min())
+    size = 1 + jnp.maximum(x - symbols + 1, 0) / 64
+    return jax.nn.one_hot(jnp.minimum(x, symbols - 1), symbols) * size[..., None]
+
+
+def _channels_last(leaf: Leaf, x: jax.Array, network: Network) -> jax.Array:
+    """Moves height and width to the front, and merges all other axes into channels."""
+    planar = len(leaf.shape) == 2 or channels_come_first(leaf, network)
+    height_axis = len(leaf.shape) - (1 if planar else 2)
+    x = jnp.moveaxis(x, (height_axis, height_axis + 1), (1, 2))
+    return x.reshape(*x.shape[:3], -1)
+
+
+def _scale(leaf: Leaf, x: jax.Array, dtype: Any) -> jax.Array:
+    """Brings integers and bounded images to [0, 1]. Float vectors are left to the normaliser."""
+    low, high = float(leaf.low.min()), float(leaf.high.max())
+    is_float = leaf.encoded_dtype == np.float32
+    if 0 < high - low <= 65535 and (leaf.role == "image" or not is_float):
+        return (x.astype(dtype) - low) * (1 / (high - low))
+    return x.astype(dtype) if is_float else signed_log(x.astype(dtype))
