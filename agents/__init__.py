@@ -1,0 +1,11 @@
+"""The agents, and the interface for writing another."""
+
+from oribi.agents import losses
+from oribi.agents.a3c import A3C
+from oribi.agents.actor_critic import ActorCritic
+from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
+from oribi.agents.impala import Impala
+from oribi.agents.ppo import PPO
+from oribi.agents.r2d2 import R2D2
+
+__all__ = ["A3C", "PPO", "R2D2", "ActorCritic", "Agent", "Batch", "Context", "Impala", "Loss", "Replay", "losses"]

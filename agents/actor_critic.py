@@ -1,0 +1,51 @@
+"""What IMPALA, A3C and PPO share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from oribi.agents.agent import Agent, Loss
+from oribi.agents.losses import ActorCriticLoss
+from oribi.settings import Fraction, NonNegative
+from oribi.trees import Tree
+
+_ADVANTAGE_MEMORY = 0.8  # the share of the running moments that each update keeps
+
+
+class ActorCritic(Agent):
+    """A policy and a value.
+
+    Advantages are normalised by moments from earlier batches. No unroll's loss then depends on another's, so
+    a batch can be split over devices and chunks in any way.
+    """
+
+    value_weight: NonNegative = 0.5
+    """Weight of half the squared value error."""
+    entropy_weight: NonNegative = 0.01
+    """Weight of the entropy bonus."""
+    trace_decay: Fraction = 0.95
+    """Lambda of V-trace or GAE. 1 gives n-step returns."""
+    normalize_advantages: bool = True
+    """Standardise advantages by their moments over recent batches."""
+
+    def initial_state(self, params: Tree) -> Tree:
+        return {"advantage": jnp.zeros(()), "advantage_square": jnp.ones(())}
+
+    def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        keep = jnp.minimum(_ADVANTAGE_MEMORY, 1 - 1 / updates)
+        return {name: keep * moment + (1 - keep) * metrics.get(name, moment) for name, moment in state.items()}
+
+    def loss_options(self, state: Tree) -> dict[str, Any]:
+        """The keywords that `impala_loss`, `a3c_loss` and `ppo_loss` have in common."""
+        options = {"value_weight": self.value_weight, "entropy_weight": self.entropy_weight}
+        if not self.normalize_advantages:
+            return options
+        variance = jnp.maximum(state["advantage_square"] - state["advantage"] ** 2, 0.0)
+        return options | {"advantage_shift": state["advantage"], "advantage_scale": jax.lax.rsqrt(variance + 1e-6)}
+
+    def summarize(self, terms: ActorCriticLoss, values: jax.Array, **metrics: jax.Array) -> Loss:
+        """A `Loss` with the usual metrics, from the result of one of those functions and `[T, B]` values."""
+        metrics |= {"policy_loss": terms.policy, "value_loss": terms.value, "entropy": terms.entropy}
+        metrics |= {"advantage": terms.advantages, "advantage_square": terms.advantages**2}
+        return Loss(terms.total, metrics, values=values, targets=terms.targets)

@@ -1,0 +1,257 @@
+"""Targets and losses as pure, jitted functions of time-major arrays.
+
+`T` counts transitions and `B` unrolls. Transition t leads from step t to step t + 1.
+
+- `discounts[t]` is 0 where step t + 1 terminates the episode, and the discount factor otherwise. A truncated
+  episode therefore bootstraps from its final observation.
+- `valid[t]` is false where step t + 1 is a reset, which is no transition. Traces and n-step returns stop there,
+  and the loss is 0. Without it, every transition counts.
+
+Losses come back for each transition, `[T, B]`, for the caller to reduce.
+"""
+
+import functools
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from oribi.networks.distribution import select
+
+__all__ = [
+    "ActorCriticLoss",
+    "QLoss",
+    "Returns",
+    "a3c_loss",
+    "gae",
+    "impala_loss",
+    "n_step_returns",
+    "ppo_loss",
+    "r2d2_loss",
+    "rescale_value",
+    "sequence_priorities",
+    "unscale_value",
+    "vtrace",
+]
+
+
+class Returns(NamedTuple):
+    targets: jax.Array
+    advantages: jax.Array
+
+
+class ActorCriticLoss(NamedTuple):
+    total: jax.Array  # policy + value_weight * value - entropy_weight * entropy
+    policy: jax.Array
+    value: jax.Array  # half the squared error
+    entropy: jax.Array
+    targets: jax.Array
+    advantages: jax.Array  # before advantage_shift and advantage_scale
+
+
+class QLoss(NamedTuple):
+    total: jax.Array  # half the squared error
+    errors: jax.Array
+    targets: jax.Array
+
+
+def _check(values: jax.Array | None, valid: jax.Array | None, *per_transition: jax.Array) -> jax.Array:
+    """Asserts `[T + 1, B]` for values and `[T, B]` for the rest, and returns `valid` as booleans."""
+    chex.assert_rank(per_transition, 2)
+    length, width = per_transition[0].shape
+    valid = jnp.ones((length, width), bool) if valid is None else valid.astype(bool)
+    chex.assert_shape([valid, *per_transition], (length, width))
+    if values is not None:
+        chex.assert_shape(values, (length + 1, width))
+    return valid
+
+
+@jax.jit
+def vtrace(
+    values: jax.Array,
+    rewards: jax.Array,
+    discounts: jax.Array,
+    log_ratios: jax.Array,
+    *,
+    valid: jax.Array | None = None,
+    lambda_: float = 1.0,
+    rho_bar: float = 1.0,
+    c_bar: float = 1.0,
+    advantage_lambda: float = 1.0,
+) -> Returns:
+    """V-trace targets and advantages (Espeholt et al. 2018). Neither carries gradient.
+
+    `log_ratios` is log(learner's probability / actor's). The advantage bootstraps from the next target;
+    `advantage_lambda` below 1 mixes in the next value, and on-policy at `lambda_` it is GAE.
+    """
+    valid = _check(values, valid, rewards, discounts, log_ratios)
+    ratios = jnp.exp(log_ratios)
+    rho_t = jnp.minimum(rho_bar, ratios)
+    v_t, v_tp1 = values[:-1], values[1:]
+    deltas = jnp.where(valid, rho_t * (rewards + discounts * v_tp1 - v_t), 0.0)
+    decays = jnp.where(valid, discounts * lambda_ * jnp.minimum(c_bar, ratios), 0.0)
+
+    def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return step[0] + step[1] * later, later
+
+    _, later = jax.lax.scan(accumulate, jnp.zeros_like(deltas[0]), (deltas, decays), reverse=True)
+    advantages = deltas + jnp.where(valid, rho_t * discounts * advantage_lambda * later, 0.0)
+    return jax.lax.stop_gradient(Returns(v_t + deltas + decays * later, advantages))
+
+
+@jax.jit
+def gae(
+    values: jax.Array, rewards: jax.Array, discounts: jax.Array, *, valid: jax.Array | None = None, lambda_: float = 1.0
+) -> Returns:
+    """Generalised advantage estimation (Schulman et al. 2016). At lambda 1 the targets are n-step returns."""
+    on_policy = jnp.zeros(rewards.shape)
+    return vtrace(values, rewards, discounts, on_policy, valid=valid, lambda_=lambda_, advantage_lambda=lambda_)
+
+
+def _actor_critic_loss(
+    policy: jax.Array,
+    v_t: jax.Array,
+    entropies: jax.Array,
+    returns: Returns,
+    valid: jax.Array,
+    value_weight: float,
+    entropy_weight: float,
+) -> ActorCriticLoss:
+    terms = policy, 0.5 * (returns.targets - v_t) ** 2, entropies
+    policy, value, entropy = (jnp.where(valid, term, 0.0) for term in terms)
+    return ActorCriticLoss(policy + value_weight * value - entropy_weight * entropy, policy, value, entropy, *returns)
+
+
+@jax.jit
+def impala_loss(
+    log_probs: jax.Array,
+    actor_log_probs: jax.Array,
+    entropies: jax.Array,
+    values: jax.Array,
+    rewards: jax.Array,
+    discounts: jax.Array,
+    *,
+    valid: jax.Array | None = None,
+    value_weight: float = 0.5,
+    entropy_weight: float = 0.01,
+    lambda_: float = 1.0,
+    rho_bar: float = 1.0,
+    c_bar: float = 1.0,
+    advantage_lambda: float = 1.0,
+    advantage_shift: float = 0.0,
+    advantage_scale: float = 1.0,
+) -> ActorCriticLoss:
+    """The policy gradient on V-trace advantages, as `(advantage - advantage_shift) * advantage_scale`."""
+    valid = _check(values, valid, log_probs, actor_log_probs, entropies, rewards, discounts)
+    traces = {"lambda_": lambda_, "rho_bar": rho_bar, "c_bar": c_bar, "advantage_lambda": advantage_lambda}
+    returns = vtrace(values, rewards, discounts, log_probs - actor_log_probs, valid=valid, **traces)
+    policy = -log_probs * (returns.advantages - advantage_shift) * advantage_scale
+    return _actor_critic_loss(policy, values[:-1], entropies, returns, valid, value_weight, entropy_weight)
+
+
+@jax.jit
+def a3c_loss(
+    log_probs: jax.Array,
+    entropies: jax.Array,
+    values: jax.Array,
+    rewards: jax.Array,
+    discounts: jax.Array,
+    *,
+    valid: jax.Array | None = None,
+    value_weight: float = 0.5,
+    entropy_weight: float = 0.01,
+    lambda_: float = 1.0,
+    advantage_shift: float = 0.0,
+    advantage_scale: float = 1.0,
+) -> ActorCriticLoss:
+    """The advantage actor-critic loss (Mnih et al. 2016), with no importance correction."""
+    valid = _check(values, valid, log_probs, entropies, rewards, discounts)
+    returns = gae(values, rewards, discounts, valid=valid, lambda_=lambda_)
+    policy = -log_probs * (returns.advantages - advantage_shift) * advantage_scale
+    return _actor_critic_loss(policy, values[:-1], entropies, returns, valid, value_weight, entropy_weight)
+
+
+@jax.jit
+def ppo_loss(
+    log_probs: jax.Array,
+    old_log_probs: jax.Array,
+    entropies: jax.Array,
+    values: jax.Array,
+    targets: jax.Array,
+    advantages: jax.Array,
+    *,
+    valid: jax.Array | None = None,
+    clip: float = 0.2,
+    value_weight: float = 0.5,
+    entropy_weight: float = 0.01,
+    advantage_shift: float = 0.0,
+    advantage_scale: float = 1.0,
+) -> ActorCriticLoss:
+    """The clipped objective (Schulman et al. 2017). Every array is `[T, B]`, `values` too."""
+    valid = _check(None, valid, log_probs, old_log_probs, entropies, values, targets, advantages)
+    returns = jax.lax.stop_gradient(Returns(targets, advantages))
+    log_ratios = jnp.where(valid, log_probs - jax.lax.stop_gradient(old_log_probs), 0.0)
+    ratios = jnp.exp(jnp.minimum(log_ratios, 20.0))  # An overflow would turn the clipped branch's gradient to NaN.
+    gains = (returns.advantages - advantage_shift) * advantage_scale
+    policy = -jnp.minimum(ratios * gains, jnp.clip(ratios, 1 - clip, 1 + clip) * gains)
+    return _actor_critic_loss(policy, values, entropies, returns, valid, value_weight, entropy_weight)
+
+
+@jax.jit
+def rescale_value(x: jax.Array, *, epsilon: float = 1e-3) -> jax.Array:
+    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + epsilon x (Pohlen et al. 2018)."""
+    return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + epsilon * x
+
+
+@jax.jit
+def unscale_value(x: jax.Array, *, epsilon: float = 1e-3) -> jax.Array:
+    """The inverse of `rescale_value`, in a form that subtracts no nearly equal numbers."""
+    slope = 1 + 2 * epsilon
+    root = 2 * x / (slope + jnp.sqrt(slope**2 + 4 * epsilon * jnp.abs(x)))  # sign(x) (sqrt(|result| + 1) - 1)
+    return root * (jnp.abs(root) + 2)
+
+
+@functools.partial(jax.jit, static_argnames="n")
+def n_step_returns(
+    values: jax.Array, rewards: jax.Array, discounts: jax.Array, *, n: int, valid: jax.Array | None = None
+) -> jax.Array:
+    """`[T, B]` returns that bootstrap from `values` after n steps, or sooner where the episode or unroll ends."""
+    valid = _check(values, valid, rewards, discounts)
+    returns = values
+    for _ in range(min(n, len(rewards))):
+        returns = jnp.concatenate([jnp.where(valid, rewards + discounts * returns[1:], values[:-1]), values[-1:]])
+    return returns[:-1]
+
+
+@functools.partial(jax.jit, static_argnames=("n", "double", "rescale"))
+def r2d2_loss(
+    q_values: jax.Array,
+    target_q_values: jax.Array,
+    actions: jax.Array,
+    rewards: jax.Array,
+    discounts: jax.Array,
+    *,
+    valid: jax.Array | None = None,
+    n: int = 5,
+    double: bool = True,
+    rescale: bool = True,
+) -> QLoss:
+    """n-step double Q-learning on rescaled values (Kapturowski et al. 2019). Q-values are `[T + 1, B, actions]`."""
+    chex.assert_rank(q_values, 3)
+    chex.assert_equal_shape([q_values, target_q_values])
+    chex.assert_type(actions, int)
+    valid = _check(q_values[..., 0], valid, actions, rewards, discounts)
+    values = select(target_q_values, (q_values if double else target_q_values).argmax(-1))
+    targets = n_step_returns(unscale_value(values) if rescale else values, rewards, discounts, n=n, valid=valid)
+    targets = jax.lax.stop_gradient(rescale_value(targets) if rescale else targets)
+    errors = jnp.where(valid, targets - select(q_values[:-1], actions), 0.0)
+    return QLoss(0.5 * errors**2, errors, targets)
+
+
+@jax.jit
+def sequence_priorities(errors: jax.Array, *, valid: jax.Array | None = None, max_weight: float = 0.9) -> jax.Array:
+    """`[B]`: a mixture of each sequence's largest and mean absolute error."""
+    valid = _check(None, valid, errors)
+    sizes = jnp.where(valid, jnp.abs(errors), 0.0)
+    return max_weight * sizes.max(0) + (1 - max_weight) * sizes.sum(0) / jnp.maximum(valid.sum(0), 1)

@@ -1,0 +1,59 @@
+"""PPO (Schulman et al. 2017): several passes over each batch, under a clipped objective."""
+
+import jax
+import jax.numpy as jnp
+
+from oribi.agents import losses
+from oribi.agents.actor_critic import ActorCritic
+from oribi.agents.agent import Batch, Context, Loss
+from oribi.networks import Model
+from oribi.settings import Positive, PositiveCount
+from oribi.trees import Tree
+
+
+class PPO(ActorCritic):
+    """Several passes over each batch, under a clipped objective."""
+
+    epochs: PositiveCount = 4
+    """Passes over each batch."""
+    minibatches: PositiveCount = 4
+    """Updates in each pass. A minibatch holds whole unrolls."""
+    clip: Positive = 0.2
+    """How far the probability ratio may move from 1 before the objective goes flat."""
+
+    def passes(self) -> tuple[int, int]:
+        return self.epochs, self.minibatches
+
+    def prepare(self, model: Model, params: Tree, state: Tree, batch: Batch) -> dict[str, jax.Array]:
+        # V-trace corrects for a stale actor, and is GAE for a fresh one. The clip is centred on the current policy.
+        prediction, _ = model.unroll(params, batch.steps, batch.memory)
+        log_probs = prediction[:-1].policy.log_prob(batch.actions)
+        returns = losses.vtrace(
+            prediction.value,
+            batch.rewards,
+            batch.discounts,
+            log_probs - batch.extras["log_prob"],
+            valid=batch.valid,
+            lambda_=self.trace_decay,
+            advantage_lambda=self.trace_decay,
+        )
+        return {"old_log_prob": log_probs, "targets": returns.targets, "advantages": returns.advantages}
+
+    def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
+        prediction, _ = model.unroll(params, batch[:-1].steps, batch.memory)
+        policy = prediction.policy
+        log_probs = policy.log_prob(batch.actions)
+        terms = losses.ppo_loss(
+            log_probs,
+            batch.extras["old_log_prob"],
+            policy.entropy(),
+            prediction.value,
+            batch.extras["targets"],
+            batch.extras["advantages"],
+            valid=batch.valid,
+            clip=self.clip,
+            **self.loss_options(state),
+        )
+        ratios = jnp.exp(jnp.minimum(log_probs - batch.extras["old_log_prob"], 20.0))
+        clipped = jnp.abs(ratios - 1) > self.clip
+        return self.summarize(terms, prediction.value, importance_ratio=ratios, clip_fraction=clipped)

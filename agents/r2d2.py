@@ -1,0 +1,124 @@
+"""R2D2 (Kapturowski et al. 2019): recurrent Q-learning from prioritised replay of sequences."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from oribi.agents import losses
+from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
+from oribi.networks import Model, Prediction
+from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
+from oribi.trees import Tree
+
+
+class R2D2(Agent):
+    """Recurrent Q-learning from prioritised replay. Without memory it is a distributed DQN."""
+
+    burn_in: Count = 0
+    """Steps that warm the memory up before the trained ones. They pass no gradient."""
+    stored_state: bool = True
+    """Start each sequence from the actor's memory, rather than from a fresh one."""
+    n_step: PositiveCount = 5
+    """Rewards in each target before it bootstraps."""
+    double_q: bool = True
+    """Choose the bootstrap action with the online network."""
+    dueling: bool = True
+    """Read the head as advantages and a value."""
+    value_rescaling: bool = True
+    """Learn values on a square-root scale."""
+    target_period: PositiveCount = 100
+    """Updates between copies to the target network. 1 does without one."""
+    replay_capacity: PositiveCount = 100_000
+    """Steps that replay holds."""
+    replay_min_size: Count = 2_000
+    """Steps in replay before learning starts. At most half of the capacity and of the run is waited for."""
+    replay_ratio: Positive = 4.0
+    """Trained steps for each new step."""
+    sequence_period: PositiveCount | None = None
+    """Steps between the starts of stored sequences. By default, half of unroll_length."""
+    priority_exponent: NonNegative = 0.9
+    """0 samples uniformly."""
+    importance_exponent: Fraction = 0.6
+    """How far weights undo the bias of prioritised sampling. 0 does without them."""
+    ladder_base: Fraction = 0.4
+    """Epsilon of the first env. Setting any epsilon_ value replaces the ladder with a schedule."""
+    ladder_spread: NonNegative = 7.0
+    """The last env's epsilon is ladder_base ** (1 + ladder_spread)."""
+    epsilon_start: Fraction | None = None
+    """First epsilon of the schedule; 1 by default."""
+    epsilon_end: Fraction | None = None
+    """Last epsilon of the schedule; 0.01 by default."""
+    epsilon_steps: PositiveCount | None = None
+    """Steps over which epsilon falls; a fifth of the run by default."""
+
+    def outputs(self) -> Literal["q", "dueling_q"]:
+        return "dueling_q" if self.dueling else "q"
+
+    def replay(self) -> Replay:
+        return Replay(
+            capacity=self.replay_capacity,
+            min_size=self.replay_min_size,
+            ratio=self.replay_ratio,
+            period=self.sequence_period or max(1, self.unroll_length // 2),
+            burn_in=self.burn_in,
+            priority_exponent=self.priority_exponent,
+            importance_exponent=self.importance_exponent,
+        )
+
+    def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
+        action = prediction.epsilon_greedy(context.key, self._epsilon(context))
+        q = prediction.q_values
+        taken = jnp.take_along_axis(q, prediction.action_index(action)[:, None], axis=-1)[:, 0]
+        return action, {"q_taken": taken, "q_best": q.max(-1)}
+
+    def first_priorities(self, batch: Batch) -> jax.Array | None:
+        if self.unroll_length == 1:
+            return None
+        # The actor's own values stand in for both networks. They end one step before the sequence does.
+        q = jnp.stack([batch.extras["q_taken"], batch.extras["q_best"]], axis=-1)[self.burn_in :]
+        batch = batch[self.burn_in : -1]
+        terms = self._q_loss(q, q, jnp.zeros(batch.valid.shape, jnp.int32), batch)
+        return losses.sequence_priorities(terms.errors, valid=batch.valid)
+
+    def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
+        if not self.stored_state:
+            restarted = batch.steps._replace(first=batch.steps.first.at[0].set(True))
+            batch = dataclasses.replace(batch, steps=restarted)
+        memory = batch.memory
+        if self.burn_in:
+            warm_up = batch[: self.burn_in - 1].steps
+            memory = jax.lax.stop_gradient(model.unroll(params, warm_up, memory)[1])
+        trained = batch[self.burn_in :]
+        online, _ = model.unroll(params, trained.steps, memory)
+        target = model.unroll(state["target"], batch.steps, batch.memory)[0][self.burn_in :]
+
+        terms = self._q_loss(online.q_values, target.q_values, online.action_index(trained.actions), trained)
+        taken = terms.targets - terms.errors
+        return Loss(
+            terms.total,
+            {"q_value": taken, "td_error": jnp.abs(terms.errors)},
+            values=taken,
+            targets=terms.targets,
+            priorities=losses.sequence_priorities(terms.errors, valid=trained.valid),
+        )
+
+    def initial_state(self, params: Tree) -> Tree:
+        return {"target": params}
+
+    def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        due = updates % self.target_period == 0
+        return {"target": jax.tree.map(lambda new, old: jnp.where(due, new, old), params, state["target"])}
+
+    def _q_loss(self, q: jax.Array, target_q: jax.Array, actions: jax.Array, batch: Batch) -> losses.QLoss:
+        options = {"n": self.n_step, "double": self.double_q, "rescale": self.value_rescaling}
+        return losses.r2d2_loss(q, target_q, actions, batch.rewards, batch.discounts, valid=batch.valid, **options)
+
+    def _epsilon(self, context: Context) -> jax.Array:
+        start, end, steps = self.epsilon_start, self.epsilon_end, self.epsilon_steps
+        if (start, end, steps) == (None, None, None):
+            assert context.env_position is not None
+            return self.ladder_base ** (1 + self.ladder_spread * context.env_position)
+        fallen = jnp.minimum(context.steps / steps if steps else 5 * context.progress, 1.0)
+        return (1 - fallen) * (1.0 if start is None else start) + fallen * (0.01 if end is None else end)
