@@ -1,0 +1,40 @@
+"""How a run is laid out over envs, threads, devices and hosts."""
+
+from typing import Literal
+
+from oribi.settings import Count, Positive, PositiveCount, Settings
+
+
+class RuntimeSettings(Settings):
+    steps: PositiveCount = 1_000_000
+    """Agent steps over all envs and hosts. Resets do not count."""
+    seed: Count = 0
+    """Seed of every random stream."""
+    num_envs: PositiveCount = 32
+    """Envs over all actors and hosts."""
+    workers: Count | None = None
+    """Processes for Python envs, or threads for envpool, on each host. 0 steps Python envs in this process."""
+    actors: PositiveCount | None = None
+    """Actor threads on each host. By default 1 on a CPU and 2 for each accelerator that acts."""
+    devices: PositiveCount | None = None
+    """Learner devices on each host. By default, all that actors do not have to themselves."""
+    actor_devices: Count = 0
+    """Devices on each host that only act. With 0, actors share the learner's."""
+    pacing: Literal["fixed", "free"] = "fixed"
+    """fixed gives the same bits for a seed; free takes whichever unroll is ready first."""
+    lag: Count = 1
+    """Unrolls that an actor may run ahead of the learner. 0 makes them take turns."""
+    info_keys: tuple[str, ...] = ()
+    """Keys of the env's info whose means are reported."""
+    max_restarts: Count = 10
+    """Restarts of Python envs that raise, die or hang, on each host, before the run saves and stops."""
+    env_timeout: Positive = 120.0
+    """Seconds that a worker process may take to step its envs before it counts as hung."""
+    jit: bool = True
+    """False runs all JAX code op by op, for a debugger."""
+    coordinator: str | None = None
+    """host:port of rank 0, for several hosts. Under srun, SLURM's variables serve instead."""
+    num_hosts: PositiveCount | None = None
+    """Number of processes that train together."""
+    rank: Count | None = None
+    """This process's number, from 0."""
