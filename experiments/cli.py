@@ -1,0 +1,63 @@
+"""The `oribi` command. It imports JAX only once it knows that a command needs it."""
+
+import logging
+import os
+import sys
+
+import oribi
+from oribi.errors import OribiError, RunFailed, suggestion
+from oribi.experiments import signals
+
+COMMANDS = {
+    "train": "Train an agent. The same command resumes it.",
+    "eval": "Play whole games with a run's policy.",
+    "check": "Show what training would do and step the env a little, without training.",
+}
+_HELP = f"""\
+usage: oribi COMMAND ...
+
+Distributed reinforcement learning in JAX: IMPALA, R2D2, A3C and PPO.
+
+commands:
+{"".join(f"  {name:<8}{text}{os.linesep}" for name, text in COMMANDS.items())}
+examples:
+  oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
+  oribi eval runs/cartpole --episodes 20
+  oribi train r2d2 --help
+
+exit codes: 0 finished, 1 failed, 2 refused, 75 saved on SIGTERM or SIGUSR1, 130 saved on Ctrl-C"""
+
+
+def run(words: list[str]) -> int:
+    """Carries out a command line and returns its exit code."""
+    if not words or words[0] in ("-h", "--help", "help", "--version"):
+        print(f"oribi {oribi.__version__}" if words == ["--version"] else _HELP)
+        return 0
+    try:
+        if words[0] not in COMMANDS:
+            raise OribiError(f"There is no command {words[0]!r}.{suggestion(words[0], COMMANDS)} See oribi --help.")
+        from oribi.experiments import commands
+
+        getattr(commands, f"run_{words[0]}")(words[1:])
+    except OribiError as error:
+        print(f"oribi: {error}", file=sys.stderr)
+        return signals.EXIT_FAILED if isinstance(error, RunFailed) else signals.EXIT_REFUSED
+    except KeyboardInterrupt:
+        print("oribi: interrupted.", file=sys.stderr)
+        return signals.EXIT_CTRL_C
+    return 0
+
+
+def main() -> None:
+    signals.exit_at_once_on_stop()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("oribi: %(message)s"))
+    logging.getLogger("oribi").addHandler(handler)
+    logging.getLogger("oribi").propagate = False
+    sys.path.append(os.getcwd())
+    code = run(sys.argv[1:])
+    if code == signals.EXIT_FAILED:
+        # All is saved and closed. On the way out JAX would wait for hosts that may be gone.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

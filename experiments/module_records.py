@@ -1,0 +1,68 @@
+"""A user's Flax modules as JSON. Reading one back calls nothing but Flax module classes."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.errors import OribiError
+
+UNSTORABLE = "unstorable"
+_FUNCTIONS = {name: getattr(nn, name) for name in ("relu", "tanh", "sigmoid", "elu", "gelu", "silu", "leaky_relu")}
+_DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16", "int32")}
+
+
+def describe_value(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, nn.Module):
+        fields = [f for f in dataclasses.fields(value) if f.init and f.name != "parent"]
+        changed = {f.name: getattr(value, f.name) for f in fields if getattr(value, f.name) is not f.default}
+        path = f"{type(value).__module__}:{type(value).__qualname__}"
+        return {"module": path, "fields": {name: describe_value(field) for name, field in changed.items()}}
+    if type(value) in (tuple, list):
+        return {type(value).__name__: [describe_value(part) for part in value]}
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"dict": {key: describe_value(part) for key, part in value.items()}}
+    for kind, known in (("function", _FUNCTIONS), ("dtype", _DTYPES)):
+        if name := next((name for name, candidate in known.items() if candidate is value), None):
+            return {kind: name}
+    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def rebuild_value(stored: Any) -> Any:
+    match stored:
+        case {"module": str(path), "fields": dict(fields)}:
+            return _module_class(path)(**{name: rebuild_value(field) for name, field in fields.items()})
+        case {"tuple": parts}:
+            return tuple(map(rebuild_value, parts))
+        case {"list": parts}:
+            return list(map(rebuild_value, parts))
+        case {"dict": parts}:
+            return {key: rebuild_value(part) for key, part in parts.items()}
+        case {"function": name} if name in _FUNCTIONS:
+            return _FUNCTIONS[name]
+        case {"dtype": name} if name in _DTYPES:
+            return _DTYPES[name]
+        case dict():
+            raise OribiError(f"it holds {next(iter(stored.values()), None)}, which is not stored as data")
+    return stored
+
+
+def _module_class(path: str) -> type[nn.Module]:
+    module_name, _, name = path.partition(":")
+    if module_name.endswith(".__main__"):
+        raise OribiError(f"{path} names a program, not a module")
+    try:
+        found = functools.reduce(getattr, name.split("."), importlib.import_module(module_name))
+    except (ImportError, AttributeError, ValueError):
+        raise OribiError(f"{path} cannot be imported") from None
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise OribiError(f"{path} is not a Flax module class")
+    return found

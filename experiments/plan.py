@@ -1,0 +1,113 @@
+"""From what the user said to resolved settings: theirs first, then the stored run's, then the preset's."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from oribi.agents import PPO, Agent
+from oribi.envs.source import find_env
+from oribi.errors import OribiError
+from oribi.experiments import presets, records
+from oribi.experiments.run_folder import RunFolder
+from oribi.experiments.settings import FIXED_FOR_A_RUN, RunSettings
+from oribi.networks import Network
+from oribi.runtime.blueprint import Blueprint
+from oribi.runtime.hosts import join_hosts
+from oribi.runtime.placement import simulate_devices
+from oribi.specs import Spec
+from oribi.trees import leaves
+
+_log = logging.getLogger("oribi")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    blueprint: Blueprint
+    settings: RunSettings
+    record: dict[str, Any]  # what settings.json holds
+
+
+def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSettings) -> Plan:
+    network = Network() if network is None else network
+    if not isinstance(agent, Agent):
+        raise OribiError(f"The first argument must be an agent, such as oribi.Impala(), but it is {agent!r}.")
+    if not isinstance(network, Network):
+        raise OribiError(f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {network!r}.")
+    stored = RunFolder(given.out).stored_run() if given.out else None
+    stored_env = stored["env"] if stored else {}
+    same_env = isinstance(env, str) and stored_env.get("name") == env
+    backend = stored_env["backend"] if same_env and given.backend == "auto" else given.backend
+    source = find_env(env, given.env_kwargs, backend, given.atari_protocol)
+    spec = source.probe(in_process=given.workers == 0)
+
+    inherited = {name: stored["run"][name] for name in (*FIXED_FOR_A_RUN, "steps")} if stored else {}
+    name = given.preset or inherited.get("preset") or presets.env_family(source, spec)
+    preset = presets.preset_values(name, agent, _conditions(network, spec)) | {"preset": name}
+    protocol = preset.pop("atari_protocol", None)
+    if source.backend == "envpool" and source.atari_protocol and not given.atari_protocol:
+        protocol = stored_env.get("atari_protocol") or protocol or source.atari_protocol
+        source = dataclasses.replace(source, atari_protocol=protocol)
+        spec = source.probe(in_process=True)
+    if network.model_fields_set & {"torso", "convolutions"}:
+        preset = {name: value for name, value in preset.items() if name not in ("torso", "convolutions")}
+    if "actors" in preset:
+        preset["actors"] = min(preset["actors"], given._over(preset).num_envs)
+    if not isinstance(network.torso, str):
+        preset.pop("dense", None)
+    # A setting that a user's agent declares keeps that agent's default.
+    declared = {
+        name
+        for kind in type(agent).__mro__
+        if not kind.__module__.startswith("oribi.")
+        for name in vars(kind).get("__annotations__", ())
+    }
+    preset = {name: value for name, value in preset.items() if name not in declared}
+    if stored:
+        inherited |= records.reusable_settings(stored)
+
+    settings = given._over(preset | inherited)
+    resolved_agent, resolved_network = agent._over(preset | inherited), network._over(preset | inherited)
+    if isinstance(resolved_agent, PPO):  # A small batch of the user's must not clash with a default.
+        resolved_agent = resolved_agent._over(
+            {"minibatches": min(resolved_agent.minibatches, resolved_agent.batch_size)}
+        )
+    _warn_of_idle_settings(agent, network, resolved_network)
+    _configure_jax(settings)
+    blueprint = Blueprint(resolved_agent, resolved_network, source, spec, settings, join_hosts(settings))
+    record = records.describe_run(blueprint, settings)
+    if stored:
+        records.refuse_conflicts(stored, record, settings)
+    return Plan(blueprint, settings, record)
+
+
+def _conditions(network: Network, spec: Spec) -> set[str]:
+    has_images = any(leaf.role == "image" for leaf in leaves(spec.observation))
+    return {name for name, holds in (("memory", network.memory != "none"), ("images", has_images)) if holds}
+
+
+def _warn_of_idle_settings(agent: Agent, given: Network, network: Network) -> None:
+    """Settings that a comparison leaves in place while it switches a part off are accepted, but not silently."""
+    idle = {}
+    if network.memory not in ("lstm", "gru"):
+        idle["memory_size"] = "without the built-in LSTM or GRU"
+    if network.memory == "none":
+        idle |= dict.fromkeys(["burn_in", "stored_state"], "without memory")
+    if not isinstance(network.torso, str):
+        built_in = ["dense", "convolution_activation", "image_layout", "compute_dtype"]
+        idle |= dict.fromkeys(built_in, "on a torso of your own")
+    if network.head is not None:
+        idle["head_dense"] = "on a head of your own"
+    for name in sorted((agent.model_fields_set | given.model_fields_set) & idle.keys()):
+        _log.warning(f"{name} has no effect {idle[name]}.")
+
+
+def _configure_jax(settings: RunSettings) -> None:
+    simulate_devices(settings)
+    if settings.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "oribi"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

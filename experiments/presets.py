@@ -1,0 +1,104 @@
+"""Values for the settings that a user leaves out.
+
+A preset is a list of layers, and later layers win. A layer applies to one class of agent and its subclasses, and
+holds settings of the agent, the network and the run side by side. Layers under "memory" apply to recurrent networks.
+"""
+
+from typing import Any
+
+from oribi.agents import A3C, PPO, R2D2, ActorCritic, Agent, Impala
+from oribi.envs.source import EnvSource
+from oribi.errors import OribiError, suggestion
+from oribi.specs import Spec
+from oribi.trees import leaves
+
+Layers = list[tuple[type[Agent], dict[str, Any]]]
+
+_VECTOR: Layers = [
+    (Agent, {"num_envs": 32, "normalize_observations": True, "memory_size": 64}),
+    (ActorCritic, {"activation": "tanh", "separate_value": True, "normalize_rewards": True}),
+    (ActorCritic, {"unroll_length": 16, "batch_size": 32, "learning_rate": 2e-3, "entropy_weight": 0.01}),
+    (A3C, {"batch_size": 16, "learning_rate": 1e-3}),
+    (PPO, {"unroll_length": 64, "learning_rate": 1e-3}),
+    (R2D2, {"num_envs": 16, "unroll_length": 8, "batch_size": 32, "n_step": 3, "dense": (128, 128)}),
+    (R2D2, {"learning_rate": 1e-3, "max_gradient_norm": 10.0, "target_period": 50, "ladder_spread": 4.0}),
+    (R2D2, {"memory": {"unroll_length": 16, "burn_in": 4, "batch_size": 16, "dense": (64,), "head_dense": (64,)}}),
+]
+_CONTROL: Layers = [
+    *_VECTOR,
+    (ActorCritic, {"entropy_weight": 0.0, "discount": 0.98, "trace_decay": 0.9}),
+]
+_GRID: Layers = [
+    *_VECTOR,
+    (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
+    (ActorCritic, {"learning_rate": 1e-3}),
+]
+_PIXELS: Layers = [
+    (Agent, {"num_envs": 32, "normalize_observations": True}),
+    (ActorCritic, {"unroll_length": 20, "batch_size": 32, "learning_rate": 6e-4, "normalize_rewards": True}),
+    (A3C, {"batch_size": 16, "learning_rate": 3e-4}),
+    (PPO, {"unroll_length": 32, "learning_rate": 2.5e-4, "clip": 0.1}),
+    (R2D2, {"unroll_length": 10, "batch_size": 16, "n_step": 3, "learning_rate": 2.5e-4, "max_gradient_norm": 10.0}),
+    (R2D2, {"replay_min_size": 10_000, "target_period": 200, "anneal_learning_rate": False, "ladder_spread": 4.0}),
+    (R2D2, {"memory": {"unroll_length": 20, "burn_in": 10, "batch_size": 8}}),
+]
+_ATARI: Layers = [
+    *_PIXELS,
+    (ActorCritic, {"clip_rewards": True, "normalize_rewards": False}),
+    (R2D2, {"replay_capacity": 300_000}),
+]
+
+_SUMMED_LOSS = {
+    "loss_reduction": "sum",
+    "max_gradient_norm": 40.0,
+    "optimizer": "rmsprop_tf",
+    "trace_decay": 1.0,
+    "normalize_advantages": False,
+}
+_PAPER: Layers = [
+    (Agent, {"atari_protocol": "impala", "clip_rewards": True}),
+    (Impala, _SUMMED_LOSS | {"unroll_length": 20, "batch_size": 32, "num_envs": 128}),
+    (Impala, {"learning_rate": 6e-4, "optimizer_epsilon": 0.01, "images": {"torso": "deep"}}),
+    (
+        A3C,
+        _SUMMED_LOSS | {"unroll_length": 5, "batch_size": 1, "num_envs": 16, "actors": 16, "lag": 0, "pacing": "free"},
+    ),
+    (A3C, {"learning_rate": 7e-4, "optimizer_epsilon": 0.1}),
+    (A3C, {"images": {"convolutions": ((16, 8, 4), (32, 4, 2)), "dense": (256,)}}),
+    (PPO, {"unroll_length": 128, "batch_size": 8, "num_envs": 8, "lag": 0, "epochs": 3, "minibatches": 4, "clip": 0.1}),
+    (PPO, {"learning_rate": 2.5e-4, "optimizer_epsilon": 1e-5, "max_gradient_norm": 0.5, "value_weight": 1.0}),
+    (R2D2, {"atari_protocol": "r2d2", "clip_rewards": False, "num_envs": 256, "discount": 0.997, "n_step": 5}),
+    (R2D2, {"unroll_length": 80, "burn_in": 40, "batch_size": 64, "loss_reduction": "sum_over_time"}),
+    (
+        R2D2,
+        {"learning_rate": 1e-4, "anneal_learning_rate": False, "optimizer_epsilon": 1e-3, "max_gradient_norm": 40.0},
+    ),
+    (R2D2, {"target_period": 2500, "replay_capacity": 4_000_000, "replay_min_size": 200_000, "replay_ratio": 0.8}),
+    (
+        R2D2,
+        {"memory": "lstm", "memory_size": 512, "head_dense": (512,), "previous_action": True, "previous_reward": True},
+    ),
+]
+
+PRESETS = {"vector": _VECTOR, "control": _CONTROL, "grid": _GRID, "pixels": _PIXELS, "atari": _ATARI, "paper": _PAPER}
+
+
+def env_family(source: EnvSource, spec: Spec) -> str:
+    roles = {leaf.role for leaf in leaves(spec.observation)}
+    if "image" in roles:
+        return "atari" if source.atari_protocol else "pixels"
+    return "grid" if "grid" in roles else "control" if spec.continuous_size else "vector"
+
+
+def preset_values(name: str, agent: Agent, conditions: set[str]) -> dict[str, Any]:
+    """The preset's settings for this agent, given which of "memory" and "images" hold."""
+    if name not in PRESETS:
+        raise OribiError(f"There is no preset {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
+    values: dict[str, Any] = {}
+    for kind, layer in PRESETS[name]:
+        for setting, value in layer.items() if isinstance(agent, kind) else ():
+            if not isinstance(value, dict):
+                values[setting] = value
+            elif setting in conditions:
+                values |= value
+    return values

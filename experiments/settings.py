@@ -1,0 +1,55 @@
+"""The settings of a run, beside those of its agent and its network."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from oribi.runtime.settings import RuntimeSettings
+from oribi.settings import NonNegative, PositiveCount
+
+
+class RunSettings(RuntimeSettings):
+    out: Path | None = None
+    """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
+    preset: str | None = None
+    """Where settings that are left out come from: an env family, or paper. By default, the env's own family."""
+    env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Arguments for the env."""
+    backend: Literal["auto", "envpool", "gymnasium"] = "auto"
+    """Who runs an id. auto prefers envpool."""
+    atari_protocol: Literal["impala", "r2d2", "machado", "envpool", "ale"] | None = None
+    """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
+    init_from: Path | None = None
+    """Another run, whose weights a new run starts from."""
+    report_every: PositiveCount | None = None
+    """Steps between reports. By default a hundredth of the run, up to 10,000 for all but the longest."""
+    evaluate_every: PositiveCount | None = None
+    """Steps between evaluations on envs of their own."""
+    evaluation_episodes: PositiveCount = 10
+    """Episodes in each of those evaluations."""
+    checkpoint_seconds: NonNegative = 300.0
+    """Seconds between checkpoints. One is also written whenever the run ends or stops."""
+    checkpoint_replay: bool = True
+    """Save replay with each checkpoint. Without it, a resumed run refills its replay first."""
+    quiet: bool = False
+    """Print nothing but warnings."""
+    profile: bool = False
+    """At the end, print where the time went and what to change."""
+    compilation_cache: bool = True
+    """Keep compiled code under ~/.cache/oribi, unless JAX already has a cache folder."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "The run"
+
+    @classmethod
+    def _hint(cls, name: str) -> str:
+        from oribi import A3C, PPO, R2D2, Impala, Network
+
+        owner = next((kind for kind in (Network, Impala, R2D2, PPO, A3C) if name in kind.model_fields), None)
+        return f" Give it to its owner, as in oribi.{owner.__name__}({name}=...)." if owner else super()._hint(name)
+
+
+# These decide what is learned, so a resumed run must keep them. The others may change from one start to the next.
+FIXED_FOR_A_RUN = ("seed", "num_envs", "pacing", "lag", "preset")
