@@ -142,11 +142,13 @@ def impala_loss(
     advantage_shift: float = 0.0,
     advantage_scale: float = 1.0,
 ) -> ActorCriticLoss:
-    """The policy gradient on V-trace advantages, as `(advantage - advantage_shift) * advantage_scale`."""
+    """The policy gradient on V-trace advantages, as `(advantage - rho * advantage_shift) * advantage_scale`."""
     valid = _check(values, valid, log_probs, actor_log_probs, entropies, rewards, discounts)
     traces = {"lambda_": lambda_, "rho_bar": rho_bar, "c_bar": c_bar, "advantage_lambda": advantage_lambda}
     returns = vtrace(values, rewards, discounts, log_probs - actor_log_probs, valid=valid, **traces)
-    policy = -log_probs * (returns.advantages - advantage_shift) * advantage_scale
+    # The shift is a baseline, and stays free of bias only under the same importance weight as the advantage.
+    rho_t = jax.lax.stop_gradient(jnp.minimum(rho_bar, jnp.exp(log_probs - actor_log_probs)))
+    policy = -log_probs * (returns.advantages - rho_t * advantage_shift) * advantage_scale
     return _actor_critic_loss(policy, values[:-1], entropies, returns, valid, value_weight, entropy_weight)
 
 

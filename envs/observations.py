@@ -12,6 +12,8 @@ from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.trees import Tree, leaves
 
+_LARGEST_FLOAT = np.finfo(np.float32).max
+
 
 def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), path: str = "observation") -> Tree:
     """Encodes one observation, or a batch of them with the `leading` axis on every leaf."""
@@ -53,7 +55,7 @@ def encode_scalar(value: Any, name: str) -> float:
         if array.size != 1:
             raise OribiError(f"{name} has shape {array.shape}, but it must be a single number.")
         value = array.item()
-    if not abs(value) < 3e38:
+    if not abs(value) <= float(_LARGEST_FLOAT):
         raise OribiError(f"{name} is {value}, but it must be finite.")
     return value
 
@@ -74,8 +76,8 @@ def _encode_numbers(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str)
         if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
             raise OribiError(f"{path} has shape {array.shape}, but its space says {shape}.")
         array = array.reshape(shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise OribiError(f"{path} contains {array[~np.isfinite(array)][0]}, but it must be finite.")
+    if array.dtype.kind == "f" and not (fits := np.abs(array) <= _LARGEST_FLOAT).all():
+        raise OribiError(f"{path} contains {array[~fits][0]}, but it must be finite in float32.")
     if leaf.kind == "discrete":
         if ((array < leaf.low) | (array > leaf.high)).any():
             raise OribiError(f"{path} is {reprlib.repr(array.tolist())}, outside its space of {leaf}.")

@@ -48,13 +48,18 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def main() -> None:
+def prepare_process() -> None:
+    """Settings for the whole process, which a library has no business making."""
     signals.exit_at_once_on_stop()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
     logging.getLogger("oribi").propagate = False
     sys.path.append(os.getcwd())
+
+
+def main() -> None:
+    prepare_process()
     code = run(sys.argv[1:])
     if code == signals.EXIT_FAILED:
         # All is saved and closed. On the way out JAX would wait for hosts that may be gone.

@@ -24,14 +24,14 @@ AGENTS: dict[str, type[Agent]] = {"impala": Impala, "r2d2": R2D2, "a3c": A3C, "p
 
 
 def run_train(words: list[str]) -> None:
-    agent, env, network, settings = _read_run("train", words)
+    agent, env, network, settings = read_run("train", words)
     label = re.sub(r"[^\w.-]+", "-", f"{type(agent).__name__.lower()}-{env}")
     seed = RunSettings(**settings).seed
     train(agent, env, network=network, **{"out": f"runs/{label}-seed{seed}"} | settings)
 
 
 def run_check(words: list[str]) -> None:
-    agent, env, network, settings = _read_run("check", words)
+    agent, env, network, settings = read_run("check", words)
     check(agent, env, network, **settings)
 
 
@@ -63,7 +63,7 @@ def run_eval(words: list[str]) -> None:
         print(f"{env}: mean return {result.mean:,.2f} over {len(result.returns)} episodes, {spread}")
 
 
-def _read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[str, Any]]:
+def read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[str, Any]]:
     parser = arguments.Parser(command, COMMANDS[command])
     parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
     parser.add_argument("agent", help=f"{', '.join(AGENTS)} or module:Class. With --help, it lists its own settings.")

@@ -17,16 +17,19 @@ Layers = list[tuple[type[Agent], dict[str, Any]]]
 _VECTOR: Layers = [
     (Agent, {"num_envs": 32, "normalize_observations": True, "memory_size": 64}),
     (ActorCritic, {"activation": "tanh", "separate_value": True, "normalize_rewards": True}),
-    (ActorCritic, {"unroll_length": 16, "batch_size": 32, "learning_rate": 2e-3, "entropy_weight": 0.01}),
+    # Momentum on top of stale actors makes single-pass agents overshoot, so they use RMSProp.
+    (ActorCritic, {"unroll_length": 16, "batch_size": 32, "optimizer": "rmsprop", "learning_rate": 2e-3}),
     (A3C, {"batch_size": 16, "learning_rate": 1e-3}),
-    (PPO, {"unroll_length": 64, "learning_rate": 1e-3}),
+    (PPO, {"unroll_length": 64, "optimizer": "adam", "learning_rate": 1e-3}),
     (R2D2, {"num_envs": 16, "unroll_length": 8, "batch_size": 32, "n_step": 3, "dense": (128, 128)}),
     (R2D2, {"learning_rate": 1e-3, "max_gradient_norm": 10.0, "target_period": 50, "ladder_spread": 4.0}),
     (R2D2, {"memory": {"unroll_length": 16, "burn_in": 4, "batch_size": 16, "dense": (64,), "head_dense": (64,)}}),
 ]
 _CONTROL: Layers = [
     *_VECTOR,
-    (ActorCritic, {"entropy_weight": 0.0, "discount": 0.98, "trace_decay": 0.9}),
+    (ActorCritic, {"activation": "relu", "entropy_weight": 0.0, "discount": 0.97, "trace_decay": 0.9}),
+    (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
+    (PPO, {"unroll_length": 64}),
 ]
 _GRID: Layers = [
     *_VECTOR,

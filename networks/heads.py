@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from oribi.networks.torsos import dense_layer
 
 _INITIAL_LOG_STD = -0.5
+# Lets the value's mean move faster than a bias can, so that hidden units need not saturate to supply it.
+_BASELINE_GAIN = 50.0
 
 
 class Head(nn.Module):
@@ -30,4 +32,5 @@ class Head(nn.Module):
         if self.num_log_stds:
             log_std = self.param("log_std", nn.initializers.constant(_INITIAL_LOG_STD), (1, self.num_log_stds))
             outputs = jnp.concatenate([outputs, jnp.repeat(log_std, len(outputs), axis=0)], axis=-1)
-        return outputs, branch(1, 0.1, "value")[:, 0]
+        baseline = _BASELINE_GAIN * self.param("baseline", nn.initializers.zeros, ())
+        return outputs, branch(1, 0.1, "value")[:, 0] + baseline

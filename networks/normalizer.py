@@ -33,5 +33,11 @@ def update_moments(
 
 
 def standardize(moments: Moments, rows: jax.Array) -> jax.Array:
-    scaled = (rows - moments["mean"][None]) * jax.lax.rsqrt(moments["variance"] + 1e-8)[None]
-    return jnp.clip(scaled, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    """Divides by the deviation, and removes only the part of the mean that exceeds it.
+
+    Following the whole mean is unstable: a policy that balances around "zero" leans with the mean, which moves
+    the mean further.
+    """
+    deviation = jnp.sqrt(moments["variance"] + 1e-8)
+    offset = moments["mean"] - jnp.clip(moments["mean"], -deviation, deviation)
+    return jnp.clip((rows - offset[None]) / deviation[None], -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
