@@ -40,9 +40,9 @@ class Batch:
     def __getitem__(self, transitions: slice) -> "Batch":
         """A span of time. `memory` is carried over as it is."""
         start, stop, _ = transitions.indices(len(self.valid))
-        timed = jax.tree.map(lambda x: x[start:stop], (self.actions, self.rewards, self.discounts, self.valid))
-        extras = {name: x[start:stop] for name, x in self.extras.items()}
-        return Batch(jax.tree.map(lambda x: x[start : stop + 1], self.steps), self.memory, *timed, extras)
+        steps = jax.tree.map(lambda x: x[start : stop + 1], self.steps)
+        timed = {name: getattr(self, name) for name in ("actions", "rewards", "discounts", "valid", "extras")}
+        return Batch(steps, self.memory, **jax.tree.map(lambda x: x[start:stop], timed))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +146,8 @@ class Agent(Settings):
             inside = self.optimizer == "rmsprop_tf"
             adapt = optax.scale_by_rms(0.99, self.optimizer_epsilon, initial_scale=float(inside), eps_in_sqrt=inside)
         clip = optax.clip_by_global_norm(self.max_gradient_norm) if self.max_gradient_norm else optax.identity()
-        return optax.chain(optax.scale(scales[self.loss_reduction]), clip, adapt, optax.scale(-rate))
+        # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
+        return optax.flatten(optax.chain(optax.scale(scales[self.loss_reduction]), clip, adapt, optax.scale(-rate)))
 
     @classmethod
     def _hint(cls, name: str) -> str:

@@ -123,7 +123,7 @@ class ReplayBuffer:
         priorities = np.asarray(priorities, np.float64)
         priorities = np.where(np.isfinite(priorities), np.maximum(priorities, _LEAST_PRIORITY), self._highest_priority)
         live = keys.numbers >= self._oldest[keys.envs]
-        self._highest_priority[...] = priorities.max(initial=self._highest_priority)
+        self._highest_priority[...] = priorities.max(initial=float(self._highest_priority))
         self._tree[self._slots(keys)[live]] = priorities[live] ** self._layout.settings.priority_exponent
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -28,7 +28,7 @@ class ActionDecoder:
                 bounded = leaf.high / 2 - leaf.low / 2 < _WIDEST_SCALED_RANGE
                 origin = np.clip(0, leaf.low, leaf.high)
                 low, high = np.where(bounded, leaf.low, origin - 1), np.where(bounded, leaf.high, origin + 1)
-                self._scaling[leaf] = (low + high) / 2, (high - low) / 2
+                self._scaling[leaf] = (low + high)[None] / 2, (high - low)[None] / 2
 
     def __call__(self, flat: np.ndarray) -> Tree:
         """Decodes `[N, width]` into the action space's nest, with a leading axis of N."""
@@ -49,7 +49,7 @@ class ActionDecoder:
         def decode_leaf(leaf: Leaf) -> Array:
             values = flat[:, self._columns[leaf]].reshape(-1, *leaf.shape)
             if leaf.kind == "discrete":
-                values = values.astype(np.int32) + leaf.low
+                values = values.astype(np.int32) + leaf.low[None]
             else:
                 centre, radius = self._scaling[leaf]
                 values = values * radius + centre
@@ -61,7 +61,7 @@ class ActionDecoder:
 
 def clip_to_space(leaf: Leaf, values: Array) -> Array:
     dtype = leaf.dtype if isinstance(values, np.ndarray) else leaf.encoded_dtype  # JAX has no 64-bit types.
-    return values.clip(leaf.low, leaf.high).astype(dtype)
+    return values.clip(leaf.low[None], leaf.high[None]).astype(dtype)
 
 
 def single_action(actions: Tree, row: int) -> Any:

@@ -25,7 +25,7 @@ def check(agent: Agent, env: Any, network: Network, **settings: Any) -> None:
     plan = make_plan(agent, env, network, RunSettings(**settings))
     print(describe_plan(plan), flush=True)
     blueprint, spec = plan.blueprint, plan.blueprint.model._spec
-    outputs = np.zeros((_ENVS, sum(spec.choices) + 2 * spec.continuous_size), np.float32)
+    outputs = jax.numpy.zeros((_ENVS, sum(spec.choices) + 2 * spec.continuous_size), np.float32)
     sample = jax.jit(lambda seed, mask: ActionDistribution(spec, outputs, mask).sample(jax.random.key(seed)))
     decode, episodes = ActionDecoder(spec), Episodes(_ENVS)
     options = {"info_keys": plan.settings.info_keys, "timeout": plan.settings.env_timeout}

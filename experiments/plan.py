@@ -18,8 +18,6 @@ from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.hosts import join_hosts
 from oribi.runtime.placement import simulate_devices
-from oribi.specs import Spec
-from oribi.trees import leaves
 
 _log = logging.getLogger("oribi")
 
@@ -46,26 +44,14 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
 
     inherited = {name: stored["run"][name] for name in (*FIXED_FOR_A_RUN, "steps")} if stored else {}
     name = given.preset or inherited.get("preset") or presets.env_family(source, spec)
-    preset = presets.preset_values(name, agent, _conditions(network, spec)) | {"preset": name}
+    preset = presets.preset_for(name, agent, network, spec) | {"preset": name}
     protocol = preset.pop("atari_protocol", None)
     if source.backend == "envpool" and source.atari_protocol and not given.atari_protocol:
         protocol = stored_env.get("atari_protocol") or protocol or source.atari_protocol
         source = dataclasses.replace(source, atari_protocol=protocol)
         spec = source.probe(in_process=True)
-    if network.model_fields_set & {"torso", "convolutions"}:
-        preset = {name: value for name, value in preset.items() if name not in ("torso", "convolutions")}
     if "actors" in preset:
         preset["actors"] = min(preset["actors"], given._over(preset).num_envs)
-    if not isinstance(network.torso, str):
-        preset.pop("dense", None)
-    # A setting that a user's agent declares keeps that agent's default.
-    declared = {
-        name
-        for kind in type(agent).__mro__
-        if not kind.__module__.startswith("oribi.")
-        for name in vars(kind).get("__annotations__", ())
-    }
-    preset = {name: value for name, value in preset.items() if name not in declared}
     if stored:
         inherited |= records.reusable_settings(stored)
 
@@ -82,11 +68,6 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     if stored:
         records.refuse_conflicts(stored, record, settings)
     return Plan(blueprint, settings, record)
-
-
-def _conditions(network: Network, spec: Spec) -> set[str]:
-    has_images = any(leaf.role == "image" for leaf in leaves(spec.observation))
-    return {name for name, holds in (("memory", network.memory != "none"), ("images", has_images)) if holds}
 
 
 def _warn_of_idle_settings(agent: Agent, given: Network, network: Network) -> None:

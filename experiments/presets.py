@@ -1,14 +1,17 @@
 """Values for the settings that a user leaves out.
 
 A preset is a list of layers, and later layers win. A layer applies to one class of agent and its subclasses, and
-holds settings of the agent, the network and the run side by side. Layers under "memory" apply to recurrent networks.
+holds settings of the agent, the network and the run side by side. A dict under "memory" applies only to
+recurrent networks, and one under "images" only to observations with an image.
 """
 
+import inspect
 from typing import Any
 
 from oribi.agents import A3C, PPO, R2D2, ActorCritic, Agent, Impala
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, suggestion
+from oribi.networks import Network
 from oribi.specs import Spec
 from oribi.trees import leaves
 
@@ -93,8 +96,20 @@ def env_family(source: EnvSource, spec: Spec) -> str:
     return "grid" if "grid" in roles else "control" if spec.continuous_size else "vector"
 
 
-def preset_values(name: str, agent: Agent, conditions: set[str]) -> dict[str, Any]:
-    """The preset's settings for this agent, given which of "memory" and "images" hold."""
+def preset_for(name: str, agent: Agent, network: Network, spec: Spec) -> dict[str, Any]:
+    """The preset's settings, without those that would override what the user has built."""
+    has_images = any(leaf.role == "image" for leaf in leaves(spec.observation))
+    values = preset_values(name, agent, {"memory": network.memory != "none", "images": has_images})
+    own_classes = [kind for kind in type(agent).__mro__ if not kind.__module__.startswith("oribi.")]
+    left_alone = {setting for kind in own_classes for setting in inspect.get_annotations(kind)}
+    if network.model_fields_set & {"torso", "convolutions"}:
+        left_alone |= {"torso", "convolutions"}
+    if network.head or not (isinstance(network.torso, str) and isinstance(network.memory, str)):
+        left_alone.add("separate_value")
+    return {setting: value for setting, value in values.items() if setting not in left_alone}
+
+
+def preset_values(name: str, agent: Agent, conditions: dict[str, bool]) -> dict[str, Any]:
     if name not in PRESETS:
         raise OribiError(f"There is no preset {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
     values: dict[str, Any] = {}
@@ -102,6 +117,6 @@ def preset_values(name: str, agent: Agent, conditions: set[str]) -> dict[str, An
         for setting, value in layer.items() if isinstance(agent, kind) else ():
             if not isinstance(value, dict):
                 values[setting] = value
-            elif setting in conditions:
+            elif conditions[setting]:
                 values |= value
     return values

@@ -38,7 +38,9 @@ def make_act(agent: Agent, model: Model) -> Act:
     def act(briefing: Briefing, step: TimeStep, memory: Tree, key_data: Array) -> Any:
         key, next_key = jax.random.split(wrap_key(key_data))
         prediction, memory = model._step(briefing.params, step, memory)
-        action, extras = agent.act(prediction, Context(*briefing.clock, key, briefing.env_position))
+        action, extras = agent.act(
+            prediction, Context(briefing.clock[0], briefing.clock[1], key, briefing.env_position)
+        )
         rows, width = step.previous_action.shape
         if action.shape not in ((rows, width), (rows * width,)):
             raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(rows, width)}.")

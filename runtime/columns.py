@@ -11,8 +11,9 @@ from oribi.steps import Array, Trajectory
 
 def map_columns(function: Callable[..., Array], *trajectories: Trajectory) -> Trajectory:
     """Calls `function(axis, *arrays)` for each leaf, where `axis` is the one that counts unrolls."""
-    timed = jax.tree.map(lambda *arrays: function(1, *arrays), *(t[:2] for t in trajectories))
-    return Trajectory(*timed, jax.tree.map(lambda *arrays: function(0, *arrays), *(t.memory for t in trajectories)))
+    steps, extras = jax.tree.map(lambda *arrays: function(1, *arrays), *(t[:2] for t in trajectories))
+    memory = jax.tree.map(lambda *arrays: function(0, *arrays), *(t.memory for t in trajectories))
+    return Trajectory(steps, extras, memory)
 
 
 def array_module(x: Array) -> Any:

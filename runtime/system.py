@@ -116,7 +116,7 @@ class System:
         """Counts, and means since the last call. All hosts call this together, unless it is for this one `alone`."""
         recent = np.reshape(self.episodes.recent, (-1, 2))
         info, self._events = self._events.info, EnvEvents()
-        local = {
+        local: dict[str, float] = {
             "episodes": self.episodes.count,
             "env_restarts": self.earlier_restarts + self.restarts,
             "recent": len(recent),

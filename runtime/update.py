@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from oribi.agents import Agent, Context, Loss
 from oribi.agents.agent import make_batch
@@ -76,16 +77,18 @@ def update(
     weights = weights / jax.lax.pmax(weights.max(), AXIS)
     params = state.params if acting_params is None else acting_params
 
+    names: list[str] = []
+
     def chunk_loss(trainable: Tree, start: jax.Array) -> tuple[jax.Array, Tree]:
         batch = make_batch(agent, _chunk(trajectory, start, chunk), reward_scale(agent, rewards))
         key = jax.random.fold_in(context.key, jax.lax.axis_index(AXIS) * trajectory.width + start)
-        loss = agent.loss(model, params | {"weights": trainable}, state.agent, batch, Context(*clock[:2], key))
+        loss = agent.loss(model, params | {"weights": trainable}, state.agent, batch, Context(clock[0], clock[1], key))
         valid = batch.valid[-agent.unroll_length :]
         weighted = jax.lax.dynamic_slice_in_dim(weights, start, chunk)[None]
-        sums = {
-            name: jnp.where(valid, x, 0.0).sum() for name, x in _measures(agent, loss, valid.shape, weighted).items()
-        }
-        return sums["loss"], (sums | {"count": valid.sum().astype(jnp.float32)}, loss.priorities)
+        measures = _measures(agent, loss, valid.shape, weighted) | {"_count": valid}
+        names[:] = measures
+        sums = jnp.where(valid[None], jnp.stack(list(measures.values()), dtype=jnp.float32), 0.0).sum((1, 2))
+        return jnp.where(valid, measures["loss"], 0.0).sum(), (sums, loss.priorities)
 
     def accumulate(so_far: Tree, start: jax.Array) -> tuple[Tree, Tree]:
         gradient, results = jax.grad(chunk_loss, has_aux=True)(params["weights"], start)
@@ -93,9 +96,10 @@ def update(
 
     zeros = jax.tree.map(jnp.zeros_like, params["weights"])
     gradient, (sums, priorities) = jax.lax.scan(accumulate, zeros, jnp.arange(0, trajectory.width, chunk))
-    gradient, sums = _total((gradient, jax.tree.map(jnp.sum, sums)))
-    count = sums.pop("count")
-    gradient, metrics = jax.tree.map(lambda x: x / jnp.maximum(count, 1), (gradient, sums))
+    gradient, sums = _total((gradient, sums.sum(0)))
+    count = sums[-1]
+    gradient, means = jax.tree.map(lambda x: x / jnp.maximum(count, 1), (gradient, sums))
+    metrics = dict(zip(names[:-1], means, strict=False))
 
     changes, new_optimizer_state = agent.make_optimizer(context).update(
         gradient, optimizer_state, state.params["weights"]
@@ -107,13 +111,12 @@ def update(
     }
     agent_state = agent.next_state(state.agent, new_params, metrics, state.updates + 1)
     proposed = State(new_params, agent_state, rewards, state.updates + 1, state.key), new_optimizer_state
-    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((proposed, metrics["loss"]))]).all()
-    accepted = finite & (count > 0)
-    kept = jax.tree.map(
-        lambda new, old: jnp.where(accepted, new, old).astype(old.dtype), proposed, (state, optimizer_state)
-    )
-    metrics |= {"gradient_norm": optax.tree.norm(gradient), "_finite": finite, "_count": count}
-    return *kept, metrics, None if priorities is None else priorities.reshape(trajectory.width)
+    # One long vector, because a reduction for each leaf takes seconds to compile.
+    finite = jnp.isfinite(ravel_pytree((proposed, metrics["loss"]))[0]).all()
+    proposed = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), proposed, (state, optimizer_state))
+    state, optimizer_state = jax.lax.cond(finite & (count > 0), lambda: proposed, lambda: (state, optimizer_state))
+    metrics |= {"gradient_norm": jnp.linalg.norm(ravel_pytree(gradient)[0]), "_finite": finite, "_count": count}
+    return state, optimizer_state, metrics, None if priorities is None else priorities.reshape(trajectory.width)
 
 
 def _chunk(trajectory: Trajectory, start: jax.Array, width: int) -> Trajectory:
