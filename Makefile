@@ -1,0 +1,36 @@
+# Every target sets up its own virtual environment. Choose an interpreter with PYTHON=python3.12 VENV=.venv312.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := core agents envs experiments networks runtime
+# An editable install links each source file, so it is redone when a folder gains or loses one.
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --config-settings editable_mode=strict --editable
+
+.PHONY: train test lint benchmark
+
+train: $(VENV)/installed
+	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
+	$(BIN)/oribi eval runs/cartpole
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p oribi
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/installed
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch $@ $(VENV)/installed

@@ -1,0 +1,149 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from oribi.experiments import cli, commands
+from oribi.experiments.checkpoints import Checkpoints
+from oribi.experiments.metrics_log import read_reports
+from support import ORIBI, command, wait_until
+
+TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --devices 1 --workers 0"
+
+
+def call(line):
+    return cli.run(line.split())
+
+
+def test_help_imports_no_jax():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "oribi", "--help"], capture_output=True, text=True
+    )
+    assert "oribi train impala" in result.stdout
+    assert "oribi.experiments.cli" in result.stderr and "jax" not in result.stderr
+
+
+def test_train_then_eval(capsys):
+    assert call(f"train impala --env CartPole-v1 --steps 1e3 --env-kwargs max_episode_steps=5 --profile {TINY}") == 0
+    printed = capsys.readouterr().err
+    assert all(
+        part in printed for part in ("from envpool", "backend=gymnasium", "parameters", "step 1,000/1,000", "advice")
+    )
+    assert call("eval runs/impala-CartPole-v1-seed0 --episodes 3 --greedy --json --checkpoint best") == 0
+    assert json.loads(capsys.readouterr().out) == {"mean": 5, "returns": [5] * 3, "lengths": [5] * 3, "capped": 0}
+
+
+def test_check_describes_without_training(capsys):
+    assert call("check r2d2 --env toy_envs:Counter --memory lstm --workers 0") == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("observation['count']", "lstm", "batch", "cpu", "replay", "return 3.00"))
+    assert not os.listdir()
+    assert call("check impala --env toy_envs:Counter --env-kwargs at=7 how=nan") == 2
+    assert "step 7" in capsys.readouterr().err
+
+
+CLEAN = 'env = "CartPole-v1"\nsteps = 1000000\n[agent]\nlearning_rate = 0.001\n[network]\ndense = [8, 4]\n'
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (CLEAN, ""),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n").replace("1000000", "1e6"), ""),
+        ('env = "CartPole-v1"\nsteps = "1_000_000"\nlearning-rate = 1e-3\ndense = [8, 4]', ""),
+        (CLEAN.replace("0.001", "0.5"), "--learning_rate=1e-3"),
+        ("", "--env CartPole-v1 --steps 1_000_000 --learning-rate 0.001 --dense 8,4"),
+        ("", "--env CartPole-v1 --steps 1e6 --learning-rate 0.001 --dense 8 4"),
+    ],
+)
+def test_settings_mean_the_same_however_they_are_written(config, flags):
+    Path("run.toml").write_bytes(config.encode())
+    agent, env, network, run = commands.read_run("train", f"ppo --config run.toml {flags}".split())
+    assert (agent.learning_rate, env, network.dense, commands.RunSettings(**run).steps) == (
+        0.001,
+        "CartPole-v1",
+        (8, 4),
+        10**6,
+    )
+
+
+def test_flags_of_every_kind():
+    line = (
+        "impala --env E --max-gradient-norm none --no-normalize-rewards --convolutions 8,3,2 4,3,1,2 --memory none "
+        "--head custom_modules:Head --env-kwargs a=1 b=x c=True --info-keys p q"
+    )
+    agent, _, network, run = commands.read_run("train", line.split())
+    assert (agent.max_gradient_norm, agent.normalize_rewards, network.head.__name__) == (None, False, "Head")
+    assert (network.convolutions, network.memory) == (((8, 3, 2), (4, 3, 1, 2)), "none")
+    assert run == {"env_kwargs": {"a": 1, "b": "x", "c": True}, "info_keys": ["p", "q"]}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train impla --env CartPole-v1", "Did you mean 'impala'"),
+        ("train --env CartPole-v1", "Name an agent"),
+        ("train impala", "Name an env"),
+        ("train impala --env CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("train impala --env CartPole-v1 --learnig-rate 1", "Did you mean '--learning-rate'"),
+        ("train impala --env CartPole-v1 --burn-in 4", "setting of R2D2, not of Impala"),
+        ("train impala --env CartPole-v1 --steps many", "steps='many' is not valid"),
+        ("train impala --env CartPole-v1 --steps -5", "greater than or equal to 1"),
+        ("train impala --env CartPole-v1 --config missing.toml", "Cannot read missing.toml"),
+        ("train impala --config bad.toml", "bad.toml: There is no setting sed. Did you mean 'seed'"),
+        ("eval nowhere", "There is no run at"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_code_2(line, message, capsys):
+    Path("bad.toml").write_text('env = "CartPole-v1"\nsed = 1')
+    assert call(line) == 2
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert message in printed
+    assert os.listdir() == ["bad.toml"]
+
+
+def test_a_failed_run_exits_with_1_and_the_envs_traceback_alone():
+    result = command(
+        *f"train impala --env toy_envs:Counter --env-kwargs at=9 how=raises --max-restarts 0 {TINY}".split()
+    )
+    assert result.returncode == 1
+    assert result.stderr.count("Traceback") == 1 and result.stderr.endswith("the simulator broke\n")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+def test_a_signal_saves_and_exits_even_while_an_env_is_stuck(number, code):
+    words = f"train impala --env toy_envs:Counter --out run {TINY} --workers 2 --env-kwargs at=50 how=sleeps trace=."
+    with subprocess.Popen(
+        [*ORIBI, *words.split(), "--report-every", "1"], stderr=subprocess.PIPE, text=True
+    ) as trainer:
+        wait_until(lambda: list(Path().glob("asleep-*")) and read_reports(Path("run")))
+        trainer.send_signal(number)
+        assert "Traceback" not in trainer.communicate(timeout=60)[1]
+    assert trainer.returncode == code
+    assert Checkpoints(Path("run")).steps() == [read_reports(Path("run"))[-1]["step"]]
+    assert not [path for path in Path().glob("made-*") if Path("/proc", path.name.split("-")[1]).exists()]
+
+
+def test_a_signal_before_training_exits_cleanly():
+    words = ["train", "impala", "--env", "toy_envs:Counter", "--env-kwargs", "how=slow start", "trace=."]
+    with subprocess.Popen([*ORIBI, *words], stderr=subprocess.PIPE, text=True) as trainer:
+        wait_until(lambda: list(Path().glob("made-*")))
+        trainer.terminate()
+        assert "Traceback" not in trainer.communicate(timeout=60)[1]
+    assert trainer.returncode == 75
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    words = f"train impala --env toy_envs:Counter --steps 200 {TINY}".split()
+    with subprocess.Popen([*ORIBI, *words], stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}):
+        shown = b""
+        while b"Saved" not in shown:
+            shown += os.read(ours, 4096)
+    assert all(part in shown.decode() for part in ("━", "200/200 steps", "return 3.00", "steps/s", "left"))

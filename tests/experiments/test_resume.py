@@ -1,0 +1,173 @@
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import oribi
+from oribi.experiments.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.metrics_log import read_reports
+from support import AGENTS, SMALL, flat, small_network, train
+from toy_envs import Counter, Sampler
+
+RUN = Path("run")
+
+
+def trainer(name="impala", steps=1000, **settings):
+    return oribi.Trainer(AGENTS[name], Sampler, steps=steps, out=RUN, network=small_network(), **SMALL | settings)
+
+
+def stop_at(step, *arguments, **settings):
+    with trainer(*arguments, **settings) as stopped:
+        next(report for report in stopped if report["step"] >= step)
+    return stopped
+
+
+def files():
+    return {path: path.read_bytes() for path in RUN.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_stopped_run_goes_on_from_its_whole_state_on_other_devices(name):
+    first = stop_at(500, name, devices=2)
+    with RUN.joinpath("metrics.jsonl").open("a") as log:
+        log.write('{"step": 990}\n{"step": 99')  # as if killed some time after the checkpoint
+    with trainer(name) as second:
+        before, after = first._system, second._system
+        assert second.steps == first.steps
+        assert_array_equal(flat(after.learner.export()), flat(before.learner.export()))
+        assert_array_equal(after._clock(), before._clock())
+        if name == "r2d2":
+            assert_array_equal(flat(after.feed.buffer.arrays()), flat(before.feed.buffer.arrays()))
+        list(second)
+    assert second.metrics == read_reports(RUN)
+    assert second.metrics[: len(first.metrics)] == first.metrics
+    for counter in ("step", "seconds"):
+        assert (np.diff([report[counter] for report in second.metrics]) > 0).all()
+    assert second.metrics[-1]["step"] == 1000
+    assert second.metrics[-1]["updates"] > 1.7 * first.metrics[-1]["updates"]
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_replay_that_is_left_out_or_damaged_is_refilled(damaged):
+    stop_at(500, "r2d2", checkpoint_replay=damaged)
+    if damaged:
+        os.truncate(next(RUN.glob("replay/*")), 5000)
+    with trainer("r2d2") as resumed:
+        reports = list(resumed)
+    assert reports[0]["replay_size"] < 100 < reports[-1]["replay_size"]
+    assert reports[-1]["updates"] > reports[0]["updates"]
+
+
+def test_a_finished_run_is_left_alone_until_steps_is_raised():
+    train("impala", Sampler, 100, out=RUN)
+    before = files()
+    assert train("impala", Sampler, 100, out=RUN).steps == 100
+    with pytest.raises(oribi.OribiError, match="at step 100 already"):
+        train("impala", Sampler, 50, out=RUN)
+    assert files() == before
+    extended = oribi.train(oribi.Impala(), Sampler, steps=150, out=RUN, workers=0, devices=1)  # The rest is as stored.
+    assert extended.steps == 150
+
+
+def test_conflicting_settings_are_shown_and_nothing_is_touched():
+    train("impala", Sampler, out=RUN)
+    before = files()
+    with pytest.raises(oribi.OribiError, match=r"discount: 0.99 there, 0.5 here\n  seed: 0 there, 3 here"):
+        train(AGENTS["impala"].replace(discount=0.5), Sampler, out=RUN, seed=3)
+    with pytest.raises(oribi.OribiError, match="algorithm: 'Impala' there, 'R2D2' here"):
+        train("r2d2", Sampler, out=RUN)
+    with pytest.raises(oribi.OribiError, match="holds files that are not a run"):
+        train("impala", Sampler, out=RUN / "checkpoints")
+    assert files() == before
+
+
+def test_a_second_trainer_on_one_folder_is_refused():
+    with trainer(), pytest.raises(oribi.OribiError, match="Another trainer"):
+        trainer()
+
+
+def test_a_new_run_can_start_from_another_runs_weights():
+    source = train("impala", Sampler, out="source")
+    with trainer("ppo", init_from="source", seed=5) as fresh:
+        assert fresh.steps == 0
+        assert_array_equal(flat(fresh.policy.params), flat(source.policy.params))
+    with pytest.raises(oribi.OribiError, match=r"does not fit this network.*needs \(9,\), and it has \(8,\)"):
+        train("impala", Sampler, network=small_network(dense=(9,)), init_from="source")
+
+
+def test_counters_keep_rising_past_two_to_the_31():
+    stop_at(50)
+    checkpoints = Checkpoints(RUN.resolve())
+    latest = checkpoints.read_latest()
+    checkpoints.write(Checkpoint(latest.progress | {"step": 2**31 - 10}, latest.arrays))
+    run = train("impala", Sampler, 2**31 + 100, out=RUN, report_every=10)
+    steps = [report["step"] for report in run.metrics if report["step"] > 1000]
+    assert steps == sorted(set(steps)) and steps[0] > 2**31 - 10 and steps[-1] == 2**31 + 100
+
+
+@pytest.mark.parametrize("damage", ["emptied", "flipped", "half written"])
+def test_a_damaged_newest_checkpoint_loses_nothing_older(damage, caplog):
+    older = stop_at(200)
+    newest = RUN / "checkpoints" / str(stop_at(400).steps)
+    if damage == "half written":
+        newest.rename(f"{newest}.partial")
+    for path in (path for path in newest.glob("state/**/d/*") if path.is_file()):
+        path.write_bytes(
+            b"" if damage == "emptied" else bytes(byte ^ (i % 97 == 50) for i, byte in enumerate(path.read_bytes()))
+        )
+    assert_array_equal(flat(oribi.load(RUN).params), flat(older.policy.params))
+    assert ("damaged" in caplog.text) == (damage != "half written")
+    with trainer() as resumed:
+        assert resumed.steps == older.steps
+        assert list(resumed)[-1]["step"] == 1000
+
+
+def test_a_failed_save_is_loud_and_harms_no_earlier_one(monkeypatch, caplog):
+    older = stop_at(200)
+
+    def full_disk(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(oribi.OribiError, match=r"FAILED.*No space left"), trainer(checkpoint_seconds=0) as resumed:
+        monkeypatch.setattr(os, "fsync", full_disk)
+        list(resumed)
+    assert "FAILED" in caplog.text
+    assert os.listdir(RUN / "checkpoints") == [str(older.steps)]
+    assert_array_equal(flat(oribi.load(RUN).params), flat(older.policy.params))
+
+
+def test_the_latest_and_the_best_are_kept():
+    checkpoints = Checkpoints(RUN.resolve())
+    for step, score in enumerate([1, 9, 3, None, 2, 4]):
+        checkpoints.write(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([5, 4, 1], 1)
+
+
+STORED = Path(__file__).parent / "stored_runs"
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_runs_stored_by_every_release_open_whole_and_resume(folder, caplog):
+    shutil.copytree(folder, RUN)
+    expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
+    policy = oribi.load(RUN)
+    for count in range(3):
+        policy.act({"count": [count]}, reward=1.0, greedy=True)
+    np.testing.assert_allclose([*policy.outputs, policy.value], expected, rtol=1e-4, atol=1e-6)
+    with oribi.Trainer(type(AGENTS[folder.name])(), Counter, steps=200, out=RUN, workers=0, devices=1) as resumed:
+        assert resumed.steps == resumed.metrics[-1]["step"] == 100
+        assert folder.name != "r2d2" or resumed._system.feed.buffer.size >= 100
+        assert list(resumed)[-1]["step"] == 200
+    assert not caplog.text
+
+
+def test_a_newer_format_is_refused():
+    RUN.mkdir()
+    RUN.joinpath("settings.json").write_text('{"format_version": 99}')
+    with pytest.raises(oribi.OribiError, match=r"format 99.*Upgrade"):
+        oribi.load(RUN)

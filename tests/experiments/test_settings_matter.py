@@ -1,0 +1,107 @@
+"""Every setting of an agent or a network changes what is learned. A new setting fails here until it is listed."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import oribi
+from custom_modules import Head
+from oribi.agents import ActorCritic, Agent
+from support import AGENTS, flat, small_network, train
+from toy_envs import UNIT, Sampler
+
+CHANGES = {
+    Agent: {
+        "learning_rate": 0.1,
+        "anneal_learning_rate": False,
+        "discount": 0.5,
+        "unroll_length": 3,
+        "batch_size": 3,
+        "optimizer": "rmsprop_tf",
+        "optimizer_epsilon": 0.1,
+        "max_gradient_norm": 1e-3,
+        "loss_reduction": "sum",
+        "clip_rewards": True,
+        "normalize_rewards": False,
+    },
+    ActorCritic: {"value_weight": 2.0, "entropy_weight": 1.0, "trace_decay": 0.1, "normalize_advantages": False},
+    oribi.Impala: {"rho_bar": 0.5, "c_bar": 0.5},
+    oribi.A3C: {},
+    oribi.PPO: {"epochs": 3, "minibatches": 4, "clip": 1e-4},
+    oribi.R2D2: {
+        "burn_in": 3,
+        "stored_state": False,
+        "n_step": 1,
+        "double_q": False,
+        "dueling": False,
+        "value_rescaling": False,
+        "target_period": 1,
+        "replay_capacity": 32,
+        "replay_min_size": 50,
+        "replay_ratio": 1.0,
+        "sequence_period": 4,
+        "priority_exponent": 0.0,
+        "importance_exponent": 0.0,
+        "ladder_base": 1.0,
+        "ladder_spread": 0.0,
+        "epsilon_start": 0.2,
+        "epsilon_end": 0.9,
+        "epsilon_steps": 1000,
+    },
+    oribi.Network: {
+        "torso": "mlp",
+        "memory": "gru",
+        "memory_size": 3,
+        "head": Head,
+        "previous_action": True,
+        "previous_reward": True,
+        "convolutions": [[2, 3, 3, 2]],
+        "dense": [3],
+        "head_dense": [3],
+        "activation": "elu",
+        "convolution_activation": "tanh",
+        "separate_value": True,
+        "normalize_observations": False,
+        "image_layout": "channels_last",
+        "compute_dtype": "bfloat16",
+    },
+}
+
+
+@functools.cache
+def learned(name, setting=None):
+    agent = AGENTS[name].replace(**{"burn_in": 1, "learning_rate": 0.02} if name == "r2d2" else {})
+    agent = agent.replace(**{key: value for kind in CHANGES for key, value in CHANGES[kind].items() if key == setting})
+    return flat(train(agent, Sampler, 120, small_network(memory="gru" if name == "r2d2" else "none")).policy.params)
+
+
+def test_no_setting_is_missing_from_the_list():
+    for kind in (*map(type, AGENTS.values()), oribi.Network):
+        assert set(kind.model_fields) == {name for base in kind.__mro__ for name in CHANGES.get(base, ())}
+
+
+@pytest.mark.parametrize(
+    "kind", [Agent, ActorCritic, oribi.Impala, oribi.PPO, oribi.R2D2], ids=lambda kind: kind.__name__
+)
+def test_each_agent_setting_changes_the_learned_parameters(kind):
+    name = kind.__name__.lower() if kind.__name__.lower() in AGENTS else "impala"
+    assert [setting for setting in CHANGES[kind] if np.array_equal(learned(name, setting), learned(name))] == []
+
+
+def test_each_network_setting_changes_the_computation():
+    space = spaces.Tuple([UNIT, spaces.Box(0, 255, (2, 20, 20), np.uint8)])
+    spec = oribi.envs.spaces.describe_spaces(space, UNIT, {})
+
+    def computation(**change):
+        model = oribi.networks.Model(
+            small_network(memory="lstm", normalize_observations=True).replace(**change), spec, "policy"
+        )
+        value = jax.jit(lambda *inputs: (model._step(*inputs)[0].value, model._step(*inputs)[0].outputs))
+        return value.lower(model._shapes, spec.blank_step(1), model._blank_memory(1)).as_text()
+
+    unchanged = computation()
+    assert computation() == unchanged
+    assert [name for name, value in CHANGES[oribi.Network].items() if computation(**{name: value}) == unchanged] == []

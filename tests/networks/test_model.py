@@ -1,0 +1,136 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from custom_modules import CountingCell, Head, Torso
+from oribi.envs.spaces import describe_spaces
+from oribi.networks import Model, torsos
+from support import AGENTS, blueprint, collect, collect_batch, flat, raw_gradient, small_network, with_plain_descent
+from toy_envs import UNIT, Sampler
+
+
+def model_for(space, **settings):
+    return Model(oribi.Network(**settings), describe_spaces(space, spaces.Discrete(3), {}), "policy")
+
+
+def pixels(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+def count(model):
+    return sum(x.size for x in jax.tree.leaves(model._shapes["weights"]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "seen"),
+    [
+        ((4, 84, 84), "auto", "84x84x4 image (channels first), convolutions 32@8/4, 64@4/2, 64@3/1"),
+        ((84, 84, 4), "auto", "84x84x4 image (channels last)"),
+        ((84, 84), "auto", "84x84x1 image"),
+        ((4, 84, 84, 3), "auto", "84x84x12 image (channels last)"),
+        ((4, 3, 84, 84), "auto", "84x84x12 image (channels first)"),
+        ((20, 24, 32), "channels_last", "20x24x32 image (channels last)"),
+        ((480, 640, 3), "auto", "64@3/1, 64@3/2, 64@3/2, 64@3/2"),
+        ((7, 7, 3), "auto", "one-hot cells"),
+    ],
+)
+def test_any_image_gets_a_fitting_torso(shape, layout, seen):
+    model = model_for(pixels(*shape), image_layout=layout)
+    assert seen in torsos.describe_encoder(model._spec.observation, model._network)
+    assert count(model) < 2_000_000
+
+
+def test_the_named_torsos_have_the_papers_sizes():
+    head = 4 * 512 + 4 + 1
+    assert count(model_for(pixels(4, 84, 84), torso="nature")) == 1_684_128 + head
+    assert count(model_for(pixels(4, 84, 84), torso="deep")) == 1_089_232 + 4 * 256 + 4 + 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"torso": "deep"}, {"compute_dtype": "bfloat16"}])
+def test_both_layouts_of_one_image_give_the_same_outputs(settings):
+    image = np.random.default_rng(0).integers(256, size=(1, 3, 24, 28), dtype=np.uint8)
+    values = []
+    for observation in (image, image.transpose(0, 2, 3, 1)):
+        model = model_for(pixels(*observation.shape[1:]), dense=(8,), **settings)
+        step = model._spec.blank_step(1)._replace(observation=observation)
+        value_of = jax.jit(
+            lambda step, model=model: model._step(model._init(jax.random.key(0)), step, {"shared": None})[0].value
+        )
+        values.append(np.asarray(value_of(step)))
+    assert values[0].dtype == np.float32
+    assert values[0] == pytest.approx(values[1], rel=1e-3)
+    assert values[0] != 0
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru", CountingCell(), nn.OptimizedLSTMCell(4)], ids=str)
+def test_nothing_leaks_from_one_episode_into_the_next(memory):
+    network = small_network(memory=memory, previous_action=True, previous_reward=True)
+    built = blueprint(AGENTS["impala"].replace(unroll_length=24), Sampler, network, num_envs=1)
+    (steps, _, memory), params = collect(built)[0], built.learner.export()["params"]
+    unroll = jax.jit(lambda steps, memory: built.model.unroll(params, steps, memory)[0].value)
+    start = np.flatnonzero(steps.first)[2]
+    past = np.arange(25)[:, None] < start
+    disturbed = steps._replace(
+        observation=steps.observation + past[..., None],
+        reward=steps.reward + past + steps.first,
+        previous_action=(steps.previous_action + (past | steps.first)[..., None]) % 3,
+    )
+    before, after = unroll(steps, memory), unroll(disturbed, jax.tree.map(lambda x: x + 1, memory))
+    assert_array_equal(before[start:], after[start:])
+    assert (before[:start] != after[:start]).all()
+
+
+def test_each_episode_starts_from_the_cells_own_state():
+    built = blueprint(AGENTS["impala"], Sampler, small_network(memory=CountingCell()), env_kwargs={"lengths": [5]})
+    ages = [trajectory.memory["shared"]["age"][0] for trajectory in collect(built, 4)[1:]]
+    assert ages == [104, 102, 106]  # after 4, 8 and 12 steps, with 6 from one start to the next
+
+
+def test_a_value_with_a_last_axis_of_one_has_the_same_gradient():
+    gradients = []
+    for squeeze in (True, False):
+        network = oribi.Network(torso=Torso(), head=lambda n, squeeze=squeeze: Head(n, squeeze=squeeze))
+        built = blueprint(with_plain_descent(AGENTS["impala"]), "Pendulum-v1", network)
+        gradients.append(flat(raw_gradient(built.learner, collect_batch(built, 4))))
+    assert_allclose(*gradients, atol=1e-6)
+    assert abs(gradients[0]).max() > 0.01
+
+
+class Inline(nn.Module):
+    function: object
+
+    @nn.compact
+    def __call__(self, *inputs):
+        return self.function(*inputs)
+
+    def initialize_carry(self, key, input_shape):
+        return jnp.zeros((input_shape[0], 4))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"head": lambda n: Head(n, value_width=2)}, r"head Head returned a value of shape \(7, 2\).*\(7,\)"),
+        ({"head": lambda n: Head(n + 1)}, r"head Head returned outputs of shape \(7, 4\), but \(7, 3\)"),
+        ({"head": nn.Dense}, r"head Dense returned \[7, 3\]. Return \(outputs"),
+        ({"head": Head(3)}, "pass the class Head"),
+        ({"torso": Torso}, r"pass an instance, Torso\(...\)"),
+        ({"torso": Inline(lambda x: nn.Dropout(0.5, deterministic=False)(x))}, "dropout.*deterministic=True"),
+        ({"torso": Inline(lambda x: nn.BatchNorm(False)(x))}, "batch_stats.*LayerNorm"),
+        ({"torso": Inline(lambda x: x.ravel())}, r"torso Inline returned \[14\] for 7 rows"),
+        ({"torso": Inline(lambda x: x @ jnp.ones((5, 5)))}, r"torso Inline failed on \[7, 2\] at .*test_model.py:\d+"),
+        ({"memory": Inline(lambda state, x: (x, x))}, r"memory Inline returned \(\[7, 64\], \[7, 64\]\).*\[7, 4\]"),
+        ({"memory": nn.Dense(4)}, "memory Dense failed on initialize_carry"),
+        ({"memory": "lsmt"}, "Did you mean 'lstm'"),
+        ({"torso": "nature"}, "has no image"),
+        ({"convolutions": [[32, 3]]}, r"\[channels, kernel, stride\]"),
+    ],
+)
+def test_a_faulty_network_is_refused_in_the_users_own_terms(settings, message):
+    with pytest.raises(oribi.OribiError, match=message):
+        model_for(UNIT, **settings)

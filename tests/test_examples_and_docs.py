@@ -1,0 +1,87 @@
+"""Every example runs, and so does every code block of the README and the docs."""
+
+import contextlib
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import oribi
+from oribi.experiments import cli
+from oribi.experiments.trainer import Trainer
+from support import ROOT
+
+EXAMPLES = {
+    "any_batch_size": 1100,
+    "custom_model": 600,
+    "change_one_word": 200,
+    "act_after_training": 600,
+    "a3c_lstm": 80,
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """Each fenced block's language, the file name that may follow it, and its text."""
+    return re.findall(r"^```(\w+) ?([\w.]*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_every_example_is_listed():
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == set(EXAMPLES)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_trains_and_reports_a_return(name):
+    script = [sys.executable, ROOT / "examples" / f"{name}.py", str(EXAMPLES[name])]
+    result = subprocess.run(script, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert "first update" not in result.stderr
+    assert result.stdout and all(re.search(r"return.* -?\d", line) for line in result.stdout.splitlines())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, monkeypatch):
+    """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
+    start = Trainer.__init__
+    monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": 1200, "devices": 1}))
+    monkeypatch.syspath_prepend(Path.cwd())
+    names = {}
+    for language, file_name, text in blocks(page):
+        assert language in ("python", "sh", "toml", "text")
+        if file_name:
+            Path(file_name).write_text(text)
+        if language == "python":
+            exec(f"from {Path(file_name).stem} import *" if file_name else text, names)
+        for line in text.replace("\\\n", "").splitlines() if language == "sh" else ():
+            program, *words = shlex.split(line, comments=True)
+            if program == "make":  # These would run the tests within the tests.
+                subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+            elif program == "oribi":
+                with contextlib.suppress(SystemExit) if "--help" in words else contextlib.nullcontext():
+                    assert cli.run(words) == 0, line
+            else:
+                assert program in ("pip", "sbatch") or (ROOT / words[0]).exists(), line
+
+
+def test_the_tutorials_agent_is_short_and_learns():
+    _, file_name, text = blocks(ROOT / "docs/new-agent.md")[0]
+    assert len(text.splitlines()) < 80
+    Path(file_name).write_text(text)
+    agent = runpy.run_path(file_name)["ParallelQ"]()
+    run = oribi.train(agent, "CartPole-v1", steps=200_000, devices=1, quiet=True)
+    assert oribi.evaluate(run.policy, "CartPole-v1").mean > 150  # A random policy returns 22.
+
+
+def test_the_settings_page_is_current():
+    generated = runpy.run_path(ROOT / "docs/generate_settings.py")["page"]()
+    assert (ROOT / "docs/settings.md").read_text() == generated, "Run: python docs/generate_settings.py"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
