@@ -1,0 +1,65 @@
+"""Writes settings.md from the settings' own definitions: python docs/generate_settings.py"""
+
+from pathlib import Path
+
+import oribi
+from oribi.experiments.evaluation import EvaluationSettings
+from oribi.experiments.settings import RunSettings
+
+INTRODUCTION = """\
+# Settings
+
+Generated from the code by `docs/generate_settings.py`.
+
+Each setting is a keyword in Python, a flag on the command line and a key in a TOML file. Flags win over the file,
+the file over a resumed run's stored settings, those over the [preset](agents.md#presets), and the preset over the
+defaults below. A run's `settings.json` shows the outcome.
+
+```toml fast.toml
+env = "CartPole-v1"
+steps = 1e6
+
+[agent]
+learning_rate = 1e-3
+
+[network]
+dense = [128, 128]
+
+[env_kwargs]
+max_episode_steps = 200
+```
+
+```sh
+oribi train impala --config fast.toml --seed 3 --no-normalize-observations --max-gradient-norm none
+```
+
+The `[agent]` and `[network]` headings may be left out. On the command line, write lists as `--dense 128 128`,
+layers as `--convolutions 32,8,4 64,4,2`, and dicts as `--env-kwargs size=8 mode=hard` or as JSON.
+"""
+GROUPS = {
+    "Run": RunSettings,
+    "Network": oribi.Network,
+    "Every agent": oribi.Agent,
+    "IMPALA, A3C and PPO": oribi.agents.ActorCritic,
+    "IMPALA": oribi.Impala,
+    "PPO": oribi.PPO,
+    "R2D2": oribi.R2D2,
+    "Evaluation": EvaluationSettings,
+}
+
+
+def page():
+    lines = [INTRODUCTION]
+    for title, kind in GROUPS.items():
+        inherited = kind.__base__.model_fields if kind.__base__ in GROUPS.values() else {}
+        lines += [f"## {title}\n", "| setting | default | meaning |", "| --- | --- | --- |"]
+        for name, field in kind.model_fields.items():
+            if name not in inherited:
+                meaning = field.description.replace("|", "\\|")
+                lines.append(f"| `{name}` | `{field.get_default(call_default_factory=True)!r}` | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("settings.md").write_text(page())

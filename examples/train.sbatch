@@ -1,0 +1,21 @@
+#!/bin/bash
+# One process for each node, with all of its GPUs. Submit with: sbatch examples/train.sbatch
+#SBATCH --job-name=oribi
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=32
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Two minutes before the limit every task gets SIGUSR1, saves, and exits with 75. The same command then resumes.
+srun --kill-on-bad-exit=0 oribi train impala --env Breakout-v5 --torso deep --steps 50_000_000 \
+    --num-envs 256 --batch-size 128 --out "runs/breakout-$SLURM_JOB_ID"
+status=$?
+
+if [ "$status" -eq 75 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
