@@ -1,0 +1,108 @@
+"""Runs Oribi and its peers in turn, and prints the medians. Run it with nothing else on the machine."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+REQUIREMENTS = {"sb3": "stable-baselines3==2.9.2", "rllib": "ray[rllib]==2.61.0"}
+SYSTEMS = {
+    "cartpole": ["oribi", "sb3", "rllib", "envs"],
+    "pong": ["oribi", "sb3", "rllib", "envs"],
+    "cartpole-solve": ["oribi", "sb3", "rllib"],
+    "slow-env": ["oribi", "envs"],
+    "cartpole-dqn-lstm": ["oribi", "rllib"],
+    "atari-gpu": ["oribi", "envs"],
+}
+NAMES = {"oribi": "Oribi", "sb3": "Stable-Baselines3 A2C", "rllib": "RLlib", "envs": "envs alone"}
+SOLVE_SEEDS, SOLVE_CAP = 5, 120
+
+
+def interpreter(system, folder):
+    """The Python of a system. A peer is installed into an environment of its own on first use."""
+    if system not in REQUIREMENTS:
+        return [sys.executable]
+    home = folder / system
+    if not (home / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        for packages in (["torch==2.13.0"], [REQUIREMENTS[system], "envpool==1.2.5", "psutil"]):
+            subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True)
+        (home / "installed").touch()
+    # Ray listens on sockets and probes cloud metadata addresses, so it gets a network with only loopback.
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    return [*(isolated if system == "rllib" else []), home / "bin/python"]
+
+
+def measure(system, workload, seconds, folder, **settings):
+    words = [
+        HERE / f"drive_{system}.py",
+        workload,
+        str(seconds),
+        *(f"{key}={value}" for key, value in settings.items()),
+    ]
+    result = subprocess.run([*interpreter(system, folder), *words], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{NAMES[system]} failed on {workload}:\n{result.stderr[-3000:]}")
+    line = result.stdout.splitlines()[-1]
+    print(line, file=sys.stderr)
+    return json.loads(line)
+
+
+def compare(workload, systems, options):
+    solving = workload.endswith("-solve")
+    runs = {system: [] for system in systems}
+    if not solving:
+        measure("oribi", workload, 0.1, options.environments)  # fills the compilation cache
+    for seed in range(1, 1 + (SOLVE_SEEDS if solving else options.repeats)):
+        for system in systems:
+            runs[system].append(
+                measure(system, workload, SOLVE_CAP if solving else options.seconds, options.environments, seed=seed)
+            )
+
+    def median(system, key):
+        return statistics.median(run[key] or float("inf") for run in runs[system])
+
+    key = "solved_seconds" if solving else "steps_per_second"
+    for system in systems:
+        values = [run[key] or float("inf") for run in runs[system]]
+        digits = 1 if solving else 0
+        figure = f"{median(system, key):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+        costs = f"{median(system, 'startup_seconds'):.1f} s | {median(system, 'peak_rss_mb'):,.0f} MiB"
+        unit, ratio = "s" if solving else "steps/s", median("oribi", key) / median(system, key)
+        print(f"| {workload} | {NAMES[system]} | {figure} {unit} | {ratio:.2f} | {costs} |", flush=True)
+
+
+def scale(options):
+    """The GPU workload on 1 to N devices, with envs and batch growing in step."""
+    print("| devices | frames/s | against one device |\n| --- | --- | --- |")
+    rates = []
+    for devices in range(1, options.scaling + 1):
+        sizes = {"devices": devices, "num_envs": 128 * devices, "batch_size": 64 * devices}
+        runs = [measure("oribi", "atari-gpu", options.seconds, None, **sizes) for _ in range(options.repeats)]
+        rates.append(4 * statistics.median(run["steps_per_second"] for run in runs))
+        print(f"| {devices} | {rates[-1]:,.0f} | {rates[-1] / rates[0]:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=SYSTEMS, default=[w for w in SYSTEMS if w != "atari-gpu"])
+    parser.add_argument("--rllib", action="store_true", help="Run RLlib too.")
+    parser.add_argument("--scaling", type=int, metavar="N", help="Run the GPU workload on 1 to N devices instead.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=15, help="Length of each measurement of speed.")
+    parser.add_argument(
+        "--environments", type=Path, default=HERE.parent / ".venv-peers", help="Where peers are installed."
+    )
+    options = parser.parse_args()
+    if options.scaling:
+        return scale(options)
+    print("| workload | system | median (range) | Oribi / it | start-up | peak memory |\n" + "| --- " * 6 + "|")
+    for workload in options.workloads:
+        compare(workload, [system for system in SYSTEMS[workload] if system != "rllib" or options.rllib], options)
+
+
+if __name__ == "__main__":
+    main()

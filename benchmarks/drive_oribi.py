@@ -1,0 +1,51 @@
+"""Oribi, through the path that `oribi train` takes, with its logs and checkpoints.
+
+Usage: drive_oribi.py WORKLOAD SECONDS [setting=value ...]
+"""
+
+import tempfile
+from pathlib import Path
+
+from meter import Meter, parse_args
+
+HERE = Path(__file__).parent
+WORKLOADS = {
+    "cartpole": f"impala --config {HERE}/cartpole.toml",
+    "cartpole-solve": "impala --env CartPole-v1 --steps 500_000 --report-every 2000",
+    "pong": f"impala --config {HERE}/pong.toml",
+    "atari-gpu": f"impala --config {HERE}/atari_gpu.toml",
+    "slow-env": "impala --env slow_env:SlowEnv",
+    # As RLlib's driver: 32 sequences of 8 + 20 steps, and RLlib's one update for each 20 new steps.
+    "cartpole-dqn-lstm": "r2d2 --env CartPole-v1 --memory lstm --memory-size 64 --dense 64 64 --head-dense 64 "
+    "--burn-in 8 --unroll-length 20 --batch-size 32 --n-step 1 --replay-ratio 32 --replay-min-size 1000",
+}
+
+
+def main():
+    workload, seconds, given = parse_args()
+    meter = Meter(workload, seconds)
+
+    import oribi
+    from oribi.experiments import cli
+
+    cli.prepare_process()
+    from oribi.experiments import commands
+
+    words = WORKLOADS[workload].split() + [f"--{name}={value}" for name, value in given.items()]
+    if not meter.solve:
+        words += ["--steps", "1e9", "--report-every", "10000" if workload == "cartpole" else "1"]
+    agent, env, network, settings = commands.read_run("train", words)
+    with (
+        tempfile.TemporaryDirectory() as out,
+        oribi.Trainer(agent, env, network=network, out=out, **settings) as trainer,
+    ):
+        for report in trainer:
+            mean = report["episode_return"] if report["episodes"] >= 100 else None
+            if report["updates"] and meter.update(report["step"], mean):
+                break
+        meter.finish()
+    print(meter.line(peer="oribi", settings=given), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Stable-Baselines3 A2C on envpool.
+
+Usage: drive_sb3.py {cartpole,cartpole-solve,pong} SECONDS [key=value ...]
+Needs: torch, stable-baselines3==2.9.2, envpool==1.2.5, psutil.
+"""
+
+from meter import Meter, parse_args
+
+
+def main():
+    workload, seconds, given = parse_args()
+    o = {"seed": 1, "lr": 7e-4, "env_threads": 1, "threads": 1, "envs": 64, "unroll": 32, "channels_last": False}
+    o.update(
+        {
+            "cartpole": {},
+            "cartpole-solve": {"envs": 8, "unroll": 5},  # RL Zoo's A2C CartPole settings
+            "pong": {"envs": 32, "unroll": 20, "threads": 2, "env_threads": 2},
+        }[workload]
+    )
+    o.update(given)
+    meter = Meter(workload, seconds)
+
+    import collections
+
+    import envpool
+    import gymnasium as gym
+    import numpy as np
+    import torch
+    from stable_baselines3 import A2C
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import VecEnv
+
+    torch.set_num_threads(o["threads"])
+    pong, n = workload == "pong", o["envs"]
+    returns = collections.deque(maxlen=100)
+
+    class Pool(VecEnv):
+        """envpool with SB3's reset-in-the-same-step convention."""
+
+        def __init__(self):
+            self.pool = envpool.make_gymnasium(
+                "Pong-v5" if pong else "CartPole-v1", num_envs=n, num_threads=o["env_threads"], seed=o["seed"] * 1000
+            )
+            self.running = np.zeros(n)
+            super().__init__(n, self.pool.observation_space, gym.spaces.Discrete(self.pool.action_space.n))
+
+        def reset(self):
+            return self.pool.reset()[0]
+
+        def step_async(self, actions):
+            self.actions = actions
+
+        def step_wait(self):
+            obs, reward, terminated, truncated, _ = self.pool.step(self.actions)
+            done = terminated | truncated
+            self.running += reward
+            infos = [{}] * n
+            ids = np.flatnonzero(done)
+            if len(ids):
+                for i in ids:
+                    infos[i] = {
+                        "terminal_observation": obs[i].copy(),
+                        "TimeLimit.truncated": bool(truncated[i] and not terminated[i]),
+                    }
+                returns.extend(self.running[ids])
+                self.running[ids] = 0
+                obs[ids] = self.pool.reset(ids.astype(np.int32))[0]
+            return obs, reward, done, infos
+
+        def get_attr(self, attr_name, indices=None):
+            return [None] * n
+
+        def env_is_wrapped(self, wrapper_class, indices=None):
+            return [False] * n
+
+        def close(self): ...
+        def set_attr(self, *args, **kwargs): ...
+        def env_method(self, *args, **kwargs): ...
+
+    class Clock(BaseCallback):
+        over = False
+
+        def _on_rollout_start(self):
+            if self.model.num_timesteps:
+                mean = sum(returns) / 100 if len(returns) == 100 else None
+                self.over = meter.update(self.model.num_timesteps, mean)
+
+        def _on_step(self):
+            return not self.over
+
+    common = {
+        "n_steps": o["unroll"],
+        "learning_rate": o["lr"],
+        "seed": o["seed"],
+        "device": "cpu",
+        "ent_coef": 0.01 if pong else 0.0,
+    }
+    model = A2C("CnnPolicy" if pong else "MlpPolicy", Pool(), **common)
+    if o["channels_last"]:
+        model.policy.to(memory_format=torch.channels_last)
+    model.learn(10**10, callback=Clock(), log_interval=None)
+    print(meter.line(peer="sb3", settings=o), flush=True)
+
+
+if __name__ == "__main__":
+    main()

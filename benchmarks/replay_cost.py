@@ -1,0 +1,33 @@
+"""The memory of a full replay of Pong, and its share of R2D2's time: replay_cost.py CAPACITY [ENV]
+
+Replay is filled by adding real unrolls over and over, since playing a million steps would take far longer.
+"""
+
+import sys
+import time
+
+import numpy as np
+import psutil
+
+import oribi
+
+capacity, env = int(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "Pong-v5"
+settings = {"network": oribi.Network(memory="lstm"), "steps": 10**9, "report_every": 1, "quiet": True}
+with oribi.Trainer(oribi.R2D2(replay_capacity=capacity, replay_min_size=5_000), env, **settings) as trainer:
+    system, recorded = trainer._system, []
+    add = system.feed.buffer.add
+    system.feed.buffer.add = lambda *arguments: (recorded.append(arguments[:2]), add(*arguments))
+    next(report for report in trainer if report["updates"] > 1)
+    system.feed.buffer.add, chance = add, np.random.default_rng(0)
+    for turn in range(int(1.1 * capacity / recorded[0][1].valid.size)):
+        add(*recorded[turn % len(recorded)], lambda sequences: chance.random(sequences.width))
+    recorded.clear()
+    next(iter(trainer))
+    before, began, first_step = system.seconds()["learner"], time.monotonic(), trainer.steps
+    next(report for report in trainer if time.monotonic() - began > 15)
+    spent = system.seconds()["learner"] - before
+    print(
+        f"{env}: {system.feed.buffer.size:,} steps held in {trainer._plan.blueprint.replay.bytes / 1e9:.2f} GB; "
+        f"the whole process {psutil.Process().memory_info().rss / 1e9:.2f} GB; "
+        f"replay {spent['replay'] / spent.total():.1%} of the time, at {(trainer.steps - first_step) / spent.total():,.0f} steps/s"
+    )
