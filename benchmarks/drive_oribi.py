@@ -15,9 +15,9 @@ WORKLOADS = {
     "pong": f"impala --config {HERE}/pong.toml",
     "atari-gpu": f"impala --config {HERE}/atari_gpu.toml",
     "slow-env": "impala --env slow_env:SlowEnv",
-    # As RLlib's driver: 32 sequences of 8 + 20 steps, and RLlib's one update for each 20 new steps.
+    # RLlib's driver trains on 32 steps an update, and on about 1.9 steps for each new one.
     "cartpole-dqn-lstm": "r2d2 --env CartPole-v1 --memory lstm --memory-size 64 --dense 64 64 --head-dense 64 "
-    "--burn-in 8 --unroll-length 20 --batch-size 32 --n-step 1 --replay-ratio 32 --replay-min-size 1000",
+    "--burn-in 8 --unroll-length 16 --batch-size 2 --n-step 1 --replay-ratio 2 --replay-min-size 1000",
 }
 
 

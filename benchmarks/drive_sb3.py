@@ -14,7 +14,7 @@ def main():
         {
             "cartpole": {},
             "cartpole-solve": {"envs": 8, "unroll": 5},  # RL Zoo's A2C CartPole settings
-            "pong": {"envs": 32, "unroll": 20, "threads": 2, "env_threads": 2},
+            "pong": {"envs": 32, "unroll": 20, "threads": 2, "env_threads": 2, "channels_last": True},
         }[workload]
     )
     o.update(given)

@@ -17,10 +17,8 @@ def steps_in(folder):
 
 with tempfile.TemporaryDirectory() as scratch:
     out, oribi, chance = Path(scratch, "run"), [sys.executable, "-m", "oribi"], random.Random(0)
-    train = [
-        *oribi,
-        *f"train impala --env CartPole-v1 --steps {STEPS} --out {out} --checkpoint-seconds 0.1 --quiet".split(),
-    ]
+    words = f"train impala --env CartPole-v1 --steps {STEPS} --out {out} --checkpoint-seconds 0.1 --quiet"
+    train = [*oribi, *words.split()]
     for kill in range(KILLS):
         before = steps_in(out)
         with subprocess.Popen(train) as trainer:
@@ -31,9 +29,8 @@ with tempfile.TemporaryDirectory() as scratch:
             assert trainer.poll() is None, f"the trainer ended by itself with code {trainer.returncode}"
             trainer.kill()
         assert steps_in(out) >= before
-        print(
-            f"kill {kill + 1}: saved up to step {steps_in(out):,}, mid-save: {any(out.glob('checkpoints/*.partial'))}"
-        )
+        saving = any(out.glob("checkpoints/*.partial"))
+        print(f"kill {kill + 1}: saved up to step {steps_in(out):,}" + ", in the middle of a save" * saving)
     subprocess.run(train, check=True)
     logged = [json.loads(line)["step"] for line in (out / "metrics.jsonl").read_text().splitlines()]
     mean = json.loads(subprocess.check_output([*oribi, "eval", out, "--json"]))["mean"]

@@ -24,10 +24,12 @@ with oribi.Trainer(oribi.R2D2(replay_capacity=capacity, replay_min_size=5_000), 
     recorded.clear()
     next(iter(trainer))
     before, began, first_step = system.seconds()["learner"], time.monotonic(), trainer.steps
-    next(report for report in trainer if time.monotonic() - began > 15)
+    next(report for report in trainer if time.monotonic() - began > 8)
     spent = system.seconds()["learner"] - before
     print(
         f"{env}: {system.feed.buffer.size:,} steps held in {trainer._plan.blueprint.replay.bytes / 1e9:.2f} GB; "
         f"the whole process {psutil.Process().memory_info().rss / 1e9:.2f} GB; "
-        f"replay {spent['replay'] / spent.total():.1%} of the time, at {(trainer.steps - first_step) / spent.total():,.0f} steps/s"
+        f"replay holds the learner up for {spent['replay'] / spent.total():.1%} of the time, "
+        f"and runs beside it for {spent['overlapped replay'] / spent.total():.1%}; "
+        f"{(trainer.steps - first_step) / spent.total():,.0f} steps/s"
     )

@@ -1,5 +1,6 @@
 """The `oribi` command. It imports JAX only once it knows that a command needs it."""
 
+import gc
 import logging
 import os
 import sys
@@ -51,6 +52,7 @@ def run(words: list[str]) -> int:
 def prepare_process() -> None:
     """Settings for the whole process, which a library has no business making."""
     signals.exit_at_once_on_stop()
+    gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)

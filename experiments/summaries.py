@@ -73,6 +73,7 @@ _ACTIVITIES = {
     "scan": "envs and actions in one compiled call",
     "learn": "updating",
     "replay": "replay",
+    "overlapped replay": "replay during an update",
     "other": "reports, evaluation and checkpoints",
     "wait": "waiting",
 }
@@ -97,4 +98,4 @@ def describe_profile(seconds: dict[str, Counter[str]]) -> str:
         for role, by_name in shares.items()
     ]
     busiest = min(shares.values(), key=lambda by_name: by_name.get("wait", 0))
-    return format_rows([*rows, ("advice", _ADVICE[next(name for name in busiest if name != "wait")])])
+    return format_rows([*rows, ("advice", _ADVICE[next(name for name in busiest if name in _ADVICE)])])

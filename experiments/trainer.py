@@ -158,16 +158,16 @@ class Trainer:
         settings, system = self._settings, self._system
         if self._began is None:
             self._began = self._reported_at = time.monotonic()
-            self._warm_up = system.seconds()
+            self._first_step, self._warm_up = self.steps, system.seconds()
         report_every = settings.report_every or max(1, min(settings.steps // 100, 10_000), settings.steps // 10_000)
         while True:
-            before, had_learned = self.steps, system.learner.has_compiled
+            before = self.steps
             verdict = system.advance(lambda: self._signals.received, bool(self._saver and self._saver.due))
             if verdict.signal:
                 self._report_together()
                 self.close()
                 raise stop_for(verdict.signal)
-            if not had_learned:
+            if before == self._first_step:  # The first round includes compiling.
                 self._warm_up = system.seconds()
             self._display.advance(self.steps)
             if self.steps == before:

@@ -1,11 +1,14 @@
 """Convolution and pooling in the form that is fastest on the device at hand, with the same parameters on each."""
 
+import functools
+import math
 from typing import Any, Literal
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Padding = Literal["VALID", "SAME"]
 
@@ -36,24 +39,46 @@ def convolve_natively(images: jax.Array, kernel: jax.Array, stride: int, padding
 
 
 def convolve_as_matmul(images: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
-    """Folds the stride into the channels, lays shifted copies side by side and multiplies once."""
+    """Folds the stride into the channels, which leaves a small kernel of stride 1, and multiplies once.
+
+    Along each axis, the kernel's offsets are served either by laying shifted inputs side by side before the
+    product, or by adding shifted outputs after it. Whichever moves less memory is taken.
+    """
     size, _, channels, features = kernel.shape
-    reach = -(-size // stride)
+    reach, count, depth = -(-size // stride), len(images), stride * stride * channels
     images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, 0.0)
-    blocks = images.reshape(len(images), height + reach - 1, stride, width + reach - 1, stride * channels)
-    blocks = blocks.swapaxes(2, 3).reshape(len(images), height + reach - 1, width + reach - 1, -1)
-    shifted = [blocks[:, i : i + height, j : j + width] for i in range(reach) for j in range(reach)]
+    blocks = images.reshape(count, height + reach - 1, stride, width + reach - 1, stride * channels)
+    blocks = blocks.swapaxes(2, 3).reshape(count, height + reach - 1, width + reach - 1, depth)
     spare = (0, reach * stride - size)
     kernel = jnp.pad(kernel, (spare, spare, (0, 0), (0, 0))).reshape(reach, stride, reach, stride, channels, features)
-    weights = kernel.swapaxes(1, 2).reshape(-1, features)
-    patches = jnp.concatenate(shifted, axis=-1).reshape(-1, len(weights))
-    return (patches @ weights).reshape(len(images), height, width, features)
+
+    def traffic(side_by_side: tuple[int, int]) -> float:
+        copies = math.prod(side_by_side)
+        return 2 * depth * copies + features * reach**2 / copies  # XLA writes each shifted input twice.
+
+    rows, columns = min([(1, 1), (1, reach), (reach, reach)], key=traffic)
+    tall, wide = height + reach - rows, width + reach - columns
+    inputs = jnp.concatenate([blocks[:, i : i + tall, j : j + wide] for i, j in np.ndindex(rows, columns)], axis=-1)
+    weights = kernel.swapaxes(1, 2).reshape(reach // rows, rows, reach // columns, columns, depth, features)
+    weights = weights.transpose(1, 3, 4, 0, 2, 5).reshape(inputs.shape[-1], -1)
+    outputs = (inputs.reshape(-1, len(weights)) @ weights).reshape(count, tall, wide, -1)
+    offsets = enumerate(np.ndindex(reach // rows, reach // columns))
+    shifted = [outputs[:, i : i + height, j : j + width, n * features : (n + 1) * features] for n, (i, j) in offsets]
+    return functools.reduce(jnp.add, shifted)
 
 
 def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME") -> jax.Array:
-    """`flax.linen.max_pool` over `[N, H, W, C]` with a square window."""
+    """`flax.linen.max_pool` over `[N, H, W, C]` with a square window. On a CPU its gradient needs no scatter."""
     chex.assert_rank(images, 4)
-    return nn.max_pool(images, (size, size), (stride, stride), padding)
+    if jax.default_backend() != "cpu":
+        return nn.max_pool(images, (size, size), (stride, stride), padding)
+    images, lengths = _pad_to_whole_strides(images, size, stride, padding, -np.inf)
+    for axis, length in enumerate(lengths, 1):
+        blocks = images.reshape(*images.shape[:axis], -1, stride, *images.shape[axis + 1 :])
+        starts = (divmod(offset, stride) for offset in range(size))
+        shifted = [blocks[(slice(None),) * axis + (slice(block, block + length), phase)] for block, phase in starts]
+        images = functools.reduce(lambda a, b: jnp.where(a >= b, a, b), shifted)
+    return images
 
 
 def _pad_to_whole_strides(

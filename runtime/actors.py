@@ -96,13 +96,16 @@ class Actors:
     def _run(self, index: int, env_position: np.ndarray) -> None:
         rollout = self.rollouts[index]
         try:
+            position = jax.device_put(env_position, rollout.device)
             with jax.disable_jit(not self._settings.jit):
                 while (ticket := self._tickets[index].get()) and not rollout.stopping.is_set():
                     snapshot = self._newest if self._free else ticket
                     rollout.stopwatch.lap("wait")
                     params = jax.tree.map(lambda x: x.addressable_data(0), snapshot.params)
-                    briefing = jax.device_put(Briefing(params, snapshot.clock, env_position), rollout.device)
-                    trajectory = rollout.collect(briefing)
+                    if jax.tree.leaves(params)[0].device != rollout.device:
+                        params = jax.device_put(params, rollout.device)
+                    clock = jax.device_put(snapshot.clock, rollout.device)
+                    trajectory = rollout.collect(Briefing(params, clock, position))
                     unroll = Unroll(index, trajectory, snapshot, rollout.envs.take_events())
                     self._outboxes[0 if self._free else index].put(unroll)
         except BaseException as error:

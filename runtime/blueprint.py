@@ -32,6 +32,7 @@ class Blueprint:
         self.agent, self.source, self.settings, self.hosts = agent, source, settings, hosts
         self.local_envs = hosts.share(settings.num_envs, "num_envs")
         self.batch_width = hosts.share(agent.batch_size, "batch_size")
+        self.minibatch_width = minibatch_width(agent, self.batch_width)
         self.placement = Placement.choose(settings, self.local_envs)
         self.actor_envs = np.array_split(np.arange(self.local_envs), len(self.placement.actors))
         self.workers = source.default_workers(usable_cores()) if settings.workers is None else settings.workers
@@ -50,8 +51,8 @@ class Blueprint:
         self.batch_length = agent.unroll_length + (replay.burn_in if replay else 0)
         self._check_memory()
         with self._blaming_agent("loss"):
-            batch = self._blank_batch(self.batch_length, self.batch_width)
-            self.learner.check(batch, minibatch_width(agent, self.batch_width))
+            batch = self.blank_batch()
+            self.learner.check(batch, self.minibatch_width)
             if replay:
                 unseen = batch._replace(steps=batch.steps._replace(observation=None))
                 jax.eval_shape(lambda sequences: agent.first_priorities(make_batch(agent, sequences)), unseen)
@@ -91,7 +92,9 @@ class Blueprint:
                 f"but {format_bytes(available)} of memory is available. Lower {remedy}."
             )
 
-    def _blank_batch(self, length: int, width: int) -> Trajectory:
+    def blank_batch(self) -> Trajectory:
+        length, width = self.batch_length, self.batch_width
+
         def stretch(tree: Tree, *leading: int) -> Tree:
             corner = (0,) * len(leading)
             return jax.tree.map(lambda x: np.broadcast_to(x[corner], leading + x.shape[len(leading) :]), tree)

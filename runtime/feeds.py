@@ -91,21 +91,24 @@ class ReplayFeed:
         return self.buffer.has_seen(self._min_size)
 
     def add(self, unroll: Unroll, envs: np.ndarray, clock: np.ndarray, learn: bool) -> None:
-        rewards = jax.device_get(unroll.snapshot.rewards) if self._normalizes else None
-        self.buffer.add(envs, unroll.trajectory, lambda sequences: self._first_priorities(rewards, sequences))
         # Resets count too, so that every host makes the same number of updates.
         self._updates_due += learn * unroll.trajectory.valid.size * self._updates_per_step
         while self._updates_due >= 1:
             self._updates_due -= 1
-            # This sample and the previous update's priorities are handled while the device is busy.
             batch, weights, keys = self.buffer.sample(self._width)
-            self._stopwatch.lap("replay")
+            self._note_replay_time()
             priorities = self._learner.update(batch, clock, weights=weights)
             self._stopwatch.lap("learn")
+            # From here to the next update, the device is busy with this one.
             if self._unapplied:
                 self.buffer.set_priorities(self._unapplied[0], np.asarray(self._unapplied[1]).ravel()[: self._width])
             self._unapplied = None if priorities is None else (keys, priorities)
-        self._stopwatch.lap("replay")
+        rewards = jax.device_get(unroll.snapshot.rewards) if self._normalizes else None
+        self.buffer.add(envs, unroll.trajectory, lambda sequences: self._first_priorities(rewards, sequences))
+        self._note_replay_time()
+
+    def _note_replay_time(self) -> None:
+        self._stopwatch.lap("overlapped replay" if self._learner.busy else "replay")
 
     def flush(self, clock: np.ndarray) -> None:
         """Nothing waits for a batch here."""

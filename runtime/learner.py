@@ -34,7 +34,6 @@ class Learner:
         self._totals: dict[str, float] = defaultdict(float)
         self._skipped_in_a_row = 0
         self.updates = self.skipped_updates = 0
-        self.has_compiled = False
 
         def over_devices(function: Any, in_axes: Any, out_axes: Any, donated: tuple[int, ...] = ()) -> Any:
             axes = {"axis_name": update.AXIS, "in_axes": in_axes, "out_axes": out_axes}
@@ -73,6 +72,15 @@ class Learner:
         weights = np.ones(minibatch.steps.first.shape[::2], np.float32)
         jax.eval_shape(self._update, *shapes, stale, np.zeros(3, np.float32), minibatch, weights)
 
+    def warm_up(self, blank: Trajectory, minibatch_width: int) -> None:
+        """Compiles, by learning from a batch with no valid step, which changes nothing."""
+        minibatch = columns.take(self.prepare(blank), slice(minibatch_width))
+        stale = self.state.params if self._agent.stale_gradients else None
+        updates = self.updates
+        self.update(minibatch, np.zeros(2), acting_params=stale)
+        jax.block_until_ready(self._in_flight)
+        self.updates, self._in_flight = updates, None
+
     def prepare(self, batch: Trajectory) -> Trajectory:
         if not self._prepares:
             return batch
@@ -96,10 +104,14 @@ class Learner:
         self.state, self.optimizer_state, metrics, priorities = self._update(
             self.state, self.optimizer_state, acting_params, np.array([*clock, observe], np.float32), shares, padded
         )
-        self.updates, self.has_compiled = self.updates + 1, True
+        self.updates += 1
         self.settle()  # An unbounded queue of collectives deadlocks on CPU devices.
         self._in_flight = metrics
         return priorities
+
+    @property
+    def busy(self) -> bool:
+        return self._in_flight is not None and not self._in_flight.is_ready()
 
     def settle(self) -> None:
         """Waits for the update in flight and tallies its metrics."""

@@ -58,6 +58,8 @@ class System:
         self._actors = Actors(rollouts, positions, self._settings)
         self._resources.callback(self._actors.stop)
         self._actors.start(self._snapshot())
+        if self._settings.jit:  # The learner compiles while the actors do.
+            self.learner.warm_up(blueprint.blank_batch(), blueprint.minibatch_width)
 
     def close(self) -> None:
         self._resources.close()

@@ -96,7 +96,7 @@ def test_a_new_run_can_start_from_another_runs_weights():
     with trainer("ppo", init_from="source", seed=5) as fresh:
         assert fresh.steps == 0
         assert_array_equal(flat(fresh.policy.params), flat(source.policy.params))
-    with pytest.raises(oribi.OribiError, match=r"does not fit this network.*needs \(9,\), and it has \(8,\)"):
+    with pytest.raises(oribi.OribiError, match=r"does not fit this network.*needs \(9, 3\), and it has \(8, 3\)"):
         train("impala", Sampler, network=small_network(dense=(9,)), init_from="source")
 
 

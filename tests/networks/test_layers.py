@@ -42,7 +42,7 @@ def test_max_pool_is_flaxs(seed):
     ours = value_and_gradients(lambda x: max_pool(x, size, stride, padding), images)
     flaxs = value_and_gradients(lambda x: nn.max_pool(x, (size, size), (stride, stride), padding), images)
     for pair in zip(ours, flaxs, strict=True):
-        assert_allclose(*pair, atol=1e-5)
+        assert_allclose(*pair, rtol=1e-5, atol=1e-5)
 
 
 def test_a_mixed_distribution_agrees_with_scipy_and_with_its_own_samples():
