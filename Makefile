@@ -29,8 +29,10 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
 	$(INSTALL) .
+	$(BIN)/python -m compileall -q build
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	$(BIN)/python -m compileall -q build
 	touch $@ $(VENV)/installed

@@ -37,14 +37,15 @@ class ReplayLayout:
                 f"A sequence every {settings.period} steps with unroll_length={unroll_length} would leave steps "
                 "that are never trained on. Shorten the period."
             )
-        if self.slots < self.span:
+        least = self.span + 1  # An older sequence must stay while the newest waits for its priority.
+        if self.slots < least:
             raise OribiError(
                 f"A replay of {settings.capacity:,} steps cannot hold a sequence for each of {hosts * envs} envs. "
-                f"Raise its capacity to {self.span * settings.period * envs * hosts:,} or more, or lower num_envs."
+                f"Raise its capacity to {least * settings.period * envs * hosts:,} or more, or lower num_envs."
             )
         self.rows = self.slots * settings.period
         self.stacked = isinstance(spec.observation, Leaf) and spec.observation.frames > 1
-        self.frame_sizes = (spec.observation, self.rows, envs, self.span * settings.period)
+        self.frame_sizes = (spec.observation, self.rows, envs, least * settings.period)
         steps = blank.steps._replace(observation=np.zeros((1, 1), np.int64)) if self.stacked else blank.steps
         self.stored = (steps, blank.extras)
 
@@ -91,8 +92,11 @@ class ReplayBuffer:
         added = int((self._written - self._padding).sum()) * self._period
         return added >= steps and self._tree.total > 0
 
-    def add(self, envs: np.ndarray, unroll: Trajectory, prioritize: Callable[[Trajectory], np.ndarray | None]) -> None:
-        """Stores one period of each env. Its last step is left for the next unroll, which begins with it."""
+    def add(self, envs: np.ndarray, unroll: Trajectory) -> Keys | None:
+        """Stores one period of each env, and returns the sequences that it completes, which need priorities.
+
+        The unroll's last step is left for the next one, which begins with it.
+        """
         layout = self._layout
         steps = jax.tree.map(lambda x: x[:-1], unroll.steps)
         if self._frames:
@@ -104,11 +108,7 @@ class ReplayBuffer:
         jax.tree.map(lambda ring, x: ring.__setitem__(slots, x), self._memory, unroll.memory)
         self._written[envs] += 1
         completed = Keys(envs, self._written[envs] - layout.span)
-        if (completed.numbers >= 0).any():
-            priorities = prioritize(self._gather(completed, observations=False)) if self._prioritized else None
-            self.set_priorities(
-                completed, self._highest_priority.repeat(len(envs)) if priorities is None else priorities
-            )
+        return completed if (completed.numbers >= 0).all() else None
 
     def sample(self, count: int) -> tuple[Trajectory, np.ndarray, Keys]:
         """Sequences, their importance weights before division by the largest, and their keys."""
@@ -116,11 +116,11 @@ class ReplayBuffer:
         envs, place = np.divmod(slots, self._layout.slots)
         keys = Keys(envs, self._oldest[envs] + (place - self._oldest[envs]) % self._layout.slots)
         weights = (self._tree[slots] / self._tree.total) ** -self._layout.settings.importance_exponent
-        return self._gather(keys), weights.astype(np.float32), keys
+        return self.gather(keys), weights.astype(np.float32), keys
 
-    def set_priorities(self, keys: Keys, priorities: np.ndarray) -> None:
-        """Sequences that have left replay since they were sampled are passed over."""
-        priorities = np.asarray(priorities, np.float64)
+    def set_priorities(self, keys: Keys, priorities: np.ndarray | None) -> None:
+        """None gives the highest so far. Sequences that have left replay since they were named are passed over."""
+        priorities = np.full(len(keys.envs), np.nan) if priorities is None else np.asarray(priorities, np.float64)
         priorities = np.where(np.isfinite(priorities), np.maximum(priorities, _LEAST_PRIORITY), self._highest_priority)
         live = keys.numbers >= self._oldest[keys.envs]
         self._highest_priority[...] = priorities.max(initial=float(self._highest_priority))
@@ -147,10 +147,6 @@ class ReplayBuffer:
             read_into(name, array)
         self._tree[np.arange(len(arrays["priorities"]))] = arrays["priorities"]
 
-    @property
-    def _prioritized(self) -> bool:
-        return self._layout.settings.priority_exponent > 0
-
     def _drop_overwritten(self, envs: np.ndarray) -> None:
         """Retires sequences that lose their first period to the next one, or have lost their first frames."""
         while len(envs):
@@ -172,7 +168,7 @@ class ReplayBuffer:
         times = keys.numbers[None] * self._period + np.arange(length)[:, None]
         return keys.envs[None] * self._layout.rows + times % self._layout.rows
 
-    def _gather(self, keys: Keys, observations: bool = True) -> Trajectory:
+    def gather(self, keys: Keys, observations: bool = True) -> Trajectory:
         rows, slots = self._rows(keys, self._layout.length), self._slots(keys)
         stored = self._steps if observations else self._steps._replace(observation=None)
         steps = jax.tree.map(lambda ring: ring.take(rows, axis=0), stored)

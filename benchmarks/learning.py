@@ -17,7 +17,8 @@ TASKS = [  # env, agents, memory, steps, seeds
     ("toy_envs:Cue", [oribi.Impala], "none", 60_000, 1),
     ("popgym-PositionOnlyCartPoleEasy-v0", [oribi.Impala, oribi.R2D2], "lstm", 400_000, 1),
     ("MiniGrid-DoorKey-6x6-v0", [oribi.Impala], "none", 1_500_000, 1),
-    ("MiniGrid-MemoryS7-v0", [oribi.Impala], "lstm", 3_000_000, 1),
+    ("MiniGrid-Empty-8x8-v0", ALL[1:], "none", 150_000, 1),
+    ("MiniGrid-MemoryS7-v0", [oribi.Impala], "lstm", 1_500_000, 1),
 ]
 
 for env, agents, memory, steps, seeds in TASKS:

@@ -16,11 +16,12 @@ settings = {"network": oribi.Network(memory="lstm"), "steps": 10**9, "report_eve
 with oribi.Trainer(oribi.R2D2(replay_capacity=capacity, replay_min_size=5_000), env, **settings) as trainer:
     system, recorded = trainer._system, []
     add = system.feed.buffer.add
-    system.feed.buffer.add = lambda *arguments: (recorded.append(arguments[:2]), add(*arguments))
+    system.feed.buffer.add = lambda *arguments: recorded.append(arguments) or add(*arguments)
     next(report for report in trainer if report["updates"] > 1)
     system.feed.buffer.add, chance = add, np.random.default_rng(0)
     for turn in range(int(1.1 * capacity / recorded[0][1].valid.size)):
-        add(*recorded[turn % len(recorded)], lambda sequences: chance.random(sequences.width))
+        keys = add(*recorded[turn % len(recorded)])
+        system.feed.buffer.set_priorities(keys, chance.random(len(keys.envs)))
     recorded.clear()
     next(iter(trainer))
     before, began, first_step = system.seconds()["learner"], time.monotonic(), trainer.steps

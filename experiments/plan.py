@@ -1,7 +1,6 @@
 """From what the user said to resolved settings: theirs first, then the stored run's, then the preset's."""
 
 import dataclasses
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,13 @@ from oribi.agents import PPO, Agent
 from oribi.envs.source import find_env
 from oribi.errors import OribiError
 from oribi.experiments import presets, records
+from oribi.experiments.idle_settings import warn_of_idle_settings
 from oribi.experiments.run_folder import RunFolder
 from oribi.experiments.settings import FIXED_FOR_A_RUN, RunSettings
 from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.hosts import join_hosts
 from oribi.runtime.placement import simulate_devices
-
-_log = logging.getLogger("oribi")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +43,8 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     inherited = {name: stored["run"][name] for name in (*FIXED_FOR_A_RUN, "steps")} if stored else {}
     name = given.preset or inherited.get("preset") or presets.env_family(source, spec)
     preset = presets.preset_for(name, agent, network, spec) | {"preset": name}
-    protocol = preset.pop("atari_protocol", None)
-    if source.backend == "envpool" and source.atari_protocol and not given.atari_protocol:
-        protocol = stored_env.get("atari_protocol") or protocol or source.atari_protocol
+    protocol = given.atari_protocol or stored_env.get("atari_protocol") or preset.get("atari_protocol")
+    if source.backend == "envpool" and source.atari_protocol and protocol not in (None, source.atari_protocol):
         source = dataclasses.replace(source, atari_protocol=protocol)
         spec = source.probe(in_process=True)
     if "actors" in preset:
@@ -61,29 +58,13 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
         resolved_agent = resolved_agent._over(
             {"minibatches": min(resolved_agent.minibatches, resolved_agent.batch_size)}
         )
-    _warn_of_idle_settings(agent, network, resolved_network)
     _configure_jax(settings)
     blueprint = Blueprint(resolved_agent, resolved_network, source, spec, settings, join_hosts(settings))
     record = records.describe_run(blueprint, settings)
     if stored:
         records.refuse_conflicts(stored, record, settings)
+    warn_of_idle_settings(blueprint, settings, agent, network, given)
     return Plan(blueprint, settings, record)
-
-
-def _warn_of_idle_settings(agent: Agent, given: Network, network: Network) -> None:
-    """Settings that a comparison leaves in place while it switches a part off are accepted, but not silently."""
-    idle = {}
-    if network.memory not in ("lstm", "gru"):
-        idle["memory_size"] = "without the built-in LSTM or GRU"
-    if network.memory == "none":
-        idle |= dict.fromkeys(["burn_in", "stored_state"], "without memory")
-    if not isinstance(network.torso, str):
-        built_in = ["dense", "convolution_activation", "image_layout", "compute_dtype"]
-        idle |= dict.fromkeys(built_in, "on a torso of your own")
-    if network.head is not None:
-        idle["head_dense"] = "on a head of your own"
-    for name in sorted((agent.model_fields_set | given.model_fields_set) & idle.keys()):
-        _log.warning(f"{name} has no effect {idle[name]}.")
 
 
 def _configure_jax(settings: RunSettings) -> None:

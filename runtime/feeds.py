@@ -78,7 +78,8 @@ class ReplayFeed:
         self._learner, self._width, self._min_size, self._stopwatch = learner, batch_width, min_size, stopwatch
         self._updates_per_step = layout.settings.ratio / (batch_width * agent.unroll_length)
         self._updates_due = 0.0
-        self._unapplied: tuple[Keys, jax.Array] | None = None
+        self._unapplied: list[tuple[Keys, jax.Array | None]] = []
+        self._prioritized = layout.settings.priority_exponent > 0
         self._first_priorities = jax.jit(
             lambda rewards, sequences: agent.first_priorities(
                 make_batch(agent, sequences, reward_scale(agent, rewards))
@@ -93,19 +94,30 @@ class ReplayFeed:
     def add(self, unroll: Unroll, envs: np.ndarray, clock: np.ndarray, learn: bool) -> None:
         # Resets count too, so that every host makes the same number of updates.
         self._updates_due += learn * unroll.trajectory.valid.size * self._updates_per_step
+        learning = self._updates_due >= 1
         while self._updates_due >= 1:
             self._updates_due -= 1
             batch, weights, keys = self.buffer.sample(self._width)
             self._note_replay_time()
             priorities = self._learner.update(batch, clock, weights=weights)
             self._stopwatch.lap("learn")
-            # From here to the next update, the device is busy with this one.
-            if self._unapplied:
-                self.buffer.set_priorities(self._unapplied[0], np.asarray(self._unapplied[1]).ravel()[: self._width])
-            self._unapplied = None if priorities is None else (keys, priorities)
-        rewards = jax.device_get(unroll.snapshot.rewards) if self._normalizes else None
-        self.buffer.add(envs, unroll.trajectory, lambda sequences: self._first_priorities(rewards, sequences))
+            # From here to the next update the device is busy, so priorities are applied one update late.
+            self._apply_priorities()
+            if priorities is not None and self._prioritized:
+                self._unapplied.append((keys, priorities))
+        if completed := self.buffer.add(envs, unroll.trajectory):
+            rewards = jax.device_get(unroll.snapshot.rewards) if self._normalizes else None
+            first = self._first_priorities(rewards, self.buffer.gather(completed, False)) if self._prioritized else None
+            self._unapplied.append((completed, first))
+        if not learning:
+            self._apply_priorities()
         self._note_replay_time()
+
+    def _apply_priorities(self) -> None:
+        for keys, priorities in self._unapplied:
+            values = None if priorities is None else np.asarray(priorities).ravel()[: len(keys.envs)]
+            self.buffer.set_priorities(keys, values)
+        self._unapplied = []
 
     def _note_replay_time(self) -> None:
         self._stopwatch.lap("overlapped replay" if self._learner.busy else "replay")

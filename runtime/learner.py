@@ -30,7 +30,7 @@ class Learner:
         self._devices = len(placement.learner)
         self._mesh = Mesh(np.array(placement.learner), (update.AXIS,))
         self._metric_names: list[str] = []
-        self._in_flight: jax.Array | None = None
+        self._in_flight: Array | None = None
         self._totals: dict[str, float] = defaultdict(float)
         self._skipped_in_a_row = 0
         self.updates = self.skipped_updates = 0

@@ -14,6 +14,8 @@ from oribi.errors import OribiError
 from oribi.networks import Model
 from oribi.runtime.acting import Act, Briefing
 from oribi.runtime.stopwatch import Stopwatch
+from oribi.runtime.uploads import Uploader
+from oribi.specs import Leaf
 from oribi.steps import Array, TimeStep, Trajectory
 from oribi.trees import Tree
 
@@ -30,6 +32,9 @@ class SteppedRollout:
         self.envs, self.device, self.stopwatch = envs, device, Stopwatch()
         self.stopping = threading.Event()
         self._act, self._length, self._keep_on = act, length, keep_on
+        # Only envpool's stacks are known to shift by one frame on every step; a wrapper may do anything.
+        stacked = isinstance(envs, PoolEnvs) and isinstance(envs.spec.observation, Leaf)
+        self._upload = Uploader(device, envs.spec.observation.frames if stacked else 1)
         self._decoder = ActionDecoder(envs.spec)
         self._memory, self._key = jax.device_put((model._blank_memory(envs.num_envs), key), device)
         self._step = self._place(envs.reset())
@@ -49,7 +54,7 @@ class SteppedRollout:
         return Trajectory(self._stack_steps(steps), _stack(extras), jax.device_get(first_memory))
 
     def _place(self, step: TimeStep) -> TimeStep:
-        return step._replace(observation=jax.device_put(step.observation, self.device)) if self._keep_on else step
+        return step._replace(observation=self._upload(step)) if self._keep_on else step
 
     def _stack_steps(self, steps: list[TimeStep]) -> TimeStep:
         if not self._keep_on:

@@ -38,9 +38,8 @@ class Stream:
         times = np.arange(start, start + self.period + 1.0)[:, None].repeat(ENVS, 1)
         steps = self.spec.blank_step(self.period + 1, ENVS)
         steps = steps._replace(observation=np.stack(self.stacks[start:]), reward=times + 1, first=times == 0)
-        self.buffer.add(
-            np.arange(ENVS), Trajectory(steps, {"time": times[:-1]}, {"time": times[0]}), lambda _: priorities
-        )
+        if keys := self.buffer.add(np.arange(ENVS), Trajectory(steps, {"time": times[:-1]}, {"time": times[0]})):
+            self.buffer.set_priorities(keys, priorities)
 
     def check_sample(self, count):
         batch, _, keys = self.buffer.sample(count)

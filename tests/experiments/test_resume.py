@@ -151,7 +151,7 @@ def test_the_latest_and_the_best_are_kept():
 STORED = Path(__file__).parent / "stored_runs"
 
 
-@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("folder", sorted(STORED.glob("[0-9]*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_runs_stored_by_every_release_open_whole_and_resume(folder, caplog):
     shutil.copytree(folder, RUN)
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]

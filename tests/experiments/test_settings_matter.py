@@ -39,7 +39,7 @@ CHANGES = {
         "dueling": False,
         "value_rescaling": False,
         "target_period": 1,
-        "replay_capacity": 32,
+        "replay_capacity": 48,
         "replay_min_size": 50,
         "replay_ratio": 1.0,
         "sequence_period": 4,

@@ -179,3 +179,14 @@ def test_nothing_recompiles_or_piles_up_after_the_first_update(name, env, device
             arrays += [len(jax.live_arrays()) for _ in trainer]
     assert "Compiling" not in caplog.text
     assert max(arrays[len(arrays) // 2 :]) <= max(arrays[: len(arrays) // 2]) + 100
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}])
+def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs):
+    def steps(**settings):
+        agent, network = oribi.Impala(unroll_length=250, batch_size=2), small_network(convolutions=[(2, 8, 8)])
+        return collect(blueprint(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
+
+    on_host, on_device = steps(), steps(actor_devices=1)
+    assert isinstance(on_device.observation, jax.Array) and on_host.first[1:].any()
+    assert_array_equal(on_device.observation, on_host.observation)
