@@ -88,6 +88,8 @@ class Agent(Settings):
     """Epsilon of the optimiser."""
     max_gradient_norm: Positive | None = 1.0
     """Longer gradients are scaled down to this norm."""
+    max_update_size: Positive | None = None
+    """Cap on an update's root mean square, in learning rates. A rare large gradient can move RMSProp by 10."""
     loss_reduction: Literal["mean", "sum", "sum_over_time"] = "mean"
     """Scale of the gradient that clipping and the optimiser see. The papers sum."""
     clip_rewards: bool = False
@@ -146,8 +148,10 @@ class Agent(Settings):
             inside = self.optimizer == "rmsprop_tf"
             adapt = optax.scale_by_rms(0.99, self.optimizer_epsilon, initial_scale=float(inside), eps_in_sqrt=inside)
         clip = optax.clip_by_global_norm(self.max_gradient_norm) if self.max_gradient_norm else optax.identity()
+        cap = optax.clip_by_block_rms(self.max_update_size) if self.max_update_size else optax.identity()
         # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
-        return optax.flatten(optax.chain(optax.scale(scales[self.loss_reduction]), clip, adapt, optax.scale(-rate)))
+        steps = optax.scale(scales[self.loss_reduction]), clip, adapt, cap, optax.scale(-rate)
+        return optax.flatten(optax.chain(*steps))
 
     @classmethod
     def _hint(cls, name: str) -> str:

@@ -12,13 +12,13 @@ TASKS = [  # env, agents, memory, steps, seeds
     ("CartPole-v1", [oribi.Impala], "none", 500_000, 5),
     ("CartPole-v1", ALL[1:], "none", 500_000, 3),
     ("Pendulum-v1", ALL[:3], "none", 1_000_000, 1),
-    ("Acrobot-v1", ALL, "none", 500_000, 1),
-    ("toy_envs:Cue", ALL, "lstm", 60_000, 1),
+    ("toy_envs:Cue", [oribi.Impala], "lstm", 60_000, 5),
+    ("toy_envs:Cue", ALL[1:], "lstm", 60_000, 1),
     ("toy_envs:Cue", [oribi.Impala], "none", 60_000, 1),
     ("popgym-PositionOnlyCartPoleEasy-v0", [oribi.Impala, oribi.R2D2], "lstm", 400_000, 1),
     ("MiniGrid-DoorKey-6x6-v0", [oribi.Impala], "none", 1_500_000, 1),
     ("MiniGrid-Empty-8x8-v0", ALL[1:], "none", 150_000, 1),
-    ("MiniGrid-MemoryS7-v0", [oribi.Impala], "lstm", 1_500_000, 1),
+    ("MiniGrid-MemoryS7-v0", [oribi.Impala], "lstm", 1_000_000, 1),
 ]
 
 for env, agents, memory, steps, seeds in TASKS:

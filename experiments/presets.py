@@ -22,7 +22,9 @@ _VECTOR: Layers = [
     (ActorCritic, {"activation": "tanh", "separate_value": True, "normalize_rewards": True}),
     # Momentum on top of stale actors makes single-pass agents overshoot, so they use RMSProp.
     (ActorCritic, {"unroll_length": 16, "batch_size": 32, "optimizer": "rmsprop", "learning_rate": 2e-3}),
-    (A3C, {"batch_size": 16, "learning_rate": 1e-3}),
+    # Once a task is solved, gradients fade, and one rare mistake would take a step that wipes the memory.
+    (Impala, {"memory": {"max_update_size": 1.0}}),
+    (A3C, {"batch_size": 16, "learning_rate": 1e-3, "memory": {"max_update_size": 1.0}}),
     (PPO, {"unroll_length": 64, "optimizer": "adam", "learning_rate": 1e-3}),
     (R2D2, {"num_envs": 16, "unroll_length": 8, "batch_size": 32, "n_step": 3, "dense": (128, 128)}),
     (R2D2, {"learning_rate": 1e-3, "max_gradient_norm": 10.0, "target_period": 50, "ladder_spread": 4.0}),

@@ -161,3 +161,10 @@ def test_a_faulty_loss_is_refused_before_any_env_steps(loss, message):
 
     with pytest.raises(oribi.OribiError, match=message):
         train(Mine(unroll_length=4, batch_size=4), type("Untouchable", (Sampler,), {"step": lambda *_: pytest.fail()}))
+
+
+@pytest.mark.parametrize(("cap", "size"), [(None, 10), (1.0, 1)])
+def test_a_sudden_gradient_moves_rmsprop_no_further_than_its_cap(cap, size):
+    optimizer = oribi.Impala(optimizer="rmsprop", learning_rate=1.0, max_update_size=cap).make_optimizer(CONTEXT)
+    gradient = {"a": jnp.array([0.5, 0.1]), "b": jnp.array([0.2])}
+    assert_allclose(flat(optimizer.update(gradient, optimizer.init(gradient))[0]), -size, rtol=1e-3)

@@ -23,6 +23,7 @@ CHANGES = {
         "optimizer": "rmsprop_tf",
         "optimizer_epsilon": 0.1,
         "max_gradient_norm": 1e-3,
+        "max_update_size": 0.1,
         "loss_reduction": "sum",
         "clip_rewards": True,
         "normalize_rewards": False,
