@@ -1,7 +1,6 @@
 """Trains with presets and prints the table of docs/results.md. Give words to run only the rows that contain them."""
 
 import sys
-import time
 from pathlib import Path
 
 import oribi
@@ -25,10 +24,10 @@ for env, agents, memory, steps, seeds in TASKS:
     for agent in agents:
         label = f"| {env} | {agent.__name__} | {memory} | {steps:,} |"
         if all(word in label for word in sys.argv[1:]):
-            returns, began = [], time.monotonic()
+            returns = []
             for seed in range(seeds):
                 run = oribi.train(
                     agent(), env, network=oribi.Network(memory=memory), steps=steps, seed=seed, quiet=True
                 )
                 returns.append(f"{oribi.evaluate(run.policy, env, episodes=100).mean:.3g}")
-            print(f"{label} {', '.join(returns)} | {(time.monotonic() - began) / seeds:.0f} |", flush=True)
+            print(f"{label} {', '.join(returns)} |", flush=True)

@@ -14,7 +14,7 @@ from oribi.envs.spaces import BABYAI_MISSION_WORDS, MISSION_WORDS, describe_spac
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf
 from oribi.steps import Array, TimeStep
-from oribi.trees import Tree, map_tree
+from oribi.trees import Tree, leaves, map_tree
 
 ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
     name: {"repeat_action_probability": sticky, "noop_max": noops, "episodic_life": lives, "full_action_space": full}
@@ -51,6 +51,7 @@ class PoolEnvs(BatchedEnv):
             spaces = self._pool.observation_space, self._pool.action_space
         self._unused_start = self._pool.reset()
         info = self._unused_start[1]
+        self._raw_dtypes = [np.asarray(array).dtype for array in leaves(self._unused_start)]
         for key in info_keys:
             if np.shape(info.get(key)) != (self.num_envs,):
                 raise OribiError(f"The info of {env_id} has no number {key!r}.{suggestion(key, info)}")
@@ -94,9 +95,15 @@ class PoolEnvs(BatchedEnv):
     @property
     def traceable(self) -> bool:
         """Whether `traced_step` works here and pays: cheap envs with plain 32-bit arrays, on Linux."""
-        observation = self.spec.observation
-        simple = isinstance(observation, Leaf) and (observation.kind == "discrete" or observation.dtype.itemsize == 4)
-        return simple and self._family in _CHEAP_FAMILIES and not self._info_keys and sys.platform == "linux"
+        leaf = self.spec.observation
+        needs_no_encoding = isinstance(leaf, Leaf) and self._raw_dtypes[0] == leaf.encoded_dtype
+        return (
+            needs_no_encoding
+            and not (self.spec.mask_source or self._info_keys or (leaf.kind == "discrete" and leaf.low.any()))
+            and all(dtype.itemsize <= 4 for dtype in self._raw_dtypes)  # JAX would give 64-bit arrays half the room.
+            and self._family in _CHEAP_FAMILIES
+            and sys.platform == "linux"
+        )
 
     def traced_step(self) -> tuple[Array, Callable[[Array, TimeStep, Tree], tuple[Array, TimeStep]]]:
         """A handle, and `step` as a function of (handle, previous step, actions) that JAX can compile."""
