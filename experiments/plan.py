@@ -58,8 +58,12 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
         resolved_agent = resolved_agent._over(
             {"minibatches": min(resolved_agent.minibatches, resolved_agent.batch_size)}
         )
-    _configure_jax(settings)
-    blueprint = Blueprint(resolved_agent, resolved_network, source, spec, settings, join_hosts(settings))
+    simulate_devices(settings)
+    hosts = join_hosts(settings)
+    # Only rank 0 fills the cache, and under jax 0.12 CPU hosts hang when it alone starts from cached code.
+    if settings.compilation_cache and hosts.count == 1:
+        _enable_compilation_cache()
+    blueprint = Blueprint(resolved_agent, resolved_network, source, spec, settings, hosts)
     record = records.describe_run(blueprint, settings)
     if stored:
         records.refuse_conflicts(stored, record, settings)
@@ -67,9 +71,8 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     return Plan(blueprint, settings, record)
 
 
-def _configure_jax(settings: RunSettings) -> None:
-    simulate_devices(settings)
-    if settings.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
+def _enable_compilation_cache() -> None:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "oribi"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -37,7 +37,7 @@ class RunSettings(RuntimeSettings):
     profile: bool = False
     """At the end, print where the time went and what to change."""
     compilation_cache: bool = True
-    """Keep compiled code under ~/.cache/oribi, unless JAX already has a cache folder."""
+    """Keep compiled code under ~/.cache/oribi, unless JAX has a cache folder or there are several hosts."""
 
     @classmethod
     def _title(cls) -> str:

@@ -100,7 +100,7 @@ class Model:
         """Predicts for `[T, B]` steps from the memory before them, and returns the memory after them too."""
         chex.assert_rank(steps.first, 2)
         chex.assert_tree_shape_prefix([part for part in steps if part is not None], steps.first.shape)
-        rows = jax.tree.map(lambda x: jnp.reshape(x, (steps.first.size, *x.shape[2:])), steps)
+        rows = jax.tree.map(lambda x: jnp.asarray(x).reshape(steps.first.size, *x.shape[2:]), steps)
         observation, side_inputs = self._inputs(params["normalizer"], rows)
         results = [
             tower.unroll(params["weights"].get(name, {}), observation, side_inputs, steps.first, memory[name])
