@@ -36,6 +36,14 @@ _CONTROL: Layers = [
     (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
     (PPO, {"unroll_length": 64}),
 ]
+# Falling over pays at once and costs later. Only long horizons, fresh data and little noise keep a body upright.
+_LOCOMOTION: Layers = [
+    *_VECTOR,
+    (ActorCritic, {"unroll_length": 128, "discount": 0.995, "trace_decay": 0.97, "lag": 0}),
+    (ActorCritic, {"initial_log_std": -1.0, "entropy_weight": 0.0, "optimizer": "adam", "learning_rate": 1e-3}),
+    (Impala, {"batch_size": 8, "discount": 0.997, "trace_decay": 0.98}),
+    (PPO, {"epochs": 5, "minibatches": 8}),
+]
 _GRID: Layers = [
     *_VECTOR,
     (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
@@ -54,6 +62,12 @@ _ATARI: Layers = [
     *_PIXELS,
     (ActorCritic, {"clip_rewards": True, "normalize_rewards": False}),
     (R2D2, {"replay_capacity": 300_000}),
+]
+_ATARI_SMALL: Layers = [
+    *_ATARI,
+    (Agent, {"num_envs": 16, "normalize_images": True, "convolutions": ((16, 8, 4), (32, 4, 2)), "dense": (256,)}),
+    (ActorCritic, {"batch_size": 16}),
+    (Impala, {"optimizer": "rmsprop", "learning_rate": 4e-4, "max_update_size": 1.0}),
 ]
 
 _SUMMED_LOSS = {
@@ -88,14 +102,25 @@ _PAPER: Layers = [
     ),
 ]
 
-PRESETS = {"vector": _VECTOR, "control": _CONTROL, "grid": _GRID, "pixels": _PIXELS, "atari": _ATARI, "paper": _PAPER}
+PRESETS = {
+    "vector": _VECTOR,
+    "control": _CONTROL,
+    "locomotion": _LOCOMOTION,
+    "grid": _GRID,
+    "pixels": _PIXELS,
+    "atari": _ATARI,
+    "atari_small": _ATARI_SMALL,
+    "paper": _PAPER,
+}
 
 
 def env_family(source: EnvSource, spec: Spec) -> str:
     roles = {leaf.role for leaf in leaves(spec.observation)}
     if "image" in roles:
         return "atari" if source.atari_protocol else "pixels"
-    return "grid" if "grid" in roles else "control" if spec.continuous_size else "vector"
+    if "grid" in roles:
+        return "grid"
+    return "locomotion" if spec.continuous_size >= 3 else "control" if spec.continuous_size else "vector"
 
 
 def preset_for(name: str, agent: Agent, network: Network, spec: Spec) -> dict[str, Any]:

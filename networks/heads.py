@@ -6,7 +6,6 @@ import jax.numpy as jnp
 
 from oribi.networks.torsos import dense_layer
 
-_INITIAL_LOG_STD = -0.5
 # Lets the value's mean move faster than a bias can, so that hidden units need not saturate to supply it.
 _BASELINE_GAIN = 50.0
 
@@ -18,6 +17,7 @@ class Head(nn.Module):
     num_log_stds: int
     widths: tuple[int, ...]
     activation: str
+    initial_log_std: float
 
     @nn.compact
     def __call__(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -30,7 +30,7 @@ class Head(nn.Module):
 
         outputs = branch(self.num_outputs - self.num_log_stds, 1e-4, "outputs")
         if self.num_log_stds:
-            log_std = self.param("log_std", nn.initializers.constant(_INITIAL_LOG_STD), (1, self.num_log_stds))
+            log_std = self.param("log_std", nn.initializers.constant(self.initial_log_std), (1, self.num_log_stds))
             outputs = jnp.concatenate([outputs, jnp.repeat(log_std, len(outputs), axis=0)], axis=-1)
         baseline = _BASELINE_GAIN * self.param("baseline", nn.initializers.zeros, ())
         return outputs, branch(1, 0.1, "value")[:, 0] + baseline

@@ -18,7 +18,7 @@ from oribi.networks.cells import Gru, Lstm
 from oribi.networks.heads import Head
 from oribi.networks.settings import Network
 from oribi.networks.tower import Tower
-from oribi.specs import Spec
+from oribi.specs import Leaf, Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree, leaves, map_tree
 
@@ -91,7 +91,8 @@ class Model:
         self._normalized = {
             str(index): leaf
             for index, leaf in enumerate(leaves(spec.observation))
-            if network.normalize_observations and leaf.role == "vector" and leaf.encoded_dtype == np.float32
+            if (network.normalize_observations and leaf.role == "vector" and leaf.encoded_dtype == np.float32)
+            or (network.normalize_images and leaf.role == "image")
         }
         # An odd number of rows that no layer is likely to have shows up a module that mixes axes.
         self._shapes = jax.eval_shape(functools.partial(self._init, rows=7), jax.random.key(0))
@@ -133,19 +134,27 @@ class Model:
     def _updated_normalizer(
         self, params: Tree, observation: Tree, included: jax.Array, total: Callable[[jax.Array], jax.Array]
     ) -> Tree:
-        values = leaves(observation)
-        return {
-            name: normalizer.update_moments(moments, values[int(name)], included, total)
-            for name, moments in params["normalizer"].items()
-        }
+        """`observation` and `included` are `[T, B, ...]`. Images are costly and alike, so one in each unroll serves."""
+        updated = {}
+        for name, leaf in self._normalized.items():
+            times = slice(1 if leaf.role == "image" else None)
+            values = leaves(observation)[int(name)][times]
+            updated[name] = normalizer.update_moments(params["normalizer"][name], values, included[times], total)
+        return updated
 
     def _inputs(self, moments: Tree, rows: TimeStep) -> tuple[Tree, list[jax.Array]]:
         moments_of = {leaf: moments[name] for name, leaf in self._normalized.items()}
-        observation = map_tree(
-            lambda leaf, x: normalizer.standardize(moments_of[leaf], x) if leaf in moments_of else x,
-            self._spec.observation,
-            rows.observation,
-        )
+
+        def standardize(leaf: Leaf, x: jax.Array) -> jax.Array:
+            if leaf not in moments_of:
+                return x
+            if leaf.role == "image":
+                return normalizer.standardize_images(
+                    moments_of[leaf], x, float(leaf.high.max()) - float(leaf.low.min())
+                )
+            return normalizer.standardize(moments_of[leaf], x)
+
+        observation = map_tree(standardize, self._spec.observation, rows.observation)
         side_inputs = []
         if self._network.previous_action:
             side_inputs.append(distribution.action_features(self._spec, rows.previous_action))
@@ -169,7 +178,7 @@ def _count_outputs(spec: Spec, outputs: Outputs) -> int:
 
 def _make_head(network: Network, spec: Spec, count: int) -> nn.Module:
     if network.head is None:
-        return Head(count, spec.continuous_size, network.head_dense, network.activation)
+        return Head(count, spec.continuous_size, network.head_dense, network.activation, network.initial_log_std)
     remedy = "It must take the number of outputs and return a flax.linen module."
     try:
         head = network.head(count)

@@ -1,7 +1,7 @@
 """What a user says about the network."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import flax.linen as nn
 import pydantic
@@ -34,6 +34,8 @@ class Network(Settings):
     """Widths of the torso's dense layers."""
     head_dense: tuple[PositiveCount, ...] = ()
     """Widths of hidden layers in each of the head's two branches."""
+    initial_log_std: Annotated[float, pydantic.Field(gt=-5, lt=2)] = -0.5
+    """Where the built-in head's log standard deviation starts, for continuous actions scaled to [-1, 1]."""
     activation: Activation = "relu"
     """Activation after dense layers."""
     convolution_activation: Activation = "relu"
@@ -42,6 +44,8 @@ class Network(Settings):
     """Give the value a torso, memory and head of its own."""
     normalize_observations: bool = False
     """Standardise float observations other than images by running statistics, which are saved with the policy."""
+    normalize_images: bool = False
+    """Subtract each pixel's running mean and divide by one deviation for all, so that what moves stands out."""
     image_layout: Literal["auto", "channels_first", "channels_last"] = "auto"
     """Where an image's channels are. auto takes the shorter end."""
     compute_dtype: Literal["float32", "bfloat16"] = "float32"

@@ -98,10 +98,11 @@ class Torso(nn.Module):
             return jax.nn.one_hot(x, int(leaf.counts.max()))
         if leaf.role == "grid":
             x = _one_hot_cells(leaf, x)
+        scaled = leaf.role == "grid" or (leaf.role == "image" and self.network.normalize_images)
         if not is_convolved(leaf, self.network):
-            return x if leaf.role == "grid" else _scale(leaf, x, jnp.float32)
+            return x if scaled else _scale(leaf, x, jnp.float32)
         images = _channels_last(leaf, x, self.network)
-        images = images if leaf.role == "grid" else _scale(leaf, images, dtype)
+        images = images if scaled else _scale(leaf, images, dtype)
         if self.network.torso == "deep":
             return self._deep_stages(images, dtype)
         for channels, kernel, stride, *pool in convolution_layers(leaf, self.network):

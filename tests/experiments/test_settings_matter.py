@@ -62,10 +62,12 @@ CHANGES = {
         "convolutions": [[2, 3, 3, 2]],
         "dense": [3],
         "head_dense": [3],
+        "initial_log_std": -1.0,
         "activation": "elu",
         "convolution_activation": "tanh",
         "separate_value": True,
         "normalize_observations": False,
+        "normalize_images": True,
         "image_layout": "channels_last",
         "compute_dtype": "bfloat16",
     },
@@ -101,8 +103,11 @@ def test_each_network_setting_changes_the_computation():
             small_network(memory="lstm", normalize_observations=True).replace(**change), spec, "policy"
         )
         value = jax.jit(lambda *inputs: (model._step(*inputs)[0].value, model._step(*inputs)[0].outputs))
+        if "initial_log_std" in change:
+            return jax.jit(model._init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].item()
         return value.lower(model._shapes, spec.blank_step(1), model._blank_memory(1)).as_text()
 
     unchanged = computation()
     assert computation() == unchanged
+    assert computation(initial_log_std=-1.0) == -1.0
     assert [name for name, value in CHANGES[oribi.Network].items() if computation(**{name: value}) == unchanged] == []

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from custom_modules import CountingCell, Head, Torso
 from oribi.envs.spaces import describe_spaces
-from oribi.networks import Model, torsos
+from oribi.networks import Model, normalizer, torsos
 from support import AGENTS, blueprint, collect, collect_batch, flat, raw_gradient, small_network, with_plain_descent
 from toy_envs import UNIT, Sampler
 
@@ -134,3 +134,15 @@ class Inline(nn.Module):
 def test_a_faulty_network_is_refused_in_the_users_own_terms(settings, message):
     with pytest.raises(oribi.OribiError, match=message):
         model_for(UNIT, **settings)
+
+
+def test_normalised_images_lose_their_background_and_keep_what_moves():
+    frames = np.random.default_rng(0).integers(200, size=(1, 2, 20, 20), dtype=np.uint8).repeat(20, 0)
+    frames[np.arange(20), 0, np.arange(20), 5] += 50
+    model = model_for(pixels(2, 20, 20), normalize_images=True)
+    start = {"normalizer": {"0": normalizer.initial_moments((2, 20, 20))}}
+    moments = model._updated_normalizer(start, frames[None], np.ones((1, 20), bool), lambda x: x)
+    step = model._spec.blank_step(20)._replace(observation=frames)
+    deviation = np.sqrt(frames.var(0).mean() + (0.02 * 255) ** 2)
+    assert_allclose(model._inputs(moments, step)[0], (frames - frames.mean(0)) / deviation, atol=1e-4)
+    assert not model._inputs(start["normalizer"], step)[0].any()
