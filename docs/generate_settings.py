@@ -33,7 +33,8 @@ max_episode_steps = 200
 oribi train impala --config fast.toml --seed 3 --no-normalize-observations --max-gradient-norm none
 ```
 
-The `[agent]` and `[network]` headings may be left out. On the command line, write lists as `--dense 128 128`,
+The `[agent]` and `[network]` headings may be left out, and `"none"` switches a setting off. Files are UTF-8, with or
+without a byte-order mark. On the command line, write lists as `--dense 128 128`,
 layers as `--convolutions 32,8,4 64,4,2`, and dicts as `--env-kwargs size=8 mode=hard` or as JSON.
 """
 GROUPS = {

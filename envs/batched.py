@@ -4,6 +4,8 @@ import abc
 import dataclasses
 from collections import defaultdict
 
+import numpy as np
+
 from oribi.specs import Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree
@@ -29,6 +31,7 @@ class BatchedEnv(abc.ABC):
     num_envs: int
     events: EnvEvents
     may_hang = False  # whether a step can block for ever, beyond the reach of `interrupt`
+    frames_per_second = 30.0  # for a film
 
     @abc.abstractmethod
     def reset(self) -> TimeStep:
@@ -40,6 +43,10 @@ class BatchedEnv(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def render(self) -> np.ndarray:
+        """The first env as a uint8 picture `[H, W, 3]`, for envs from `EnvSource.open_to_film`."""
+        raise NotImplementedError
 
     def interrupt(self) -> None:  # noqa: B027
         """Makes a step that another thread is waiting for give up, where that is possible."""

@@ -1,7 +1,9 @@
 """envpool's envs, which step in C++ threads."""
 
 import dataclasses
+import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from oribi.envs.batched import BatchedEnv, EnvEvents
 from oribi.envs.observations import encode_mask, encode_observation
+from oribi.envs.pool_registry import family_of
 from oribi.envs.spaces import BABYAI_MISSION_WORDS, MISSION_WORDS, describe_spaces, text_leaf
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf
@@ -26,14 +29,12 @@ ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
     }.items()
 }
 _CHEAP_FAMILIES = ("classic_control", "toy_text", "minigrid")  # A second thread costs these more than it gains.
+_FRAMES_PER_SECOND = {"atari": 15.0, "minigrid": 5.0, "toy_text": 5.0}
+_RENDER_ONCE = (
+    "import envpool, sys; e = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); e.reset(); e.render()"
+)
+_WITHOUT_VIDEO = "Leave out the video or, if gymnasium has this env too, set backend=gymnasium."
 _SET_BY_ORIBI = {"num_envs": "num_envs", "batch_size": "num_envs", "num_threads": "workers", "seed": "seed"}
-
-
-def envpool_families() -> dict[str, str]:
-    """Each of envpool's ids with its family, such as "atari". Raises ImportError where envpool does not load."""
-    from envpool.registration import registry
-
-    return {env_id: entry[0].removeprefix("envpool.") for env_id, entry in registry.specs.items()}
 
 
 class PoolEnvs(BatchedEnv):
@@ -42,7 +43,8 @@ class PoolEnvs(BatchedEnv):
     ) -> None:
         self.num_envs, self.events = len(seeds), EnvEvents()
         self._name, self._indices, self._info_keys = env_id, list(seeds), info_keys
-        self._family = envpool_families()[env_id]
+        self._family = family_of(env_id) or ""
+        self.frames_per_second = _FRAMES_PER_SECOND.get(self._family, self.frames_per_second)
         threads = threads or 1
         self._pool = _make_pool(env_id, kwargs, list(seeds.values()), min(threads, self.num_envs))
         if self._pool.config["max_num_players"] > 1:
@@ -88,6 +90,12 @@ class PoolEnvs(BatchedEnv):
             previous_action=None,
             **self._encode(observation, info),
         )
+
+    def render(self) -> np.ndarray:
+        try:
+            return self._pool.render()[0]
+        except RuntimeError as error:
+            raise OribiError(f"envpool cannot render {self._name}: {error}. {_WITHOUT_VIDEO}") from None
 
     def close(self) -> None:
         self._pool = None  # Only dropping the pool stops its threads.
@@ -135,8 +143,22 @@ class PoolEnvs(BatchedEnv):
         return OribiError(f"{self._name} (env {self._indices[row]}, step {self._steps_taken}): {cause}")
 
 
+def check_rendering(env_id: str) -> None:
+    """Tries MuJoCo's renderer in another process, because without OpenGL it ends the one that it runs in."""
+    if str(family_of(env_id)).startswith("mujoco"):
+        with tempfile.TemporaryDirectory() as scratch:  # for the log that MuJoCo leaves
+            command = [sys.executable, "-c", _RENDER_ONCE, env_id]
+            trial = subprocess.run(command, cwd=scratch, input="", capture_output=True, text=True)
+        if trial.returncode:
+            cause = (trial.stderr.strip() or trial.stdout.strip()).rpartition("\n")[2]
+            raise OribiError(
+                f"envpool cannot render {env_id} here: {cause}. MuJoCo needs OpenGL, which without a display "
+                f"takes envpool 1.2.7 and EGL. {_WITHOUT_VIDEO}"
+            )
+
+
 def default_threads(env_id: str, cores: int) -> int:
-    return 1 if envpool_families()[env_id] in _CHEAP_FAMILIES else cores
+    return 1 if family_of(env_id) in _CHEAP_FAMILIES else cores
 
 
 def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:

@@ -5,6 +5,9 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium
+import numpy as np
+
 from oribi.envs.spaces import describe_spaces
 from oribi.errors import OribiError
 from oribi.specs import Spec
@@ -13,7 +16,7 @@ _CONFIG_NAMES = ("config", "env_config", "cfg")
 _INDEX_NAMES = ("index", "env_index")
 
 
-def construct(factory: Callable[..., Any], index: int, kwargs: dict[str, Any]) -> Any:
+def construct(factory: Callable[..., Any], index: int, kwargs: dict[str, Any], to_film: bool = False) -> Any:
     """Calls a class or factory in the way its signature asks for."""
     signature = inspect.signature(factory)
     parameters = signature.parameters
@@ -24,11 +27,18 @@ def construct(factory: Callable[..., Any], index: int, kwargs: dict[str, Any]) -
         wants_config = config or parameters[config_name].default in (inspect.Parameter.empty, None)
         kwargs = named | {config_name: config} if wants_config else named
     kwargs = {name: index for name in _INDEX_NAMES if name in parameters} | kwargs
+    if to_film and takes_keyword(factory, "render_mode"):
+        kwargs |= {"render_mode": "rgb_array"}
     try:
         signature.bind(**kwargs)
     except TypeError as error:
         raise OribiError(f"it cannot be called with env_kwargs={kwargs}: {error}.") from None
     return factory(**kwargs)
+
+
+def takes_keyword(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
 
 class PythonEnv:
@@ -42,8 +52,7 @@ class PythonEnv:
             raise OribiError("it is a vector env. Give a single env and set num_envs.")
         self._env = env
         self._seed: int | None = seed
-        parameters = inspect.signature(env.reset).parameters
-        self._takes_seed = "seed" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        self._takes_seed = takes_keyword(env.reset, "seed")
 
     def describe(self, info: dict[str, Any]) -> Spec:
         env = self._env
@@ -83,6 +92,26 @@ class PythonEnv:
             timed_out = info.get("TimeLimit.truncated", False)
             flags = [flags[0] and not timed_out, flags[0] and timed_out]
         return observation, reward, flags[0], flags[1], dict(info)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return getattr(self._env, "metadata", None) or {}
+
+    def render(self) -> np.ndarray:
+        try:
+            render = getattr(self._env, "render", lambda: None)
+            picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
+        except NotImplementedError:
+            picture = None
+        except (ImportError, gymnasium.error.Error) as error:
+            raise OribiError(f"it cannot render: {error}") from None
+        picture = np.asarray(picture)
+        if picture.dtype != np.uint8 or picture.shape[2:] not in ((3,), (4,)):
+            raise OribiError(
+                "it cannot render. To be filmed, an env's render() must return a uint8 array [height, width, 3] "
+                'under render_mode="rgb_array". Leave out the video to evaluate it.'
+            )
+        return picture[..., :3]
 
     def close(self) -> None:
         if hasattr(self._env, "close"):

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from oribi.envs.python_env import takes_keyword
 from oribi.errors import OribiError
 
 # Packages that register their ids when imported, by the prefix of those ids.
@@ -25,11 +26,15 @@ def import_owner(env_id: str) -> str | None:
     return package
 
 
-def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int) -> gymnasium.Env:
+def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int, to_film: bool = False) -> gymnasium.Env:
     """Makes an env from its registry entry, which reaches workers even if a script registered it."""
     atari_screen = is_ale(env_spec) and "obs_type" not in kwargs
     if atari_screen:
         kwargs = kwargs | {"obs_type": "grayscale"}
+    creator = env_spec.entry_point
+    creator = gymnasium.envs.registration.load_env_creator(creator) if to_film and isinstance(creator, str) else creator
+    if to_film and takes_keyword(creator, "render_mode"):
+        kwargs = kwargs | {"render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             env = gymnasium.make(env_spec, disable_env_checker=True, **kwargs)

@@ -54,6 +54,7 @@ class SerialEnvs(BatchedEnv):
             self._unused_starts = [self._start(row) for row in range(self.num_envs)]
             with self._blaming(0):
                 self.spec = self._envs[0].describe(self._unused_starts[0][1])
+                self.frames_per_second = self._envs[0].metadata.get("render_fps") or self.frames_per_second
         except BaseException:
             self.close()
             raise
@@ -79,6 +80,10 @@ class SerialEnvs(BatchedEnv):
                 self._restart(step, row, str(fault))
         self._ended = step.terminated | step.truncated
         return step._replace(game_over=self._ended.copy())
+
+    def render(self) -> np.ndarray:
+        with self._blaming(0):
+            return self._envs[0].render()
 
     def close(self) -> None:
         for row in list(self._envs):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 
-from oribi.envs import pool, registered
+from oribi.envs import pool, pool_registry, registered
 from oribi.envs.batched import BatchedEnv
 from oribi.envs.python_env import construct
 from oribi.envs.serial import EnvGroup, SerialEnvs
@@ -26,7 +26,7 @@ class EnvSource:
     name: str
     backend: Literal["envpool", "gymnasium"]
     kwargs: dict[str, Any]
-    make: Callable[[int], Any] | None = None  # one Python env, from its index
+    make: Callable[..., Any] | None = None  # one Python env, from its index
     atari_protocol: str | None = None
     also_in_gymnasium: bool = False
 
@@ -45,6 +45,13 @@ class EnvSource:
             return pool.PoolEnvs(self.name, kwargs, seeds, workers, info_keys)
         group = EnvGroup(self.name, self.make, seeds, info_keys, restart)
         return WorkerEnvs(group, workers, timeout) if workers else SerialEnvs(group)
+
+    def open_to_film(self, seeds: dict[int, int], workers: int) -> BatchedEnv:
+        """Envs whose first can render. Python envs run in this process."""
+        if make := self.make:
+            return dataclasses.replace(self, make=lambda index: make(index, to_film=index == 0)).open(seeds, 0)
+        pool.check_rendering(self.name)
+        return dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).open(seeds, workers)
 
     def probe(self, in_process: bool) -> Spec:
         with contextlib.closing(self.open({0: 0}, workers=0 if in_process else 1)) as envs:
@@ -87,7 +94,7 @@ def _from_factory(factory: Any, kwargs: dict[str, Any], name: str | None = None)
 
 def _from_name(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     module_name, _, env_id = name.rpartition(":")
-    pooled: dict[str, str] = {}
+    family, pooled = None, []
     advice = ""
     if module_name:
         module = import_user_module(module_name)
@@ -98,12 +105,13 @@ def _from_name(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
             raise OribiError(f"The module {module_name} neither defines nor registers {env_id!r}.{hint}")
     elif backend != "gymnasium":
         try:
-            pooled = pool.envpool_families()
+            family = pool_registry.family_of(env_id)
+            pooled = [] if family else pool_registry.all_ids()
         except ImportError as error:
             advice = f" envpool's ids are unavailable because it does not load: {error}."
-    if env_id in pooled:
-        protocol = "impala" if pooled[env_id] == "atari" else None
-        in_both = env_id in gymnasium.registry or pooled[env_id] == "minigrid"
+    if family:
+        protocol = "impala" if family == "atari" else None
+        in_both = env_id in gymnasium.registry or family == "minigrid"
         return EnvSource(name, "envpool", kwargs, None, protocol, also_in_gymnasium=in_both)
     if missing_package := registered.import_owner(env_id):
         advice += f" Such ids come from a package that is not installed: pip install {missing_package}."
@@ -119,6 +127,7 @@ def _from_name(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
 
 def import_user_module(name: str) -> Any:
     """Imports a module that the user named, which may lie in the working directory."""
+    pool_registry.stop_postponing()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

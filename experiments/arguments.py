@@ -4,6 +4,7 @@ import argparse
 import json
 import tomllib
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,7 +33,7 @@ class Parser(argparse.ArgumentParser):
                     if field.annotation is bool:
                         options = {"action": argparse.BooleanOptionalAction}
                     text = (field.description or "").replace("%", "%%")
-                    section.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **options)
+                    section.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
 
     def read(self, words: list[str], groups: Groups) -> dict[str, Any]:
         """Flags may be spelt with underscores too."""
@@ -40,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         words = [a.replace("_", "-") + b + c if a.startswith("--") else a + b + c for a, b, c in parts]
         parsed, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("--"):
-            _refuse_name(unknown[0][2:].partition("=")[0].replace("-", "_"), groups, "", as_flag=True)
+            _refuse_name(unknown[0][2:].partition("=")[0].replace("-", "_"), groups, "", vars(parsed), as_flag=True)
         if unknown:
             self.error(f"unexpected {unknown[0]!r}")
         fields = {name: field for kind in reversed(groups.values()) for name, field in kind.model_fields.items()}
@@ -61,7 +62,9 @@ def read_config(path: str) -> dict[str, Any]:
         raise OribiError(f"{path} is not valid TOML: {error}.") from None
 
 
-def sort_into_groups(values: dict[str, Any], groups: Groups, origin: str = "") -> dict[str, dict[str, Any]]:
+def sort_into_groups(
+    values: dict[str, Any], groups: Groups, origin: str = "", others: tuple[str, ...] = ("env",)
+) -> dict[str, dict[str, Any]]:
     """Gives each setting to its group. A name may stand alone, or in a table named after its group."""
     grouped: dict[str, dict[str, Any]] = {title: {} for title in groups}
     for key, value in values.items():
@@ -70,17 +73,24 @@ def sort_into_groups(values: dict[str, Any], groups: Groups, origin: str = "") -
             name = spelling.replace("-", "_")
             owners = [title for title, kind in groups.items() if name in kind.model_fields]
             if not owners:
-                _refuse_name(name, groups, origin)
+                _refuse_name(name, groups, origin, others)
             owner = key if in_table and key in owners else owners[0]
             if name in grouped[owner]:
                 raise OribiError(f"{origin}{name} is set twice. Keep one.")
-            grouped[owner][name] = setting
+            switched_off = setting == "none" and _holds(groups[owner].model_fields[name].annotation, type(None))
+            grouped[owner][name] = None if switched_off else setting  # TOML has no null.
     return grouped
 
 
-def _refuse_name(name: str, groups: Groups, origin: str, as_flag: bool = False) -> NoReturn:
-    spell = _flag if as_flag else str
-    known = ["env", "config", *(setting for kind in groups.values() for setting in kind.model_fields)]
+def takes_a_list(name: str, groups: Groups) -> bool:
+    return any(
+        _holds(kind.model_fields[name].annotation, tuple) for kind in groups.values() if name in kind.model_fields
+    )
+
+
+def _refuse_name(name: str, groups: Groups, origin: str, others: Iterable[str], as_flag: bool = False) -> NoReturn:
+    spell = flag if as_flag else str
+    known = [*others, *(setting for kind in groups.values() for setting in kind.model_fields)]
     hint = suggestion(spell(name), map(spell, known))
     elsewhere = groups["agent"]._hint(name) if "agent" in groups else ""
     if elsewhere.startswith(" It is a setting of"):
@@ -88,7 +98,7 @@ def _refuse_name(name: str, groups: Groups, origin: str, as_flag: bool = False) 
     raise OribiError(f"{origin}There is no setting {spell(name)}.{hint}")
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -112,12 +122,12 @@ def _from_words(name: str, value: Any, annotation: Any) -> Any:
         try:
             return json.loads(text)
         except ValueError as error:
-            raise OribiError(f"{_flag(name)} {text} is not valid JSON: {error}.") from None
+            raise OribiError(f"{flag(name)} {text} is not valid JSON: {error}.") from None
     if not _holds(annotation, dict):
         nested = name == "convolutions"
         return [word.split(",") for word in words] if nested else text.replace(",", " ").split()
     if not all("=" in word for word in words):
-        raise OribiError(f"{_flag(name)} takes key=value pairs or a JSON object, but got {text!r}.")
+        raise OribiError(f"{flag(name)} takes key=value pairs or a JSON object, but got {text!r}.")
     return {key: _literal(text) for key, _, text in (word.partition("=") for word in words)}
 
 

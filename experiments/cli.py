@@ -2,18 +2,24 @@
 
 import ctypes
 import gc
+import importlib
 import logging
 import os
 import platform
 import sys
+from collections.abc import Callable
+from typing import NoReturn
 
 import oribi
+from oribi.envs import pool_registry
 from oribi.errors import OribiError, RunFailed, suggestion
 from oribi.experiments import signals
 
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
-    "eval": "Play whole games with a run's policy.",
+    "eval": "Play whole games with a run's policy, and film one.",
+    "sweep": "Train agents x envs x seeds x settings from a TOML file. The same command resumes it.",
+    "report": "Draw learning curves and write tables of scores for some runs, finished or not.",
     "check": "Show what training would do and step the env a little, without training.",
 }
 _HELP = f"""\
@@ -25,7 +31,9 @@ commands:
 {"".join(f"  {name:<8}{text}{os.linesep}" for name, text in COMMANDS.items())}
 examples:
   oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
-  oribi eval runs/cartpole --episodes 20
+  oribi eval runs/cartpole --episodes 20 --video cartpole.gif
+  oribi sweep sweep.toml
+  oribi report runs/sweep
   oribi train r2d2 --help
 
 exit codes: 0 finished, 1 failed, 2 refused, 75 saved on SIGTERM or SIGUSR1, 130 saved on Ctrl-C"""
@@ -36,12 +44,19 @@ def run(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help", "help", "--version"):
         print(f"oribi {oribi.__version__}" if words == ["--version"] else _HELP)
         return 0
-    try:
-        if words[0] not in COMMANDS:
-            raise OribiError(f"There is no command {words[0]!r}.{suggestion(words[0], COMMANDS)} See oribi --help.")
-        from oribi.experiments import commands
+    return exit_code_of(lambda: _dispatch(words[0], words[1:]))
 
-        getattr(commands, f"run_{words[0]}")(words[1:])
+
+def _dispatch(command: str, words: list[str]) -> None:
+    if command not in COMMANDS:
+        raise OribiError(f"There is no command {command!r}.{suggestion(command, COMMANDS)} See oribi --help.")
+    home = command if command in ("sweep", "report") else "commands"
+    getattr(importlib.import_module(f"oribi.experiments.{home}"), f"run_{command}")(words)
+
+
+def exit_code_of(action: Callable[[], None]) -> int:
+    try:
+        action()
     except OribiError as error:
         print(f"oribi: {error}", file=sys.stderr)
         return signals.EXIT_FAILED if isinstance(error, RunFailed) else signals.EXIT_REFUSED
@@ -56,6 +71,7 @@ def prepare_process() -> None:
     signals.exit_at_once_on_stop()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
     _keep_freed_memory()
+    pool_registry.postpone_families()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
@@ -74,7 +90,10 @@ def _keep_freed_memory() -> None:
 
 def main() -> None:
     prepare_process()
-    code = run(sys.argv[1:])
+    leave(run(sys.argv[1:]))
+
+
+def leave(code: int) -> NoReturn:
     if code == signals.EXIT_FAILED:
         # All is saved and closed. On the way out JAX would wait for hosts that may be gone.
         sys.stdout.flush()

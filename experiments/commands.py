@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 
@@ -61,9 +61,18 @@ def run_eval(words: list[str]) -> None:
     else:
         spread = f"from {min(result.returns):,.2f} to {max(result.returns):,.2f}"
         print(f"{env}: mean return {result.mean:,.2f} over {len(result.returns)} episodes, {spread}")
+        if values.get("video"):
+            print(f"The first game, with a return of {result.returns[0]:,.2f}, is in {values['video']}.")
 
 
-def read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[str, Any]]:
+def setting_groups(agent: str | None) -> arguments.Groups:
+    return {"agent": Agent if agent is None else _find_agent(agent), "network": Network, "run": RunSettings}
+
+
+def read_run(
+    command: str, words: list[str], config: dict[str, Any] | None = None
+) -> tuple[Agent, str, Network, dict[str, Any]]:
+    """`config` stands in for the contents of a --config file."""
     parser = arguments.Parser(command, COMMANDS[command])
     parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
     parser.add_argument("agent", help=f"{', '.join(AGENTS)} or module:Class. With --help, it lists its own settings.")
@@ -72,12 +81,11 @@ def read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[
     named = bool(words) and not words[0].startswith("-")
     if not named and not {"-h", "--help"} & set(words):
         parser.error(f"name an agent first: {', '.join(AGENTS)} or module:Class")
-    agent_class = _find_agent(words[0]) if named else Agent
-    groups: arguments.Groups = {"agent": agent_class, "network": Network, "run": RunSettings}
+    groups = setting_groups(words[0] if named else None)
     parser.add_settings(groups)
     flags = parser.read(words, groups)
     _, env, config_file = (flags.pop(name) for name in ("agent", "env", "config"))
-    config = arguments.read_config(config_file) if config_file else {}
+    config = arguments.read_config(config_file) if config_file else dict(config or {})
     config_env = config.pop("env", None)
     if not isinstance(env := env or config_env, str):
         parser.error("name an env, as in --env CartPole-v1")
@@ -91,7 +99,7 @@ def read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[
     for part in ("torso", "memory", "head"):
         if isinstance(path := network.get(part), str) and ":" in path:
             network[part] = _import_attribute(path) if part == "head" else _make_module(path)
-    return agent_class(**agent), env, Network(**network), run
+    return cast(Agent, groups["agent"](**agent)), env, Network(**network), run
 
 
 def _find_agent(name: str) -> type[Agent]:

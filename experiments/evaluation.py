@@ -5,17 +5,20 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pydantic
 
 from oribi.envs.actions import clip_to_space
 from oribi.envs.batched import BatchedEnv
 from oribi.envs.source import env_seeds, find_env
 from oribi.errors import OribiError
+from oribi.experiments.video import filming
 from oribi.runtime.placement import usable_cores
 from oribi.runtime.policy import Policy
-from oribi.settings import Count, PositiveCount, Settings
+from oribi.settings import Count, Positive, PositiveCount, Settings
 from oribi.trees import map_tree
 
 MAX_STEPS = 30_000  # just above Atari's own limit of 27,000
@@ -50,6 +53,19 @@ class EvaluationSettings(Settings):
     """Who runs an id. By default, as in training."""
     atari_protocol: str | None = None
     """By default, as in training."""
+    video: Path | None = None
+    """Film the first game to this .gif or .mp4 file."""
+    video_frames: PositiveCount = 3_000
+    """Frames after which the video stops. A GIF's frames are all held in memory."""
+    video_fps: Positive | None = None
+    """Frames a second. By default, the env's own rate."""
+
+    @pydantic.field_validator("video")
+    @classmethod
+    def _known_format(cls, path: Path | None) -> Path | None:
+        if path and (path.suffix.lower() not in (".gif", ".mp4") or path.expanduser().is_dir()):
+            raise ValueError("it should name a file that ends in .gif or .mp4")
+        return path
 
     @classmethod
     def _title(cls) -> str:
@@ -57,7 +73,7 @@ class EvaluationSettings(Settings):
 
 
 def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Any) -> Evaluation:
-    """Plays whole games. The settings are greedy, seed, env_kwargs, max_steps, backend and atari_protocol."""
+    """Plays whole games. docs/settings.md lists the settings, such as greedy, seed, env_kwargs and video."""
     if not isinstance(policy, Policy):
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)
@@ -68,10 +84,15 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Any) -> E
         source = dataclasses.replace(source, atari_protocol=trained["atari_protocol"] or source.atari_protocol)
     workers = source.default_workers(usable_cores()) if source.backend == "envpool" else 0
     seeds = evaluation_seeds(options.episodes, source.backend, options.seed)
-    with contextlib.closing(source.open(seeds, workers)) as envs:
+    with contextlib.closing(
+        source.open_to_film(seeds, workers) if options.video else source.open(seeds, workers)
+    ) as envs:
         if differences := policy._spec.differences(envs.spec):
             raise OribiError(f"The policy was trained for other spaces than {source.name}'s: {'; '.join(differences)}.")
-        return play(policy, envs, options)
+        if not options.video:
+            return play(policy, envs, options)
+        with filming(envs, options.video, options.video_frames, options.video_fps) as film:
+            return play(policy, envs, options, watch=film.shoot)
 
 
 def evaluation_seeds(episodes: int, backend: str, *stream: int) -> dict[int, int]:
@@ -80,9 +101,16 @@ def evaluation_seeds(episodes: int, backend: str, *stream: int) -> dict[int, int
 
 
 def play(
-    policy: Policy, envs: BatchedEnv, options: EvaluationSettings, give_up: Callable[[], Any] = bool
+    policy: Policy,
+    envs: BatchedEnv,
+    options: EvaluationSettings,
+    give_up: Callable[[], Any] = bool,
+    watch: Callable[[], Any] = bool,
 ) -> Evaluation:
-    """Plays in waves, one game in each env. Taking the first games to finish instead would favour short ones."""
+    """Plays in waves, one game in each env. Taking the first games to finish instead would favour short ones.
+
+    `watch` is called at each moment of the first game.
+    """
     player = Policy(policy._model, policy.params, policy._env, options.seed)
     returns: list[float] = []
     lengths: list[int] = []
@@ -92,6 +120,8 @@ def play(
         playing, scores, counts = wanted.copy(), np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
         player.reset()
         step = envs.reset()
+        if not returns:
+            watch()
         while (playing & (counts < options.max_steps)).any():
             if give_up():
                 raise InterruptedError
@@ -102,6 +132,8 @@ def play(
             step = envs.step(map_tree(clip_to_space, envs.spec.action, actions))
             counted = playing & ~step.first & (counts < options.max_steps)
             scores, counts = scores + step.reward * counted, counts + counted
+            if counted[0] and not returns:
+                watch()
             restarted = playing & step.first & ~ended
             scores[restarted] = counts[restarted] = 0
             playing &= ~(step.game_over & counted)

@@ -14,6 +14,7 @@ from oribi.experiments import presets, records
 from oribi.experiments.idle_settings import warn_of_idle_settings
 from oribi.experiments.run_folder import RunFolder
 from oribi.experiments.settings import FIXED_FOR_A_RUN, RunSettings
+from oribi.experiments.wandb_log import require_wandb
 from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.hosts import join_hosts
@@ -33,6 +34,8 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
         raise OribiError(f"The first argument must be an agent, such as oribi.Impala(), but it is {agent!r}.")
     if not isinstance(network, Network):
         raise OribiError(f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {network!r}.")
+    if given.wandb_project:
+        require_wandb()
     stored = RunFolder(given.out).stored_run() if given.out else None
     stored_env = stored["env"] if stored else {}
     same_env = isinstance(env, str) and stored_env.get("name") == env
@@ -53,7 +56,9 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
         inherited |= records.reusable_settings(stored)
 
     settings = given._over(preset | inherited)
-    resolved_agent, resolved_network = agent._over(preset | inherited), network._over(preset | inherited)
+    # A setting that is newer than a stored run stays at its default, which is how that run was trained.
+    below = inherited if stored else preset
+    resolved_agent, resolved_network = agent._over(below), network._over(below)
     if isinstance(resolved_agent, PPO):  # A small batch of the user's must not clash with a default.
         resolved_agent = resolved_agent._over(
             {"minibatches": min(resolved_agent.minibatches, resolved_agent.batch_size)}
@@ -64,7 +69,8 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     if settings.compilation_cache and hosts.count == 1:
         _enable_compilation_cache()
     blueprint = Blueprint(resolved_agent, resolved_network, source, spec, settings, hosts)
-    record = records.describe_run(blueprint, settings)
+    named = {name for group in (agent, network, given) for name in group.model_fields_set}
+    record = records.describe_run(blueprint, settings, named.union(stored.get("given", ()) if stored else ()))
     if stored:
         records.refuse_conflicts(stored, record, settings)
     warn_of_idle_settings(blueprint, settings, agent, network, given)

@@ -13,11 +13,12 @@ from oribi.experiments.run_folder import FORMAT_VERSION
 from oribi.experiments.settings import FIXED_FOR_A_RUN, RunSettings
 from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
+from oribi.runtime.placement import usable_cores
 
 _MODULE_SETTINGS = ("torso", "memory", "head")
 
 
-def describe_run(blueprint: Blueprint, settings: RunSettings) -> dict[str, Any]:
+def describe_run(blueprint: Blueprint, settings: RunSettings, given: set[str]) -> dict[str, Any]:
     source, model = blueprint.source, blueprint.model
     head = next(iter(model._towers.values())).modules["head"] if model._network.head else None
     modules = {"torso": model._network.torso, "memory": model._network.memory, "head": head}
@@ -31,6 +32,13 @@ def describe_run(blueprint: Blueprint, settings: RunSettings) -> dict[str, Any]:
         "env": {"name": source.name, "backend": source.backend, "atari_protocol": source.atari_protocol},
         "env_kwargs": source.kwargs,
         "run": {name: value for name, value in settings if name not in ("env_kwargs", "backend", "atari_protocol")},
+        "given": sorted(given),
+        "hardware": {
+            "hosts": blueprint.hosts.count,
+            "cores": usable_cores(),
+            "devices": len({*blueprint.placement.learner, *blueprint.placement.actors}),
+            "device": blueprint.placement.learner[0].device_kind,
+        },
         "spaces": model._spec.to_json(),
     }
     return json.loads(json.dumps(record, default=_plain, skipkeys=True))

@@ -29,11 +29,27 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(folder: Path, owner: str) -> Iterator[None]:
+    """Makes the folder, and keeps a second trainer or sweep out of it."""
+    lock = filelock.FileLock(folder / ".lock", thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise OribiError(f"Another {owner} is using {folder}. Stop it, or choose another out.") from None
+    except OSError as error:
+        raise OribiError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self._settings_file = self.path / "settings.json"
-        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
 
     def read(self) -> dict[str, Any]:
         if not self._settings_file.is_file():
@@ -62,18 +78,6 @@ class RunFolder:
         if occupied and not self._settings_file.exists():  # Another host may just have begun the run.
             raise OribiError(f"{self.path} holds files that are not a run. Choose a new or empty folder for out.")
         return None
-
-    def lock(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise OribiError(f"Another trainer is using {self.path}. Stop it, or choose another out.") from None
-        except OSError as error:
-            raise OribiError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from None
-
-    def unlock(self) -> None:
-        self._lock.release()
 
     def write(self, record: dict[str, Any]) -> None:
         with replacing(self._settings_file) as file:

@@ -13,7 +13,7 @@ class RunSettings(RuntimeSettings):
     out: Path | None = None
     """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
     preset: str | None = None
-    """Where settings that are left out come from: an env family, or paper. By default, the env's own family."""
+    """Where settings that are left out come from: an env family, atari_small or paper. By default, the env's family."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments for the env."""
     backend: Literal["auto", "envpool", "gymnasium"] = "auto"
@@ -32,6 +32,8 @@ class RunSettings(RuntimeSettings):
     """Seconds between checkpoints. One is also written whenever the run ends or stops."""
     checkpoint_replay: bool = True
     """Save replay with each checkpoint. Without it, a resumed run refills its replay first."""
+    wandb_project: str | None = None
+    """Send reports to this Weights & Biases project too. It needs the extra `wandb`."""
     quiet: bool = False
     """Print nothing but warnings."""
     profile: bool = False

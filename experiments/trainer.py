@@ -19,10 +19,11 @@ from oribi.experiments.display import Display
 from oribi.experiments.loading import read_params
 from oribi.experiments.metrics_log import MetricsLog, read_reports
 from oribi.experiments.plan import make_plan
-from oribi.experiments.run_folder import RunFolder
+from oribi.experiments.run_folder import RunFolder, locked
 from oribi.experiments.saver import Saver
 from oribi.experiments.settings import RunSettings
 from oribi.experiments.signals import StopSignals, stop_for
+from oribi.experiments.wandb_log import WandbLog
 from oribi.networks import Network
 from oribi.runtime.policy import Policy
 from oribi.runtime.system import System
@@ -58,7 +59,7 @@ class Trainer:
         self._release = weakref.finalize(self, self._resources.close)
         self._signals = StopSignals()
         self._saver: Saver | None = None
-        self._log: MetricsLog | None = None
+        self._logs: list[MetricsLog | WandbLog] = []
         self._began: float | None = None
         self._seconds_before = 0.0
         self._resources.callback(self._signals.uninstall)
@@ -126,8 +127,7 @@ class Trainer:
         resumed = None
         if folder:
             if self._leads:
-                folder.lock()
-                self._resources.callback(folder.unlock)
+                self._resources.enter_context(locked(folder.path, "trainer"))
             self._saver = Saver(folder.path, self._plan)
             self._resources.callback(self._saver.close)
             resumed = self._saver.resume()
@@ -149,10 +149,16 @@ class Trainer:
             self._system.start()
         if folder:
             self.metrics = [report for report in read_reports(folder.path) if report["step"] <= self.steps]
-        if folder and self._leads and not self._system.finished:
+        if self._leads and not self._system.finished:
+            self._open_logs(folder)
+
+    def _open_logs(self, folder: RunFolder | None) -> None:
+        if folder:
             folder.write(self._plan.record)
-            self._log = MetricsLog(folder.path, self.metrics)
-            self._resources.callback(self._log.close)
+            self._logs.append(self._resources.enter_context(contextlib.closing(MetricsLog(folder.path, self.metrics))))
+        if project := self._settings.wandb_project:
+            log = WandbLog(project, self._plan.record, folder.path if folder else None)
+            self._logs.append(self._resources.enter_context(contextlib.closing(log)))
 
     def _train_until_report(self) -> dict[str, Any]:
         settings, system = self._settings, self._system
@@ -200,8 +206,8 @@ class Trainer:
         report = self._measure(alone) | extra
         self.metrics.append(report)
         self._display.report(report)
-        if self._log:
-            self._log.write(report)
+        for log in self._logs:
+            log.write(report)
         return report
 
     def _evaluate(self) -> dict[str, Any]:

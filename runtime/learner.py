@@ -50,7 +50,7 @@ class Learner:
         self.state, self.optimizer_state = self._replicate(jax.jit(self._initial)(params, make_key(seed, 0)))
 
     def state_shapes(self) -> Tree:
-        return _by_name(*jax.eval_shape(self._initial, self._model._shapes, make_key(0)))
+        return _by_name(*self._shapes)
 
     def export(self) -> Tree:
         """A copy of the whole state in host memory."""
@@ -62,13 +62,13 @@ class Learner:
 
     def check(self, batch: Trajectory, minibatch_width: int) -> None:
         """Traces learning on a batch of the real shape, so that any shape error comes before the first env step."""
-        shapes = jax.eval_shape(self._initial, self._model._shapes, make_key(0))
+        shapes = self._shapes
         if self._prepares:
             prepared = jax.eval_shape(self._prepare, shapes[0], self._shard(batch, move=False))
             extras = {name: np.zeros((x.shape[1], batch.width, *x.shape[3:]), x.dtype) for name, x in prepared.items()}
             batch = batch._replace(extras=batch.extras | extras)
         minibatch = self._shard(columns.take(batch, slice(minibatch_width)), move=False)
-        stale = self._model._shapes if self._agent.stale_gradients else None
+        stale = shapes[0].params if self._agent.stale_gradients else None
         weights = np.ones(minibatch.steps.first.shape[::2], np.float32)
         jax.eval_shape(self._update, *shapes, stale, np.zeros(3, np.float32), minibatch, weights)
 
@@ -141,6 +141,13 @@ class Learner:
         if "_target" in means and (variance := means["_target_square"] - means["_target"] ** 2) > 0:
             means["explained_variance"] = 1 - (means["_error_square"] - means["_error"] ** 2) / variance
         return {name: mean for name, mean in means.items() if not name.startswith("_")}
+
+    @functools.cached_property
+    def _shapes(self) -> Tree:
+        """With the shardings that the state will have, so that the trace of `check` serves the real update too."""
+        replicated = NamedSharding(self._mesh, PartitionSpec())
+        shapes = jax.eval_shape(self._initial, self._model._shapes, make_key(0))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), shapes)
 
     def _initial(self, params: Tree | None, key_data: Array) -> Tree:
         init_key, key = jax.random.split(wrap_key(key_data))

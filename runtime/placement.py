@@ -12,9 +12,13 @@ from oribi.errors import OribiError
 from oribi.runtime.settings import RuntimeSettings
 
 
-def usable_cores() -> int:
+def allowed_cores() -> set[int]:
     """The cores that this process may run on, which on a cluster are far fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return len(allowed_cores())
 
 
 def available_memory() -> int:

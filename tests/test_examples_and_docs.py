@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import oribi
-from oribi.experiments import cli
+from oribi.experiments import cli, sweep, sweep_worker
 from oribi.experiments.trainer import Trainer
 from support import ROOT
 
@@ -48,6 +48,8 @@ def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
     start = Trainer.__init__
     monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": 1200, "devices": 1}))
+    # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
+    monkeypatch.setattr(sweep, "_run_all", lambda jobs, _: sweep_worker.train(jobs[0].folder, jobs[0].words))
     monkeypatch.syspath_prepend(Path.cwd())
     names = {}
     for language, file_name, text in blocks(page):

@@ -28,6 +28,15 @@ def test_help_imports_no_jax():
     assert "oribi.experiments.cli" in result.stderr and "jax" not in result.stderr
 
 
+def test_the_command_imports_envpools_families_as_they_are_needed():
+    script = (
+        "import sys; from oribi.envs import pool_registry, source; pool_registry.postpone_families();"
+        "print(source.find_env('CartPole-v1', {}).probe(True).choices, 'matplotlib' in sys.modules);"
+        "print(source.find_env('LunarLander-v3', {}).backend)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["(2,)", "False", "envpool"]
+
+
 def test_train_then_eval(capsys):
     assert call(f"train impala --env CartPole-v1 --steps 1e3 --env-kwargs max_episode_steps=5 --profile {TINY}") == 0
     printed = capsys.readouterr().err

@@ -166,6 +166,12 @@ def test_runs_stored_by_every_release_open_whole_and_resume(folder, caplog):
     assert not caplog.text
 
 
+def test_a_preset_does_not_switch_on_a_setting_that_is_newer_than_the_run():
+    shutil.copytree(STORED / "1/impala", RUN)
+    with oribi.Trainer(oribi.Impala(), Counter, out=RUN, workers=0, devices=1) as resumed:
+        assert resumed._plan.blueprint.agent.max_update_size is None
+
+
 def test_a_newer_format_is_refused():
     RUN.mkdir()
     RUN.joinpath("settings.json").write_text('{"format_version": 99}')

@@ -1,0 +1,40 @@
+"""Which ids envpool has. Importing all of its families takes about a second, most of it for Matplotlib."""
+
+import importlib
+import sys
+import types
+
+_ALL_FAMILIES = "envpool.entry"
+_COMMON_FAMILIES = ("classic_control", "toy_text", "atari", "minigrid", "mujoco.gym")
+_POSTPONED = types.ModuleType(_ALL_FAMILIES)
+
+
+def postpone_families() -> None:
+    """Makes `import envpool` register nothing. Only for a process in which no one else's code uses envpool."""
+    sys.modules.setdefault(_ALL_FAMILIES, _POSTPONED)
+
+
+def stop_postponing() -> None:
+    if sys.modules.get(_ALL_FAMILIES) is _POSTPONED:
+        del sys.modules[_ALL_FAMILIES]
+        if "envpool" in sys.modules:
+            importlib.import_module(_ALL_FAMILIES)
+
+
+def family_of(env_id: str) -> str | None:
+    """Such as "atari", or None for an id that envpool lacks. Raises ImportError where envpool does not load."""
+    from envpool.registration import registry
+
+    for family in _COMMON_FAMILIES:
+        if env_id not in registry.specs:
+            importlib.import_module(f"envpool.{family}.registration")
+    if env_id not in registry.specs:
+        stop_postponing()
+    return registry.specs[env_id][0].removeprefix("envpool.") if env_id in registry.specs else None
+
+
+def all_ids() -> list[str]:
+    import envpool
+
+    stop_postponing()
+    return envpool.list_all_envs()

@@ -1,0 +1,18 @@
+#!/bin/bash
+# One task for each run of a sweep. `oribi sweep FILE --list` shows the last index. Submit with, for example:
+#   sbatch --array=0-74 examples/sweep.sbatch benchmarks/results.toml
+#SBATCH --job-name=oribi-sweep
+#SBATCH --cpus-per-task=2
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+srun oribi sweep "$1" --index "$SLURM_ARRAY_TASK_ID"
+status=$?
+
+# The run has saved before the time limit, and the same command resumes it.
+if [ "$status" -eq 75 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,165 @@
+"""Stored runs, sorted into cells: the seeds of one method on one task."""
+
+import collections
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import oribi
+from oribi.errors import OribiError, suggestion
+from oribi.experiments.metrics_log import read_reports
+from oribi.experiments.run_folder import RunFolder
+from oribi.experiments.settings import FIXED_FOR_A_RUN
+
+_RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")
+_WHEN_REPORTED = {
+    "episode_return": " It comes once an episode has ended.",
+    "evaluation_return": " It comes from training with evaluate_every.",
+}
+_log = logging.getLogger("oribi")
+
+
+class Task(NamedTuple):
+    """Scores compare only within one of these."""
+
+    env: str
+    backend: str
+    protocol: str  # Atari's, or empty
+    env_kwargs: str  # as key=value pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    folder: Path
+    record: dict[str, Any]
+    finished: bool
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    task: Task
+    title: str  # the env, and whatever tells this task from others on it
+    method: str
+    curves: list[Curve]  # one for each seed
+
+    @property
+    def counted(self) -> list[Curve]:
+        """The finished seeds, if there are any. One that has just begun would drag their score down."""
+        return [curve for curve in self.curves if curve.finished] or self.curves
+
+    @property
+    def finished(self) -> bool:
+        return self.counted[0].finished
+
+    @property
+    def step(self) -> int:
+        """The last step that all counted seeds have reached."""
+        return int(min(curve.steps[-1] for curve in self.counted))
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([np.interp(self.step, curve.steps, curve.values) for curve in self.counted])
+
+
+def read_cells(paths: list[Path], metric: str) -> list[Cell]:
+    """Every run in or below `paths` that has reported `metric`."""
+    by_task: dict[Task, dict[str, dict[int, Curve]]] = collections.defaultdict(dict)
+    for curve in sorted(_read_curves(paths, metric), key=lambda curve: -curve.steps[-1]):
+        env, settings = curve.record["env"], _method_settings(curve.record)
+        task = Task(env["name"], env["backend"], env["atari_protocol"] or "", _pairs(curve.record["env_kwargs"]))
+        seeds = by_task[task].setdefault(json.dumps([curve.record["algorithm"], settings], sort_keys=True), {})
+        if (kept := seeds.setdefault(curve.record["run"]["seed"], curve)) is not curve:
+            _log.warning(f"{curve.folder} is left out: it has the same settings and seed as {kept.folder}.")
+    groups = {
+        task: [[seeds[seed] for seed in sorted(seeds)] for seeds in methods.values()]
+        for task, methods in by_task.items()
+    }
+    records = {task: [curves[0].record for curves in methods] for task, methods in groups.items()}
+    telling = {name for rivals in records.values() for record in rivals for name in _differences(record, rivals)}
+    cells = [
+        Cell(task, _title(task, list(groups)), method, curves)
+        for task, methods in groups.items()
+        for method, curves in zip(_labels(records[task], telling), methods, strict=True)
+    ]
+    return sorted(cells, key=lambda cell: (cell.title.lower(), cell.method.lower()))
+
+
+def _read_curves(paths: list[Path], metric: str) -> list[Curve]:
+    for path in paths:
+        if not path.is_dir():
+            raise OribiError(f"{path} is not a folder. Give the folder of a run, or one that holds runs.")
+    # Editors and other tools leave files named settings.json too.
+    folders = sorted({found.parent.resolve() for path in paths for found in path.rglob("metrics.jsonl")})
+    curves, silent, metrics = [], [], set()
+    for folder in folders:
+        try:
+            record = RunFolder(folder).read()
+        except OribiError as error:
+            _log.warning(f"{folder} is left out. {error}")
+            continue
+        reports = read_reports(folder)
+        metrics |= {name for report in reports for name in report}
+        if rows := [(report["step"], report["seconds"], report[metric]) for report in reports if metric in report]:
+            curves.append(Curve(folder, record, reports[-1]["step"] >= record["run"]["steps"], *np.array(rows).T))
+        else:
+            silent.append(folder)
+    if not (curves or silent):
+        raise OribiError(f"There are no runs in {', '.join(map(str, paths))}.")
+    if not curves:
+        hint = _WHEN_REPORTED.get(metric) or suggestion(metric, metrics) or f" They have: {', '.join(sorted(metrics))}."
+        raise OribiError(f"No run has reported {metric}.{hint}")
+    if silent:
+        _log.warning(f"{len(silent)} run(s) have not reported {metric} and are left out, such as {silent[0]}.")
+    return curves
+
+
+def _method_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """What decides how a run learns. Built-in settings that are newer than the run count at their defaults."""
+    defaults = {
+        name: field.default
+        for kind in (oribi.Network, getattr(oribi, record["algorithm"], None))
+        for name, field in getattr(kind, "model_fields", {}).items()
+    }
+    run = {name: record["run"][name] for name in _RUN_SETTINGS_OF_A_METHOD}
+    return json.loads(json.dumps(defaults)) | record["agent"] | record["network"] | run
+
+
+def _differences(record: dict[str, Any], rivals: list[dict[str, Any]]) -> set[str]:
+    own = _method_settings(record)
+    others = [_method_settings(rival) for rival in rivals if rival["algorithm"] == record["algorithm"]]
+    return {name for name in own for other in others if other.get(name) != own[name]}
+
+
+def _labels(rivals: list[dict[str, Any]], telling: set[str]) -> list[str]:
+    """Names each by the telling settings that its user gave, so that a method keeps its name from task to task."""
+
+    def label(record: dict[str, Any], names: set[str]) -> str:
+        algorithm = {"Impala": "IMPALA"}.get(record["algorithm"], record["algorithm"])
+        shown = {name: value for name, value in _method_settings(record).items() if name in names}
+        return f"{algorithm} {_pairs(shown)}".strip()
+
+    short = [label(record, telling.intersection(record.get("given", ()))) for record in rivals]
+    return [
+        label(record, _differences(record, rivals)) if short.count(name) > 1 else name
+        for name, record in zip(short, rivals, strict=True)
+    ]
+
+
+def _title(task: Task, tasks: list[Task]) -> str:
+    backends = {other.backend for other in tasks if other.env == task.env}
+    notes = [task.backend * (len(backends) > 1), task.protocol and f"{task.protocol} protocol", task.env_kwargs]
+    return f"{task.env} ({', '.join(filter(None, notes))})" if any(notes) else task.env
+
+
+def _pairs(settings: dict[str, Any]) -> str:
+    return " ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for name, value in sorted(settings.items())
+    )

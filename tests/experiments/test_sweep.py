@@ -1,0 +1,181 @@
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import oribi
+from oribi.experiments import cli, commands, sweep
+from oribi.experiments.checkpoints import Checkpoints
+from oribi.experiments.metrics_log import read_reports
+from oribi.experiments.run_folder import locked
+from oribi.experiments.sweep_file import read_sweep
+from support import ORIBI, ROOT, wait_until
+
+CLEAN = """\
+agents = ["impala", "ppo"]
+envs = ["CartPole-v1"]
+seeds = [0, 7]
+num_envs = 1000
+[vary]
+steps = [1000000, 2000000]
+"""
+TINY = """\
+agents = "impala"
+envs = "toy_envs:Counter"
+num_envs = 4
+unroll_length = 4
+batch_size = 4
+dense = [8]
+devices = 1
+workers = 0
+"""
+
+
+def jobs_of(text):
+    Path("grid.toml").write_bytes(text.encode())
+    return read_sweep("grid.toml")[1]
+
+
+def settings_of(job):
+    agent, env, network, run = commands.read_run("train", job.words)
+    return agent._given() | network._given() | commands.RunSettings(**run)._given() | {"env": env}
+
+
+def test_a_sweep_is_every_combination_with_seeds_last():
+    assert [str(job.folder) for job in jobs_of(CLEAN)] == [
+        f"runs/grid/CartPole-v1/{agent},steps={steps}/seed{seed}"
+        for seed in (0, 7)
+        for agent in ("impala", "ppo")
+        for steps in (1000000, 2000000)
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("[1000000, 2000000]", '[1e6, "2_000_000"]').replace("num_envs = 1000", "num-envs = 1e3"),
+        CLEAN.replace('["CartPole-v1"]', '"CartPole-v1"').replace("num_envs", "[run]\nnum_envs"),
+    ],
+)
+def test_a_file_as_users_save_it_gives_the_same_runs(text):
+    assert jobs_of(text) == jobs_of(CLEAN)
+
+
+def test_values_of_every_kind_reach_the_run():
+    (job,) = jobs_of(
+        'agents = "ppo"\nenvs = "toy_envs:Counter"\nmax_gradient_norm = "none"\nnormalize_rewards = false\n'
+        'convolutions = [[8, 3, 2]]\ndense = []\nmemory = "none"\nhead = "custom_modules:Head"\ninfo_keys = ["a b"]\n'
+        "[env_kwargs]\nhow = \"--x_y=$(z); 'q'\"\nlimit = 2\n[[group]]\nenv_kwargs = { limit = 5 }"
+    )
+    settings = settings_of(job)
+    assert settings.pop("head").__name__ == "Head"
+    assert settings == {
+        **{"env": "toy_envs:Counter", "seed": 0, "max_gradient_norm": None, "normalize_rewards": False},
+        **{"convolutions": ((8, 3, 2),), "dense": (), "memory": "none", "info_keys": ("a b",)},
+        "env_kwargs": {"how": "--x_y=$(z); 'q'", "limit": 5},
+    }
+
+
+def test_groups_inherit_from_the_top_and_win_over_it():
+    jobs = jobs_of(CLEAN + '[[group]]\nagents = "r2d2"\nn_step = 2\nsteps = 5\n[[group]]\nname = "../x"\nseeds = [1]')
+    assert [settings_of(job) for job in jobs[:2]] == [
+        {"env": "CartPole-v1", "seed": seed, "num_envs": 1000, "steps": 5, "n_step": 2} for seed in (0, 7)
+    ]
+    assert len({job.folder for job in jobs}) == 6
+    assert {job.folder.resolve().parent.parent for job in jobs} == {Path("runs/grid/CartPole-v1").resolve()}
+
+
+def test_every_suite_names_real_envs():
+    assert len(jobs_of('agents = "ppo"\nenvs = "Atari-57"')) == 57
+    assert len(jobs_of('agents = "ppo"\nenvs = ["atari-5", "classic-control", "mujoco"]')) == 14
+
+
+def test_the_results_file_has_three_seeds_in_every_cell():
+    _, jobs = read_sweep(str(ROOT / "benchmarks/results.toml"))
+    assert len(jobs) == 3 * len({job.folder.parent for job in jobs}) == 75
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ('"ppo"', '"pop"', "'pop' is not an agent"),
+        ('"ppo"', '"IMPALA"', "Two runs would share"),
+        ("CartPole-v1", "CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("CartPole-v1", "atari57", "The suites are atari-57"),
+        ("envs = [", "env = [", "rather than env"),
+        ("seeds = [0, 7]", "seeds = 3", "as in seeds = [0, 1, 2]"),
+        ("seeds = [0, 7]", "seed = 3", "Write seeds = [...]"),
+        ("seeds", "seds", "Did you mean 'seed"),
+        ("num_envs", "epochs", "setting of PPO, not of Impala"),
+        ("num_envs = 1000", "learning_rate = [0.1, 0.2]", "under [vary]"),
+        ("[1000000, 2000000]", "5", "takes a list of values"),
+        ("[1000000, 2000000]", "[1e6, 1000000]", "Two runs would share"),
+        ("2000000", "-1", "steps=-1 is not valid"),
+        ("[vary]", "[group]", "double brackets"),
+        ("[vary]", "[vary]\nseeds = [1]", "Move it above"),
+        ("[0, 7]", str(list(range(25_001))), "up to 100,000 runs"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_file_is_refused_before_any_run(before, after, message, capsys):
+    Path("grid.toml").write_text(CLEAN.replace(before, after, 1))
+    assert cli.run(["sweep", "grid.toml"]) == 2
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert printed.startswith("oribi: grid.toml: ") and message in printed
+    assert os.listdir() == ["grid.toml"]
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_slots_share_nothing_until_they_must(count):
+    slots = sweep.share_out([2, 3, 4, 5, 8, 9], ["a", "b", "c", "d"], count)
+    cores, gpus = ([item for slot in slots for item in getattr(slot, kind)] for kind in ("cores", "gpus"))
+    assert (set(cores), len(cores)) == ({2, 3, 4, 5, 8, 9}, max(6, count))
+    assert (set(gpus), len(gpus)) == (set("abcd"), max(4, count))
+    assert slots[0].environment()["CUDA_VISIBLE_DEVICES"].startswith("a")
+    assert ("XLA_PYTHON_CLIENT_PREALLOCATE" in slots[0].environment()) == (count > 4)
+
+
+def test_an_index_trains_one_run_and_an_edit_reopens_it(capsys):
+    def states():
+        capsys.readouterr()
+        assert cli.run(["sweep", "grid.toml", "--list"]) == 0
+        return [shlex.split(line)[1] for line in capsys.readouterr().out.splitlines()]
+
+    jobs = jobs_of(TINY + "seeds = [0, 1]\nsteps = 40")
+    assert cli.run(["sweep", "grid.toml", "--index", "1"]) == 0
+    assert states() == ["waiting", "finished"]
+    assert oribi.load(jobs[1].folder).act({"count": [0]}) in (0, 1)
+    jobs_of(TINY + "seeds = [0, 1]\nsteps = 40\ndiscount = 0.5")
+    assert states() == ["waiting", "begun"]
+    assert cli.run(["sweep", "grid.toml", "--index", "1"]) == cli.run(["sweep", "grid.toml", "--index", "2"]) == 2
+    with locked(Path("runs/grid"), "sweep"):
+        assert cli.run(["sweep", "grid.toml"]) == 2
+    printed = capsys.readouterr().err
+    assert all(part in printed for part in ("discount: 0.99 there, 0.5 here", "from 0 to 1", "Another sweep"))
+
+
+def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
+    stuck = 'env_kwargs = { at = 50, how = "sleeps", once_in = "slept", trace = "." }\nworkers = 1\nreport_every = 1'
+    broken = 'envs = "toy_envs:Sampler"\nenv_kwargs = { colour = 1 }'
+    failing, resumed = jobs_of(f"{TINY}steps = 400\n[[group]]\n{broken}\n[[group]]\n{stuck}")
+    with subprocess.Popen([*ORIBI, "sweep", "grid.toml", "--jobs", "1"], stderr=subprocess.PIPE, text=True) as first:
+        wait_until(lambda: list(Path().glob("asleep-*")) and read_reports(resumed.folder))
+        first.send_signal(signal.SIGKILL)
+        assert "FAILED" in (printed := first.communicate()[1]) and "colour" in printed
+    wait_until(lambda: "Saved step" in (resumed.folder / "train.log").read_text())
+    (saved,) = Checkpoints(resumed.folder).steps()
+    assert 0 < saved < 400
+
+    assert cli.run(["sweep", "grid.toml"]) == 1
+    assert "1 of 2 runs failed" in capsys.readouterr().err
+    log = (resumed.folder / "train.log").read_text()
+    assert f"is at step {saved}. Resuming." in log and read_reports(resumed.folder)[-1]["step"] == 400
+    assert (failing.folder / "train.log").read_text().count("oribi: ") == 2
+
+    jobs_of(f"{TINY}steps = 4e2\n[[group]]\n{stuck}")
+    assert cli.run(["sweep", "grid.toml"]) == 0
+    assert (resumed.folder / "train.log").read_text() == log
