@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := core agents envs experiments networks runtime
 # An editable install links each source file, so it is redone when a folder gains or loses one.
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --config-settings editable_mode=strict --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt -C editable_mode=strict --editable
+# pip would compile on one core. Some packages ship files that are not meant to compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-.PHONY: train test lint benchmark
+.PHONY: train test lint benchmark results
 
 train: $(VENV)/installed
 	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
@@ -24,15 +26,19 @@ lint: $(VENV)/installed-dev
 benchmark: $(VENV)/installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
+results: $(VENV)/installed-dev
+	$(BIN)/oribi sweep benchmarks/results.toml
+	$(BIN)/python benchmarks/write_results.py runs/results
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
 	$(INSTALL) .
-	$(BIN)/python -m compileall -q build
+	$(COMPILE)
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
 	$(INSTALL) '.[dev]'
-	$(BIN)/python -m compileall -q build
+	$(COMPILE)
 	touch $@ $(VENV)/installed

@@ -82,7 +82,10 @@ def read_cells(paths: list[Path], metric: str) -> list[Cell]:
         for task, methods in by_task.items()
     }
     records = {task: [curves[0].record for curves in methods] for task, methods in groups.items()}
-    telling = {name for rivals in records.values() for record in rivals for name in _differences(record, rivals)}
+    telling: dict[str, set[str]] = collections.defaultdict(set)
+    for rivals in records.values():
+        for record in rivals:  # Each task has its own budget of steps, which should not split a method.
+            telling[record["algorithm"]] |= _differences(record, rivals) - {"steps"}
     cells = [
         Cell(task, _title(task, list(groups)), method, curves)
         for task, methods in groups.items()
@@ -137,7 +140,7 @@ def _differences(record: dict[str, Any], rivals: list[dict[str, Any]]) -> set[st
     return {name for name in own for other in others if other.get(name) != own[name]}
 
 
-def _labels(rivals: list[dict[str, Any]], telling: set[str]) -> list[str]:
+def _labels(rivals: list[dict[str, Any]], telling: dict[str, set[str]]) -> list[str]:
     """Names each by the telling settings that its user gave, so that a method keeps its name from task to task."""
 
     def label(record: dict[str, Any], names: set[str]) -> str:
@@ -145,7 +148,7 @@ def _labels(rivals: list[dict[str, Any]], telling: set[str]) -> list[str]:
         shown = {name: value for name, value in _method_settings(record).items() if name in names}
         return f"{algorithm} {_pairs(shown)}".strip()
 
-    short = [label(record, telling.intersection(record.get("given", ()))) for record in rivals]
+    short = [label(record, telling[record["algorithm"]].intersection(record.get("given", ()))) for record in rivals]
     return [
         label(record, _differences(record, rivals)) if short.count(name) > 1 else name
         for name, record in zip(short, rivals, strict=True)

@@ -34,6 +34,7 @@ _CONTROL: Layers = [
     *_VECTOR,
     (ActorCritic, {"activation": "relu", "entropy_weight": 0.0, "discount": 0.97, "trace_decay": 0.9}),
     (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
+    (A3C, {"batch_size": 32, "learning_rate": 7e-4, "discount": 0.95}),
     (PPO, {"unroll_length": 64}),
 ]
 # Falling over pays at once and costs later. Only long horizons, fresh data and little noise keep a body upright.
@@ -41,13 +42,14 @@ _LOCOMOTION: Layers = [
     *_VECTOR,
     (ActorCritic, {"unroll_length": 128, "discount": 0.995, "trace_decay": 0.97, "lag": 0}),
     (ActorCritic, {"initial_log_std": -1.0, "entropy_weight": 0.0, "optimizer": "adam", "learning_rate": 1e-3}),
-    (Impala, {"batch_size": 8, "discount": 0.997, "trace_decay": 0.98}),
+    (Impala, {"num_envs": 16, "batch_size": 8, "discount": 0.997, "trace_decay": 0.99}),
     (PPO, {"epochs": 5, "minibatches": 8}),
 ]
 _GRID: Layers = [
     *_VECTOR,
     (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
     (ActorCritic, {"learning_rate": 1e-3}),
+    (A3C, {"batch_size": 32}),
 ]
 _PIXELS: Layers = [
     (Agent, {"num_envs": 32, "normalize_observations": True}),

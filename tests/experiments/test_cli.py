@@ -43,6 +43,8 @@ def test_train_then_eval(capsys):
     assert all(
         part in printed for part in ("from envpool", "backend=gymnasium", "parameters", "step 1,000/1,000", "advice")
     )
+    assert call("eval runs/impala-CartPole-v1-seed0 --episodes 1 --video cart.gif") == 0
+    assert "is in cart.gif" in capsys.readouterr().out and Path("cart.gif").read_bytes().startswith(b"GIF")
     assert call("eval runs/impala-CartPole-v1-seed0 --episodes 3 --greedy --json --checkpoint best") == 0
     assert json.loads(capsys.readouterr().out) == {"mean": 5, "returns": [5] * 3, "lengths": [5] * 3, "capped": 0}
 

@@ -15,7 +15,8 @@ from tensorboardX.proto import event_pb2
 
 import oribi
 from custom_modules import CountingCell, Head, Torso
-from oribi.experiments.presets import PRESETS
+from oribi.envs.source import find_env
+from oribi.experiments.presets import PRESETS, env_family
 from support import AGENTS, blueprint, flat, small_network, train
 from toy_envs import Counter, Sampler
 
@@ -46,6 +47,11 @@ def test_a_run_writes_the_same_metrics_as_lines_and_as_events():
     last = {value.tag: value.simple_value for value in events[-1].summary.value} | {"step": events[-1].step}
     assert last == pytest.approx(lines[-1], rel=1e-5)
     assert json.loads(Path("run/settings.json").read_text())["agent"]["discount"] == 0.99
+
+
+def test_evaluating_during_training_changes_nothing_that_is_learned():
+    plain, evaluated = train("impala", Sampler), train("impala", Sampler, evaluate_every=30, evaluation_episodes=2)
+    assert_array_equal(flat(evaluated.policy.params), flat(plain.policy.params))
 
 
 def test_a_policy_loads_in_a_process_that_has_one_device_and_no_env():
@@ -153,6 +159,15 @@ def test_presets_fill_only_what_was_left_out():
     built = blueprint(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
     assert (built.agent.unroll_length, built.agent.clip_rewards, built.agent.optimizer) == (16, False, "rmsprop_tf")
     assert (built.model._network.torso, built.source.atari_protocol) == ("deep", "impala")
+
+
+@pytest.mark.parametrize(
+    ("env", "family"),
+    [("Acrobot-v1", "vector"), ("Pendulum-v1", "control"), ("Hopper-v4", "locomotion"), ("Alien-v5", "atari")],
+)
+def test_an_envs_spaces_choose_its_preset(env, family):
+    source = find_env(env, {})
+    assert env_family(source, source.probe(in_process=True)) == family
 
 
 @pytest.mark.parametrize("name", PRESETS)
