@@ -99,7 +99,7 @@ class PythonEnv:
 
     def render(self) -> np.ndarray:
         try:
-            render = getattr(self._env, "render", lambda: None)
+            render: Any = getattr(self._env, "render", lambda: None)
             picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
         except NotImplementedError:
             picture = None
