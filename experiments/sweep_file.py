@@ -98,16 +98,21 @@ def _seeds(seeds: Any) -> list[int]:
 
 
 def _varied(top: dict[str, Any], group: dict[str, Any]) -> dict[str, list[Any]]:
+    """A setting that a group fixes is no longer varied in that group."""
     varied: dict[str, list[Any]] = {}
     for layer in (top, group):
-        table = layer.get("vary", {})
-        if not (isinstance(table, dict) and all(values and isinstance(values, list) for values in table.values())):
-            raise OribiError("Each setting under vary takes a list of values, as in learning_rate = [1e-3, 3e-4].")
+        if not isinstance(table := layer.get("vary", {}), dict):
+            raise OribiError("vary is a table: write [vary], and below it lines such as learning_rate = [1e-3, 3e-4].")
         fixed = {name.replace("-", "_") for name in layer}
         varied = {name: values for name, values in varied.items() if name not in fixed}
-        varied |= {name.replace("-", "_"): values for name, values in table.items()}
-    if misplaced := sorted(varied.keys() & _OWN_KEYS):
-        raise OribiError(f"{misplaced[0]} stands under vary. Move it above that table.")
+        for spelling, values in table.items():
+            if (name := spelling.replace("-", "_")) in _OWN_KEYS:
+                raise OribiError(f"{name} stands under [vary]. Move it above that table.")
+            if not (values and isinstance(values, list)):
+                raise OribiError(f"{name} stands under [vary], so it takes a list of values. To fix it, move it above.")
+            if name in fixed:
+                raise OribiError(f"{name} is both set and varied. Keep one.")
+            varied[name] = values
     return varied
 
 
@@ -123,9 +128,9 @@ def _settings(agent: str, layers: list[dict[str, Any]]) -> tuple[dict[str, Any],
             if all(isinstance(table.get("env_kwargs"), dict) for table in (settings, values)):
                 values["env_kwargs"] = settings["env_kwargs"] | values["env_kwargs"]
             settings |= values
-    listed = [name for name, value in settings.items() if isinstance(value, list)]
-    for name in (name for name in listed if not arguments.takes_a_list(name, groups)):
-        raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
+    for name, value in settings.items():
+        if isinstance(value, list) and not arguments.takes_a_list(name, groups):
+            raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
     built, _, network, run = read_run("train", [agent, "--env=any"], settings)
     checked = RunSettings(**run)
     validated = dict(checked) | dict(network) | dict(built)

@@ -94,6 +94,11 @@ def test_settings_that_differ_name_the_methods_and_a_copy_counts_once(caplog):
     assert "same settings and seed" in caplog.text
 
 
+def test_a_setting_that_tells_one_algorithms_runs_apart_does_not_name_anothers():
+    store(1, learning_rate=0.1), store(1, learning_rate=0.2), store(1, algorithm="ppo", learning_rate=0.1)
+    assert [cell.method for cell in cells()] == ["IMPALA learning_rate=0.1", "IMPALA learning_rate=0.2", "PPO"]
+
+
 def test_unfinished_seeds_are_compared_at_one_step_and_do_not_drag_finished_ones_down():
     store(100, seed=0, until=40), store(200, seed=1, until=70)
     (cell,) = cells()

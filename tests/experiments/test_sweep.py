@@ -115,6 +115,7 @@ def test_the_results_file_has_three_seeds_in_every_cell():
         ("[1000000, 2000000]", "5", "takes a list of values"),
         ("[1000000, 2000000]", "[1e6, 1000000]", "Two runs would share"),
         ("2000000", "-1", "steps=-1 is not valid"),
+        ("num_envs", "steps", "both set and varied"),
         ("[vary]", "[group]", "double brackets"),
         ("[vary]", "[vary]\nseeds = [1]", "Move it above"),
         ("[0, 7]", str(list(range(25_001))), "up to 100,000 runs"),
