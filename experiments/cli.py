@@ -57,6 +57,10 @@ def _dispatch(command: str, words: list[str]) -> None:
 def exit_code_of(action: Callable[[], None]) -> int:
     try:
         action()
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `oribi sweep FILE --list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return signals.EXIT_FAILED
     except OribiError as error:
         print(f"oribi: {error}", file=sys.stderr)
         return signals.EXIT_FAILED if isinstance(error, RunFailed) else signals.EXIT_REFUSED

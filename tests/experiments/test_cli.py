@@ -37,6 +37,17 @@ def test_the_command_imports_envpools_families_as_they_are_needed():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["(2,)", "False", "envpool"]
 
 
+def test_a_reader_that_stops_early_causes_no_traceback():
+    script = (
+        "import sys; from oribi.experiments import cli; cli.leave(cli.exit_code_of(lambda: print(sys.stdin.read())))"
+    )
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as writer:
+        writer.stdout.close()
+        writer.stdin.close()
+        assert (writer.stderr.read(), writer.wait()) == (b"", 1)
+
+
 def test_train_then_eval(capsys):
     assert call(f"train impala --env CartPole-v1 --steps 1e3 --env-kwargs max_episode_steps=5 --profile {TINY}") == 0
     printed = capsys.readouterr().err
