@@ -50,6 +50,12 @@ _GRID: Layers = [
     (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
     (ActorCritic, {"learning_rate": 1e-3}),
     (A3C, {"batch_size": 32}),
+    # Before the first reward, normalised advantages are pure noise, which PPO's passes would follow.
+    (PPO, {"normalize_advantages": False, "normalize_rewards": True, "entropy_weight": 0.002}),
+    # Rewards are rare, so some envs act almost at random, and small values are scaled above the optimiser's noise.
+    (R2D2, {"ladder_base": 0.95, "ladder_spread": 30.0, "normalize_rewards": True, "learning_rate": 3e-4}),
+    (R2D2, {"num_envs": 32, "unroll_length": 16, "batch_size": 16, "n_step": 8, "discount": 0.97, "replay_ratio": 2.0}),
+    (R2D2, {"replay_capacity": 300_000}),
 ]
 _PIXELS: Layers = [
     (Agent, {"num_envs": 32, "normalize_observations": True}),

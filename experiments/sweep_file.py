@@ -36,6 +36,7 @@ _NOT_FOR_ONE_RUN = {
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    seed: int
     folder: Path
     words: list[str]  # what follows `oribi train`, apart from --out
 
@@ -59,7 +60,8 @@ def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
                     )
     except OribiError as error:
         raise OribiError(f"{path}: {error}") from None
-    return root, list(jobs.values())
+    # Seeds come last, so that an unfinished sweep has something to say about every cell.
+    return root, sorted(jobs.values(), key=lambda job: job.seed)
 
 
 def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -> Iterator[Job]:
@@ -78,9 +80,9 @@ def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -
         variants.append((agent, _folder_name(",".join(map(str, parts))), _flags(settings)))
         for env in envs:
             _check_env(env, checked)
-    # Seeds come last, so that an unfinished sweep has something to say about every cell.
     for seed, env, (agent, label, flags) in itertools.product(seeds, envs, variants):
-        yield Job(root / _folder_name(env) / label / f"seed{seed}", [agent, f"--env={env}", f"--seed={seed}", *flags])
+        folder = root / _folder_name(env) / label / f"seed{seed}"
+        yield Job(seed, folder, [agent, f"--env={env}", f"--seed={seed}", *flags])
 
 
 def _names(table: dict[str, Any], key: str, example: str) -> list[str]:

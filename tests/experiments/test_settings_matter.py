@@ -104,7 +104,7 @@ def test_each_network_setting_changes_the_computation():
         )
         value = jax.jit(lambda *inputs: (model._step(*inputs)[0].value, model._step(*inputs)[0].outputs))
         if "initial_log_std" in change:
-            return jax.jit(model._init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].item()
+            return jax.jit(model._init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].max().item()
         return value.lower(model._shapes, spec.blank_step(1), model._blank_memory(1)).as_text()
 
     unchanged = computation()

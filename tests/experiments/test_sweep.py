@@ -82,7 +82,8 @@ def test_values_of_every_kind_reach_the_run():
 
 def test_groups_inherit_from_the_top_and_win_over_it():
     jobs = jobs_of(CLEAN + '[[group]]\nagents = "r2d2"\nn_step = 2\nsteps = 5\n[[group]]\nname = "../x"\nseeds = [1]')
-    assert [settings_of(job) for job in jobs[:2]] == [
+    assert [job.seed for job in jobs] == [0, 1, 1, 1, 1, 7]
+    assert [settings_of(job) for job in jobs[::5]] == [
         {"env": "CartPole-v1", "seed": seed, "num_envs": 1000, "steps": 5, "n_step": 2} for seed in (0, 7)
     ]
     assert len({job.folder for job in jobs}) == 6
