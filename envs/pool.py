@@ -158,7 +158,11 @@ def check_rendering(env_id: str) -> None:
 
 
 def default_threads(env_id: str, cores: int) -> int:
-    return 1 if family_of(env_id) in _CHEAP_FAMILIES else cores
+    return 1 if is_cheap(env_id) else cores
+
+
+def is_cheap(env_id: str) -> bool:
+    return family_of(env_id) in _CHEAP_FAMILIES
 
 
 def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:

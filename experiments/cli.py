@@ -1,11 +1,9 @@
 """The `oribi` command. It imports JAX only once it knows that a command needs it."""
 
-import ctypes
 import gc
 import importlib
 import logging
 import os
-import platform
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -13,7 +11,7 @@ from typing import NoReturn
 import oribi
 from oribi.envs import pool_registry
 from oribi.errors import OribiError, RunFailed, suggestion
-from oribi.experiments import signals
+from oribi.experiments import allocator, signals
 
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
@@ -74,22 +72,13 @@ def prepare_process() -> None:
     """Settings for the whole process, which a library has no business making."""
     signals.exit_at_once_on_stop()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
-    _keep_freed_memory()
+    allocator.keep_freed_memory()
     pool_registry.postpone_families()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
     logging.getLogger("oribi").propagate = False
     sys.path.append(os.getcwd())
-
-
-def _keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. Otherwise XLA's temporaries are mapped, and faulted in, anew on every call."""
-    # It takes a single arena, for whose lock the threads of a larger machine would queue.
-    if platform.libc_ver()[0] == "glibc" and len(os.sched_getaffinity(0)) <= 4:
-        arena_max, mmap_max, trim_threshold = -8, -4, -1
-        for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, 2**30)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def main() -> None:

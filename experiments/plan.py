@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from oribi.agents import PPO, Agent
+from oribi.envs.pool import is_cheap
 from oribi.envs.source import find_env
 from oribi.errors import OribiError
-from oribi.experiments import presets, records
+from oribi.experiments import allocator, presets, records
 from oribi.experiments.idle_settings import warn_of_idle_settings
 from oribi.experiments.run_folder import RunFolder
 from oribi.experiments.settings import FIXED_FOR_A_RUN, RunSettings
@@ -41,6 +42,8 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     same_env = isinstance(env, str) and stored_env.get("name") == env
     backend = stored_env["backend"] if same_env and given.backend == "auto" else given.backend
     source = find_env(env, given.env_kwargs, backend, given.atari_protocol)
+    if not (source.backend == "envpool" and is_cheap(source.name)):
+        allocator.share_one_arena()
     spec = source.probe(in_process=given.workers == 0)
 
     inherited = {name: stored["run"][name] for name in (*FIXED_FOR_A_RUN, "steps")} if stored else {}
