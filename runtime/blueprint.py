@@ -44,9 +44,9 @@ class Blueprint:
         with self._blaming_agent("act"):
             self._blank = acting.blank_trajectory(self.act, self.model, len(self.actor_envs[0]))
         replay = agent.replay()
-        self.replay = replay and ReplayLayout(
-            replay, agent.unroll_length, spec, self._blank, self.local_envs, hosts.count
-        )
+        self.replay: ReplayLayout | None = None
+        if replay:
+            self.replay = ReplayLayout(replay, agent.unroll_length, spec, self._blank, self.local_envs, hosts.count)
         self.actor_unroll_length = replay.period if replay else agent.unroll_length
         self.batch_length = agent.unroll_length + (replay.burn_in if replay else 0)
         self._check_memory()
