@@ -18,10 +18,9 @@ TARGETS |= {"MiniGrid-DoorKey-6x6-v0": 0.9, "popgym-PositionOnlyCartPoleEasy-v0"
 def row(cell):
     shown, target = tables.shown_row(cell, METRIC), TARGETS[cell.task.env]
     verdict = f"{target:,}: {'met' if cell.finished and cell.scores.mean() >= target else 'MISSED'}"
-    each = ", ".join(map(tables.show_number, cell.scores))
     return {name: shown[name] for name in ("task", "method", "seeds", "steps", "seconds")} | {
         "mean": tables.show_number(cell.scores.mean()),
-        "each seed": each.replace(", ", "; "),
+        "each seed": "; ".join(map(tables.show_number, cell.scores)),
         "target": "none" if "memory=none" in cell.method else verdict,
     }
 

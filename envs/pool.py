@@ -109,7 +109,7 @@ class PoolEnvs(BatchedEnv):
             needs_no_encoding
             and not (self.spec.mask_source or self._info_keys or (leaf.kind == "discrete" and leaf.low.any()))
             and all(dtype.itemsize <= 4 for dtype in self._raw_dtypes)  # JAX would give 64-bit arrays half the room.
-            and self._family in _CHEAP_FAMILIES
+            and is_cheap(self._name)
             and sys.platform == "linux"
         )
 

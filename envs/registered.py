@@ -31,9 +31,7 @@ def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int, to_film: 
     atari_screen = is_ale(env_spec) and "obs_type" not in kwargs
     if atari_screen:
         kwargs = kwargs | {"obs_type": "grayscale"}
-    creator = env_spec.entry_point
-    creator = gymnasium.envs.registration.load_env_creator(creator) if to_film and isinstance(creator, str) else creator
-    if to_film and takes_keyword(creator, "render_mode"):
+    if to_film and takes_keyword(_creator(env_spec), "render_mode"):
         kwargs = kwargs | {"render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -41,6 +39,11 @@ def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int, to_film: 
     except (gymnasium.error.Error, TypeError) as error:
         raise OribiError(f"gymnasium cannot make it: {error}") from None
     return _as_stacked_frames(env) if atari_screen else env
+
+
+def _creator(env_spec: Any) -> Any:
+    entry = env_spec.entry_point
+    return gymnasium.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def is_ale(env_spec: Any) -> bool:

@@ -5,16 +5,15 @@ A comparison often leaves one in place while it switches a part off, so they are
 
 import logging
 
-from oribi.agents import Agent
 from oribi.experiments.settings import RunSettings
-from oribi.networks import Network, torsos
+from oribi.networks import torsos
 from oribi.runtime.blueprint import Blueprint
 from oribi.trees import leaves
 
 _log = logging.getLogger("oribi")
 
 
-def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, *given: Agent | Network | RunSettings) -> None:
+def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, named: set[str]) -> None:
     network, source = blueprint.model._network, blueprint.source
     own_torso = not isinstance(network.torso, str)
     convolves = any(torsos.is_convolved(leaf, network) for leaf in leaves(blueprint.model._spec.observation))
@@ -34,7 +33,6 @@ def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, *given: A
         (source.backend == "envpool", "on envpool's envs", "max_restarts"),
         (source.backend == "envpool" or not blueprint.workers, "without worker processes", "env_timeout"),
     ]
-    named = {name for group in given for name in group.model_fields_set}
     for idle, reason, names in reasons:
         for name in sorted(named.intersection(names.split())) if idle else ():
             _log.warning(f"{name} has no effect {reason}.")

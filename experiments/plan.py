@@ -76,7 +76,7 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     record = records.describe_run(blueprint, settings, named.union(stored.get("given", ()) if stored else ()))
     if stored:
         records.refuse_conflicts(stored, record, settings)
-    warn_of_idle_settings(blueprint, settings, agent, network, given)
+    warn_of_idle_settings(blueprint, settings, named)
     return Plan(blueprint, settings, record)
 
 

@@ -15,28 +15,23 @@ from oribi.experiments.statistics import Estimate
 Row = dict[str, Any]
 
 
-def score_rows(cells: list[Cell], metric: str) -> list[Row]:
-    rows = []
-    for cell in cells:
-        normalized = aggregates.human_normalized(cell.task, cell.scores) if aggregates.is_score(metric) else None
-        rows.append(
-            {
-                "task": cell.title,
-                "method": cell.method,
-                "seeds": len(cell.counted),
-                "unfinished_seeds": sum(not curve.finished for curve in cell.curves),
-                "step": cell.step,
-                "seconds": float(np.mean([np.interp(cell.step, c.steps, c.seconds) for c in cell.counted])),
-                "score": statistics.estimate(statistics.mean, [cell.scores]),
-                "human_normalized": None if normalized is None else float(normalized.mean()),
-                "cleanba_200m_frames": aggregates.cleanba_score(cell.task) if aggregates.is_score(metric) else None,
-            }
-        )
-    return rows
+def score_row(cell: Cell, metric: str) -> Row:
+    normalized = aggregates.human_normalized(cell.task, cell.scores) if aggregates.is_score(metric) else None
+    return {
+        "task": cell.title,
+        "method": cell.method,
+        "seeds": len(cell.counted),
+        "unfinished_seeds": sum(not curve.finished for curve in cell.curves),
+        "step": cell.step,
+        "seconds": float(np.mean([np.interp(cell.step, c.steps, c.seconds) for c in cell.counted])),
+        "score": statistics.estimate(statistics.mean, [cell.scores]),
+        "human_normalized": None if normalized is None else float(normalized.mean()),
+        "cleanba_200m_frames": aggregates.cleanba_score(cell.task) if aggregates.is_score(metric) else None,
+    }
 
 
 def write_csv_files(cells: list[Cell], pools: list[Pool], metric: str, out: Path) -> None:
-    _write_csv(out / "scores.csv", score_rows(cells, metric))
+    _write_csv(out / "scores.csv", [score_row(cell, metric) for cell in cells])
     runs = [
         {"task": cell.title, "method": cell.method, "seed": curve.record["run"]["seed"], "finished": curve.finished}
         | {"step": int(curve.steps[-1]), "seconds": curve.seconds[-1], "score": curve.values[-1]}
@@ -55,7 +50,7 @@ def scores_as_markdown(cells: list[Cell], metric: str) -> str:
 
 
 def shown_row(cell: Cell, metric: str) -> dict[str, str]:
-    (row,) = score_rows([cell], metric)
+    row = score_row(cell, metric)
     unfinished = f" (+{row['unfinished_seeds']} unfinished)" * bool(row["unfinished_seeds"])
     human, cleanba = row["human_normalized"], row["cleanba_200m_frames"]
     return {

@@ -70,7 +70,7 @@ def test_protocols_are_never_pooled_and_cleanba_stands_only_beside_its_own():
         "Human-normalised, impala protocol, 2 tasks": {"IMPALA": pytest.approx(2)},
         "Human-normalised, machado protocol, frame_skip=2, 2 tasks": {"IMPALA": pytest.approx(3)},
     }
-    rows = tables.score_rows(cells(), "episode_return")
+    rows = [tables.score_row(cell, "episode_return") for cell in cells()]
     assert [row["human_normalized"] for row in rows if row["cleanba_200m_frames"]] == pytest.approx([1, 1])
 
 
