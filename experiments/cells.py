@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import logging
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 import oribi
 from oribi.errors import OribiError, suggestion
+from oribi.experiments import statistics
 from oribi.experiments.metrics_log import read_reports
 from oribi.experiments.run_folder import RunFolder
 from oribi.experiments.settings import FIXED_FOR_A_RUN
@@ -41,6 +43,21 @@ class Curve:
     seconds: np.ndarray
     values: np.ndarray
 
+    @property
+    def algorithm(self) -> str:
+        return self.record["algorithm"]
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """What decides how the run learns. Built-in settings that are newer than it count at their defaults."""
+        defaults = {
+            name: field.default
+            for kind in (oribi.Network, getattr(oribi, self.algorithm, None))
+            for name, field in getattr(kind, "model_fields", {}).items()
+        }
+        run = {name: self.record["run"][name] for name in _RUN_SETTINGS_OF_A_METHOD}
+        return json.loads(json.dumps(defaults)) | self.record["agent"] | self.record["network"] | run
+
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
@@ -67,29 +84,33 @@ class Cell:
     def scores(self) -> np.ndarray:
         return np.array([np.interp(self.step, curve.steps, curve.values) for curve in self.counted])
 
+    @functools.cached_property
+    def score(self) -> statistics.Estimate:
+        return statistics.estimate(statistics.mean, [self.scores])
+
 
 def read_cells(paths: list[Path], metric: str) -> list[Cell]:
     """Every run in or below `paths` that has reported `metric`."""
     by_task: dict[Task, dict[str, dict[int, Curve]]] = collections.defaultdict(dict)
     for curve in sorted(_read_curves(paths, metric), key=lambda curve: -curve.steps[-1]):
-        env, settings = curve.record["env"], _method_settings(curve.record)
+        env = curve.record["env"]
         task = Task(env["name"], env["backend"], env["atari_protocol"] or "", _pairs(curve.record["env_kwargs"]))
-        seeds = by_task[task].setdefault(json.dumps([curve.record["algorithm"], settings], sort_keys=True), {})
+        seeds = by_task[task].setdefault(json.dumps([curve.algorithm, curve.settings], sort_keys=True), {})
         if (kept := seeds.setdefault(curve.record["run"]["seed"], curve)) is not curve:
             _log.warning(f"{curve.folder} is left out: it has the same settings and seed as {kept.folder}.")
     groups = {
         task: [[seeds[seed] for seed in sorted(seeds)] for seeds in methods.values()]
         for task, methods in by_task.items()
     }
-    records = {task: [curves[0].record for curves in methods] for task, methods in groups.items()}
+    firsts = {task: [curves[0] for curves in methods] for task, methods in groups.items()}
     telling: dict[str, set[str]] = collections.defaultdict(set)
-    for rivals in records.values():
-        for record in rivals:  # Each task has its own budget of steps, which should not split a method.
-            telling[record["algorithm"]] |= _differences(record, rivals) - {"steps"}
+    for rivals in firsts.values():
+        for curve in rivals:  # Each task has its own budget of steps, which should not split a method.
+            telling[curve.algorithm] |= _differences(curve, rivals) - {"steps"}
     cells = [
         Cell(task, _title(task, list(groups)), method, curves)
         for task, methods in groups.items()
-        for method, curves in zip(_labels(records[task], telling), methods, strict=True)
+        for method, curves in zip(_labels(firsts[task], telling), methods, strict=True)
     ]
     return sorted(cells, key=lambda cell: (cell.title.lower(), cell.method.lower()))
 
@@ -123,35 +144,23 @@ def _read_curves(paths: list[Path], metric: str) -> list[Curve]:
     return curves
 
 
-def _method_settings(record: dict[str, Any]) -> dict[str, Any]:
-    """What decides how a run learns. Built-in settings that are newer than the run count at their defaults."""
-    defaults = {
-        name: field.default
-        for kind in (oribi.Network, getattr(oribi, record["algorithm"], None))
-        for name, field in getattr(kind, "model_fields", {}).items()
-    }
-    run = {name: record["run"][name] for name in _RUN_SETTINGS_OF_A_METHOD}
-    return json.loads(json.dumps(defaults)) | record["agent"] | record["network"] | run
+def _differences(curve: Curve, rivals: list[Curve]) -> set[str]:
+    others = [rival.settings for rival in rivals if rival.algorithm == curve.algorithm]
+    return {name for name, value in curve.settings.items() if any(other.get(name) != value for other in others)}
 
 
-def _differences(record: dict[str, Any], rivals: list[dict[str, Any]]) -> set[str]:
-    own = _method_settings(record)
-    others = [_method_settings(rival) for rival in rivals if rival["algorithm"] == record["algorithm"]]
-    return {name for name in own for other in others if other.get(name) != own[name]}
-
-
-def _labels(rivals: list[dict[str, Any]], telling: dict[str, set[str]]) -> list[str]:
+def _labels(rivals: list[Curve], telling: dict[str, set[str]]) -> list[str]:
     """Names each by the telling settings that its user gave, so that a method keeps its name from task to task."""
 
-    def label(record: dict[str, Any], names: set[str]) -> str:
-        algorithm = {"Impala": "IMPALA"}.get(record["algorithm"], record["algorithm"])
-        shown = {name: value for name, value in _method_settings(record).items() if name in names}
+    def label(curve: Curve, names: set[str]) -> str:
+        algorithm = {"Impala": "IMPALA"}.get(curve.algorithm, curve.algorithm)
+        shown = {name: value for name, value in curve.settings.items() if name in names}
         return f"{algorithm} {_pairs(shown)}".strip()
 
-    short = [label(record, telling[record["algorithm"]].intersection(record.get("given", ()))) for record in rivals]
+    short = [label(curve, telling[curve.algorithm].intersection(curve.record.get("given", ()))) for curve in rivals]
     return [
-        label(record, _differences(record, rivals)) if short.count(name) > 1 else name
-        for name, record in zip(short, rivals, strict=True)
+        label(curve, _differences(curve, rivals)) if short.count(name) > 1 else name
+        for name, curve in zip(short, rivals, strict=True)
     ]
 
 

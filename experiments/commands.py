@@ -69,10 +69,7 @@ def setting_groups(agent: str | None) -> arguments.Groups:
     return {"agent": Agent if agent is None else _find_agent(agent), "network": Network, "run": RunSettings}
 
 
-def read_run(
-    command: str, words: list[str], config: dict[str, Any] | None = None
-) -> tuple[Agent, str, Network, dict[str, Any]]:
-    """`config` stands in for the contents of a --config file."""
+def read_run(command: str, words: list[str]) -> tuple[Agent, str, Network, dict[str, Any]]:
     parser = arguments.Parser(command, COMMANDS[command])
     parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
     parser.add_argument("agent", help=f"{', '.join(AGENTS)} or module:Class. With --help, it lists its own settings.")
@@ -85,7 +82,7 @@ def read_run(
     parser.add_settings(groups)
     flags = parser.read(words, groups)
     _, env, config_file = (flags.pop(name) for name in ("agent", "env", "config"))
-    config = arguments.read_config(config_file) if config_file else dict(config or {})
+    config = arguments.read_config(config_file) if config_file else {}
     config_env = config.pop("env", None)
     if not isinstance(env := env or config_env, str):
         parser.error("name an env, as in --env CartPole-v1")
@@ -96,10 +93,20 @@ def read_run(
     agent, network, run = (below[title] | above[title] for title in groups)
     if all(isinstance(layer["run"].get("env_kwargs"), dict) for layer in (below, above)):
         run["env_kwargs"] = below["run"]["env_kwargs"] | above["run"]["env_kwargs"]
-    for part in ("torso", "memory", "head"):
-        if isinstance(path := network.get(part), str) and ":" in path:
-            network[part] = _import_attribute(path) if part == "head" else _make_module(path)
-    return cast(Agent, groups["agent"](**agent)), env, Network(**network), run
+    built_agent, built_network = build_agent_and_network(groups, agent, network)
+    return built_agent, env, built_network, run
+
+
+def build_agent_and_network(
+    groups: arguments.Groups, agent: dict[str, Any], network: dict[str, Any]
+) -> tuple[Agent, Network]:
+    """From settings as typed, in which module:attribute names a part of the network."""
+    parts = {
+        part: _import_attribute(path) if part == "head" else _make_module(path)
+        for part in ("torso", "memory", "head")
+        if isinstance(path := network.get(part), str) and ":" in path
+    }
+    return cast(Agent, groups["agent"](**agent)), Network(**network | parts)
 
 
 def _find_agent(name: str) -> type[Agent]:

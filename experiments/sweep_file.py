@@ -13,7 +13,7 @@ from typing import Any
 from oribi.envs.source import find_env
 from oribi.errors import OribiError, suggestion
 from oribi.experiments import arguments, atari57
-from oribi.experiments.commands import read_run, setting_groups
+from oribi.experiments.commands import build_agent_and_network, setting_groups
 from oribi.experiments.settings import RunSettings
 
 SUITES = {
@@ -133,8 +133,9 @@ def _settings(agent: str, layers: list[dict[str, Any]]) -> tuple[dict[str, Any],
     for name, value in settings.items():
         if isinstance(value, list) and not arguments.takes_a_list(name, groups):
             raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
-    built, _, network, run = read_run("train", [agent, "--env=any"], settings)
-    checked = RunSettings(**run)
+    grouped = arguments.sort_into_groups(settings, groups)
+    built, network = build_agent_and_network(groups, grouped["agent"], grouped["network"])
+    checked = RunSettings(**grouped["run"])
     validated = dict(checked) | dict(network) | dict(built)
     as_typed = {name: value for name, value in settings.items() if isinstance(value, str) and ":" in value}
     return {name: validated[name] for name in settings} | as_typed, checked

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oribi.experiments import aggregates, statistics
+from oribi.experiments import aggregates
 from oribi.experiments.aggregates import Pool
 from oribi.experiments.cells import Cell
 from oribi.experiments.statistics import Estimate
@@ -24,7 +24,7 @@ def score_row(cell: Cell, metric: str) -> Row:
         "unfinished_seeds": sum(not curve.finished for curve in cell.curves),
         "step": cell.step,
         "seconds": float(np.mean([np.interp(cell.step, c.steps, c.seconds) for c in cell.counted])),
-        "score": statistics.estimate(statistics.mean, [cell.scores]),
+        "score": cell.score,
         "human_normalized": None if normalized is None else float(normalized.mean()),
         "cleanba_200m_frames": aggregates.cleanba_score(cell.task) if aggregates.is_score(metric) else None,
     }
