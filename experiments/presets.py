@@ -43,7 +43,8 @@ _LOCOMOTION: Layers = [
     *_VECTOR,
     (ActorCritic, {"unroll_length": 128, "discount": 0.995, "trace_decay": 0.97, "lag": 0}),
     (ActorCritic, {"initial_log_std": -1.0, "entropy_weight": 0.0, "optimizer": "adam", "learning_rate": 1e-3}),
-    (Impala, {"num_envs": 16, "batch_size": 8, "discount": 0.997, "trace_decay": 0.99}),
+    # Values are large at this discount. At full weight, clipping their gradient would mute the policy's after a fall.
+    (Impala, {"num_envs": 16, "batch_size": 8, "discount": 0.997, "trace_decay": 0.99, "value_weight": 0.01}),
     (PPO, {"epochs": 5, "minibatches": 8}),
 ]
 _GRID: Layers = [
@@ -51,8 +52,8 @@ _GRID: Layers = [
     (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
     (ActorCritic, {"learning_rate": 1e-3}),
     (A3C, {"batch_size": 32}),
-    # Before the first reward, normalised advantages are pure noise, which PPO's passes would follow.
-    (PPO, {"normalize_advantages": False, "normalize_rewards": True, "entropy_weight": 0.002}),
+    # Before the first reward, normalised advantages are pure noise, which the policy would follow.
+    (ActorCritic, {"normalize_advantages": False, "normalize_rewards": True, "entropy_weight": 0.002}),
     # Rewards are rare, so some envs act almost at random, and small values are scaled above the optimiser's noise.
     (R2D2, {"ladder_base": 0.95, "ladder_spread": 30.0, "normalize_rewards": True, "learning_rate": 3e-4}),
     (R2D2, {"num_envs": 32, "unroll_length": 16, "batch_size": 16, "n_step": 8, "discount": 0.97, "replay_ratio": 2.0}),
@@ -76,7 +77,9 @@ _ATARI_SMALL: Layers = [
     *_ATARI,
     (Agent, {"num_envs": 16, "normalize_images": True, "convolutions": ((16, 8, 4), (32, 4, 2)), "dense": (256,)}),
     (ActorCritic, {"batch_size": 16}),
-    (Impala, {"optimizer": "rmsprop", "learning_rate": 4e-4, "max_update_size": 1.0}),
+    # With less entropy, Pong's policy settles on one winning shot and stops looking for the other balls.
+    (Impala, {"optimizer": "rmsprop", "learning_rate": 4e-4, "max_update_size": 1.0, "entropy_weight": 0.03}),
+    (R2D2, {"n_step": 5, "target_period": 100}),
 ]
 
 _SUMMED_LOSS = {
