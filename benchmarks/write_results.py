@@ -1,4 +1,4 @@
-"""Rewrites the table and the curves of docs/results.md from the runs of results.toml: write_results.py FOLDER"""
+"""Rewrites the tables and the curves of docs/results.md from the runs of results.toml: write_results.py FOLDER"""
 
 import re
 import shutil
@@ -25,10 +25,24 @@ def row(cell):
     }
 
 
+def rows_without_target(cells):
+    methods, scores = sorted({cell.method for cell in cells}), {}
+    for cell in cells:
+        scores.setdefault(cell.title, dict.fromkeys(methods, ""))[cell.method] = tables.show_number(cell.scores.mean())
+    return [{"env": title} | by_method for title, by_method in scores.items()]
+
+
+def replace_table(rows):
+    """The table is found by the heading of its first column."""
+    page, old_table = DOCS / "results.md", rf"^\| {next(iter(rows[0]))} \|.*\n(\|.*\n)*"
+    page.write_text(re.sub(old_table, lambda _: tables.markdown_table(rows) + "\n", page.read_text(), flags=re.M))
+
+
 cells = read_cells([Path(sys.argv[1])], METRIC)
-page, table = DOCS / "results.md", tables.markdown_table([row(cell) for cell in cells])
-page.write_text(re.sub(r"^\| task \|.*?\n\n", lambda _: f"{table}\n\n", page.read_text(), count=1, flags=re.M | re.S))
+with_target = [cell for cell in cells if cell.task.env in TARGETS]
+replace_table([row(cell) for cell in with_target])
+replace_table(rows_without_target([cell for cell in cells if cell.task.env not in TARGETS]))
 with tempfile.TemporaryDirectory() as scratch:
     for axis in ("steps", "seconds"):
-        figures.draw_curves(cells, METRIC, axis, Path(scratch, axis))
+        figures.draw_curves(with_target, METRIC, axis, Path(scratch, axis))
         shutil.copy(Path(scratch, f"{axis}.png"), DOCS / f"results-{axis}.png")

@@ -2,7 +2,7 @@
 
 A preset is a list of layers, and later layers win. A layer applies to one class of agent and its subclasses, and
 holds settings of the agent, the network and the run side by side. A dict under "memory" applies only to
-recurrent networks, and one under "images" only to observations with an image.
+recurrent networks, one under "no_memory" only to the others, and one under "images" only to observations with an image.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from oribi.trees import leaves
 
 Layers = list[tuple[type[Agent], dict[str, Any]]]
 
-_VECTOR: Layers = [
+_SMALL_INPUTS: Layers = [
     (Agent, {"num_envs": 32, "normalize_observations": True, "memory_size": 64}),
     (ActorCritic, {"activation": "tanh", "separate_value": True, "normalize_rewards": True}),
     # Momentum on top of stale actors makes single-pass agents overshoot, so they use RMSProp.
@@ -30,8 +30,16 @@ _VECTOR: Layers = [
     (R2D2, {"learning_rate": 1e-3, "max_gradient_norm": 10.0, "target_period": 50, "ladder_spread": 4.0}),
     (R2D2, {"memory": {"unroll_length": 16, "burn_in": 4, "batch_size": 16, "dense": (64,), "head_dense": (64,)}}),
 ]
+# A lander that hovers for ever is a local optimum. It takes a long horizon, more noise and more updates to leave it.
+_EAGER = {"discount": 0.997, "entropy_weight": 0.03, "num_envs": 16, "batch_size": 16, "max_update_size": 1.0}
+_VECTOR: Layers = [
+    *_SMALL_INPUTS,
+    (Impala, {"no_memory": _EAGER | {"learning_rate": 5e-3}}),
+    (A3C, {"no_memory": _EAGER | {"learning_rate": 3e-3}}),
+    (PPO, {"no_memory": {"discount": 0.997}}),
+]
 _CONTROL: Layers = [
-    *_VECTOR,
+    *_SMALL_INPUTS,
     (ActorCritic, {"activation": "relu", "entropy_weight": 0.0, "discount": 0.97, "trace_decay": 0.9}),
     (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
     (A3C, {"batch_size": 32, "learning_rate": 5e-4, "discount": 0.95, "max_update_size": 1.0}),
@@ -40,7 +48,7 @@ _CONTROL: Layers = [
 ]
 # Falling over pays at once and costs later. Only long horizons, fresh data and little noise keep a body upright.
 _LOCOMOTION: Layers = [
-    *_VECTOR,
+    *_SMALL_INPUTS,
     (ActorCritic, {"unroll_length": 128, "discount": 0.995, "trace_decay": 0.97, "lag": 0}),
     (ActorCritic, {"initial_log_std": -1.0, "entropy_weight": 0.0, "optimizer": "adam", "learning_rate": 1e-3}),
     # Values are large at this discount. At full weight, clipping their gradient would mute the policy's after a fall.
@@ -48,12 +56,13 @@ _LOCOMOTION: Layers = [
     (PPO, {"epochs": 5, "minibatches": 8}),
 ]
 _GRID: Layers = [
-    *_VECTOR,
+    *_SMALL_INPUTS,
     (Agent, {"dense": (64, 64), "activation": "relu", "separate_value": False, "normalize_rewards": False}),
     (ActorCritic, {"learning_rate": 1e-3}),
     (A3C, {"batch_size": 32}),
     # Before the first reward, normalised advantages are pure noise, which the policy would follow.
     (ActorCritic, {"normalize_advantages": False, "normalize_rewards": True, "entropy_weight": 0.002}),
+    (Impala, {"entropy_weight": 0.005, "max_update_size": 1.0}),
     # Rewards are rare, so some envs act almost at random, and small values are scaled above the optimiser's noise.
     (R2D2, {"ladder_base": 0.95, "ladder_spread": 30.0, "normalize_rewards": True, "learning_rate": 3e-4}),
     (R2D2, {"num_envs": 32, "unroll_length": 16, "batch_size": 16, "n_step": 8, "discount": 0.97, "replay_ratio": 2.0}),
@@ -152,6 +161,7 @@ def preset_values(name: str, agent: Agent, conditions: dict[str, bool]) -> dict[
     if name not in PRESETS:
         raise OribiError(f"There is no preset {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
     values: dict[str, Any] = {}
+    conditions = conditions | {"no_memory": not conditions["memory"]}
     for kind, layer in PRESETS[name]:
         for setting, value in layer.items() if isinstance(agent, kind) else ():
             if not isinstance(value, dict):

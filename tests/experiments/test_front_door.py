@@ -170,13 +170,14 @@ def test_an_envs_spaces_choose_its_preset(env, family):
     assert env_family(source, source.probe(in_process=True)) == family
 
 
+@pytest.mark.parametrize("memory", [False, True])
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_preset_holds_only_valid_settings(name):
+def test_every_preset_holds_only_valid_settings(name, memory):
     from oribi.experiments.presets import preset_values
     from oribi.experiments.settings import RunSettings
 
     for agent in AGENTS.values():
-        values = preset_values(name, agent, {"memory": True, "images": True})
+        values = preset_values(name, agent, {"memory": memory, "images": True})
         resolved = [kind()._over(values) for kind in (type(agent), oribi.Network, RunSettings)]
         assert set(values) == {setting for group in resolved for setting in group.model_fields_set}
 

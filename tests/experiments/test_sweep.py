@@ -2,6 +2,7 @@ import os
 import shlex
 import signal
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -95,9 +96,10 @@ def test_every_suite_names_real_envs():
     assert len(jobs_of('agents = "ppo"\nenvs = ["atari-5", "classic-control", "mujoco"]')) == 14
 
 
-def test_the_results_file_has_three_seeds_in_every_cell():
+def test_the_results_file_has_three_seeds_for_each_target_and_one_for_other_envs():
     _, jobs = read_sweep(str(ROOT / "benchmarks/results.toml"))
-    assert len(jobs) == 3 * len({job.folder.parent for job in jobs}) == 75
+    seeds = Counter(job.folder.parent for job in jobs)
+    assert Counter(seeds.values()) == {3: 25, 1: 17}
 
 
 @pytest.mark.parametrize(
