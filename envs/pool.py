@@ -58,6 +58,8 @@ class PoolEnvs(BatchedEnv):
             if np.shape(info.get(key)) != (self.num_envs,):
                 raise OribiError(f"The info of {env_id} has no number {key!r}.{suggestion(key, info)}")
         self.spec = describe_spaces(*spaces, info, frames=self._pool.config.get("stack_num", 1))
+        observation, action = map_tree(_mend_bounds, (self.spec.observation, self.spec.action))
+        self.spec = dataclasses.replace(self.spec, observation=observation, action=action)
         if self._family == "minigrid":
             mission = text_leaf(BABYAI_MISSION_WORDS if env_id.startswith("BabyAI") else MISSION_WORDS)
             self.spec = dataclasses.replace(self.spec, observation=self.spec.observation | {"mission": mission})
@@ -163,6 +165,13 @@ def default_threads(env_id: str, cores: int) -> int:
 
 def is_cheap(env_id: str) -> bool:
     return family_of(env_id) in _CHEAP_FAMILIES
+
+
+def _mend_bounds(leaf: Leaf) -> Leaf:
+    """envpool declares an unbounded float as lying between the smallest positive one and the largest."""
+    if leaf.dtype.kind != "f" or (leaf.low != np.finfo(leaf.dtype).tiny).any():
+        return leaf
+    return dataclasses.replace(leaf, low=np.full(leaf.shape, -np.inf), high=np.full(leaf.shape, np.inf))
 
 
 def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:

@@ -42,6 +42,14 @@ def test_missions_give_the_same_tokens_on_both_backends(env_id):
     assert missions[0][:, :4].all()
 
 
+@pytest.mark.parametrize(("env_id", "part"), [("LunarLander-v3", "observation"), ("DefendTheCenter-v1", "action")])
+def test_envpools_unbounded_floats_may_be_negative(env_id, part, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom leaves files where it runs.
+    with opened(env_id, count=1) as envs:
+        leaf = getattr(envs.spec, part)
+    assert np.isneginf(leaf.low).all() and np.isposinf(leaf.high).all()
+
+
 class OldApi:
     observation_space, action_space = UNIT, gym.spaces.Discrete(2)
 
