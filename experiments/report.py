@@ -27,7 +27,7 @@ def run_report(words: list[str]) -> None:
     out, metric = Path(values["out"] or folders[0] / "report").expanduser(), values["metric"]
     cells = read_cells(folders, metric)
     write_report(cells, metric, out)
-    print(tables.scores_as_markdown(cells, metric))
+    print(tables.scores_as_markdown(cells, metric), flush=True)
     print(f"The curves and tables are in {out}. Begin with report.md.", file=sys.stderr)
 
 
