@@ -44,7 +44,7 @@ _CONTROL: Layers = [
     (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
     (A3C, {"batch_size": 32, "learning_rate": 5e-4, "discount": 0.95, "max_update_size": 1.0}),
     (A3C, {"initial_log_std": 0.0, "entropy_weight": 0.003}),
-    (PPO, {"unroll_length": 64}),
+    (PPO, {"unroll_length": 64, "discount": 0.99, "trace_decay": 0.95}),
 ]
 # Falling over pays at once and costs later. Only long horizons, fresh data and little noise keep a body upright.
 _LOCOMOTION: Layers = [
