@@ -40,11 +40,11 @@ _VECTOR: Layers = [
 ]
 _CONTROL: Layers = [
     *_SMALL_INPUTS,
-    (ActorCritic, {"activation": "relu", "entropy_weight": 0.0, "discount": 0.97, "trace_decay": 0.9}),
-    (ActorCritic, {"unroll_length": 8, "learning_rate": 1e-3}),
-    (A3C, {"batch_size": 32, "learning_rate": 5e-4, "discount": 0.95, "max_update_size": 1.0}),
-    (A3C, {"initial_log_std": 0.0, "entropy_weight": 0.003}),
-    (PPO, {"unroll_length": 64, "discount": 0.99, "trace_decay": 0.95}),
+    (ActorCritic, {"activation": "relu"}),
+    # At this learning rate, IMPALA is unsteady on Pendulum unless its data is fresh.
+    (Impala, {"num_envs": 16, "batch_size": 16, "max_update_size": 1.0, "lag": 0}),
+    (A3C, {"num_envs": 16, "max_update_size": 1.0, "learning_rate": 1.5e-3, "entropy_weight": 0.02}),
+    (PPO, {"entropy_weight": 0.0}),
 ]
 # Falling over pays at once and costs later. Only long horizons, fresh data and little noise keep a body upright.
 _LOCOMOTION: Layers = [
