@@ -46,7 +46,7 @@ def test_a_run_writes_the_same_metrics_as_lines_and_as_events():
         records = records[16 + size :]
     last = {value.tag: value.simple_value for value in events[-1].summary.value} | {"step": events[-1].step}
     assert last == pytest.approx(lines[-1], rel=1e-5)
-    assert json.loads(Path("run/settings.json").read_text())["agent"]["discount"] == 0.99
+    assert json.loads(Path("run/settings.json").read_text())["agent"]["discount"] == 0.997  # from the preset
 
 
 def test_evaluating_during_training_changes_nothing_that_is_learned():

@@ -77,7 +77,7 @@ def test_a_finished_run_is_left_alone_until_steps_is_raised():
 def test_conflicting_settings_are_shown_and_nothing_is_touched():
     train("impala", Sampler, out=RUN)
     before = files()
-    with pytest.raises(oribi.OribiError, match=r"discount: 0.99 there, 0.5 here\n  seed: 0 there, 3 here"):
+    with pytest.raises(oribi.OribiError, match=r"discount: 0.997 there, 0.5 here\n  seed: 0 there, 3 here"):
         train(AGENTS["impala"].replace(discount=0.5), Sampler, out=RUN, seed=3)
     with pytest.raises(oribi.OribiError, match="algorithm: 'Impala' there, 'R2D2' here"):
         train("r2d2", Sampler, out=RUN)

@@ -99,7 +99,7 @@ def test_every_suite_names_real_envs():
 def test_the_results_file_has_three_seeds_for_each_target_and_one_for_other_envs():
     _, jobs = read_sweep(str(ROOT / "benchmarks/results.toml"))
     seeds = Counter(job.folder.parent for job in jobs)
-    assert Counter(seeds.values()) == {3: 25, 1: 17}
+    assert Counter(seeds.values()) == {3: 25, 1: 23}
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_an_index_trains_one_run_and_an_edit_reopens_it(capsys):
     with locked(Path("runs/grid"), "sweep"):
         assert cli.run(["sweep", "grid.toml"]) == 2
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("discount: 0.99 there, 0.5 here", "from 0 to 1", "Another sweep"))
+    assert all(part in printed for part in ("discount: 0.997 there, 0.5 here", "from 0 to 1", "Another sweep"))
 
 
 def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
