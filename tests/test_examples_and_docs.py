@@ -35,7 +35,9 @@ def test_every_example_is_listed():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_trains_and_reports_a_return(name):
+def test_an_example_trains_and_reports_a_return(name, monkeypatch):
+    if name == "a3c_lstm":  # Its convolutions cost more to run unoptimised than to optimise.
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     script = [sys.executable, ROOT / "examples" / f"{name}.py", str(EXAMPLES[name])]
     result = subprocess.run(script, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr

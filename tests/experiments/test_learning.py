@@ -32,4 +32,4 @@ def test_a_mission_string_alone_can_decide_the_action():
 
 
 def test_impala_solves_cartpole():
-    assert score(oribi.Impala(), "CartPole-v1", 500_000) >= 475
+    assert score(oribi.Impala(), "CartPole-v1", 250_000) >= 475
