@@ -1,6 +1,5 @@
 """Checkpoints: one folder for each, named by its step, that appears whole or not at all."""
 
-import concurrent.futures
 import dataclasses
 import json
 import logging
@@ -56,16 +55,6 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     return zlib.crc32(repr([(name, zlib.crc32(arrays[name].tobytes())) for name in sorted(arrays)]).encode())
 
 
-def _orbax() -> Any:
-    """A checkpointer that involves no other host, since the state is the same on all."""
-    import orbax.checkpoint as ocp
-
-    rank = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
@@ -86,11 +75,11 @@ class Checkpoints:
         return max(scores, key=scores.__getitem__, default=None)
 
     def read(self, step: int) -> Checkpoint:
+        from oribi.experiments import array_store
+
         try:
             progress = self._read_progress(step)
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:  # A notebook's event loop would be in orbax's way.
-                arrays = thread.submit(lambda: _orbax().restore(self._folder / str(step) / "state")).result()
-            arrays = {name: np.asarray(array) for name, array in arrays.items()}
+            arrays = array_store.restore(self._folder / str(step) / "state")
             if _checksum(arrays) != progress["checksum"]:
                 raise ValueError("its checksum does not match")
         except Exception as error:
@@ -117,12 +106,14 @@ class Checkpoints:
             (self._folder / str(later)).rename(self._folder / f"{later}.damaged")
 
     def write(self, checkpoint: Checkpoint) -> None:
+        from oribi.experiments import array_store
+
         step = checkpoint.progress["step"]
         partial = self._folder / f"{step}{PARTIAL}"
         try:
             self._remove_partial()
             partial.mkdir(parents=True)
-            _orbax().save(partial / "state", checkpoint.arrays)
+            array_store.save(partial / "state", checkpoint.arrays)
             (partial / "progress.json").write_text(
                 json.dumps(checkpoint.progress | {"checksum": _checksum(checkpoint.arrays)})
             )

@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +141,30 @@ def test_a_failed_save_is_loud_and_harms_no_earlier_one(monkeypatch, caplog):
     assert "FAILED" in caplog.text
     assert os.listdir(RUN / "checkpoints") == [str(older.steps)]
     assert_array_equal(flat(oribi.load(RUN).params), flat(older.policy.params))
+
+
+FAILING_DISK = """
+import pathlib, resource, numpy as np, pytest, oribi
+from oribi.experiments.checkpoints import Checkpoint, Checkpoints
+
+checkpoints = Checkpoints(pathlib.Path("run").resolve())
+arrays = {f"x{index}": np.random.default_rng(index).random(3000) for index in range(40)}
+checkpoints.write(Checkpoint({"step": 1, "score": None}, arrays))
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # Only the arrays are larger.
+with pytest.raises(OSError, match="File too large$"):
+    checkpoints.write(Checkpoint({"step": 2, "score": None}, arrays))
+assert checkpoints.read_latest().progress["step"] == 1
+for path in pathlib.Path("run").glob("**/d/*"):
+    path.write_bytes(b"")
+with pytest.raises(oribi.OribiError, match="is damaged"):
+    checkpoints.read(1)
+"""
+
+
+def test_arrays_that_fail_to_be_written_or_read_raise_one_error_and_print_nothing_later():
+    result = subprocess.run([sys.executable, "-c", FAILING_DISK], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert os.listdir(RUN / "checkpoints") == ["1"]
 
 
 def test_the_latest_and_the_best_are_kept():
