@@ -46,9 +46,8 @@ class Actors:
         self.rollouts, self._settings = rollouts, settings
         self._free = settings.pacing == "free"
         self._tickets: list[queue.SimpleQueue[Snapshot | None]] = [queue.SimpleQueue() for _ in rollouts]
-        self._outboxes: list[queue.SimpleQueue[Unroll]] = [
-            queue.SimpleQueue() for _ in range(1 if self._free else len(rollouts))
-        ]
+        # Not SimpleQueue: its get waits for ever if a signal's handler returns after the timeout has passed.
+        self._outboxes: list[queue.Queue[Unroll]] = [queue.Queue() for _ in range(1 if self._free else len(rollouts))]
         self._error: BaseException | None = None
         self._threads = [
             threading.Thread(target=self._run, args=(index, position), name=f"oribi-actor-{index}", daemon=True)

@@ -1,6 +1,8 @@
 import dataclasses
 import os
+import signal
 import threading
+import time
 
 import flax.linen as nn
 import jax
@@ -11,6 +13,7 @@ import pytest
 import oribi
 from oribi.envs.spaces import describe_spaces
 from oribi.experiments.settings import RunSettings
+from oribi.runtime.actors import Actors
 from oribi.runtime.episodes import Episodes
 from oribi.runtime.hosts import Cluster, find_cluster
 from oribi.steps import Trajectory
@@ -65,6 +68,19 @@ def poisoned(when):
             return dataclasses.replace(loss, per_step=loss.per_step * jnp.where(when(context.steps), jnp.nan, 1))
 
     return Poisoned(unroll_length=4, batch_size=4)
+
+
+def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
+    actors, received = Actors([None], [None], RunSettings()), []
+    rescue = threading.Timer(5, actors._outboxes[0].put, ["an unroll at last"])
+    previous = signal.signal(signal.SIGALRM, lambda *_: received.append(time.sleep(0.2)))  # as on a busy machine
+    try:
+        rescue.start()
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        assert actors.receive(give_up=lambda: bool(received)) == []
+    finally:
+        rescue.cancel()
+        signal.signal(signal.SIGALRM, previous)
 
 
 def test_an_update_that_is_not_finite_is_skipped_and_counted():
