@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -8,6 +9,7 @@ import pytest
 # These are environment variables, so that the processes that tests start have them too.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # The tests' time goes into compiling tiny networks.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Only profilers read them, and they slow lowering.
 if version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
@@ -15,6 +17,7 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000)  # as the command line does
 
 
 def pytest_configure(config):

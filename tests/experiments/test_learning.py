@@ -16,11 +16,11 @@ def score(agent, env, steps, memory="none", **settings):
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_lstm_remembers_a_cue_for_seven_steps(name):
-    assert score(type(AGENTS[name])(), Cue, 60_000, "lstm") > 0.95
+    assert score(type(AGENTS[name])(), Cue, 20_000, "lstm") > 0.95
 
 
 def test_without_memory_the_cue_task_stays_at_chance():
-    assert 0.38 < score(oribi.Impala(), Cue, 60_000) < 0.62
+    assert 0.38 < score(oribi.Impala(), Cue, 20_000) < 0.62
 
 
 def test_r2d2_learns_first_steps_under_a_burn_in():

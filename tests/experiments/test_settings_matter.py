@@ -75,10 +75,16 @@ CHANGES = {
 
 
 @functools.cache
-def learned(name, setting=None):
-    agent = AGENTS[name].replace(**{"burn_in": 1, "learning_rate": 0.02} if name == "r2d2" else {})
+def learned(name, memory, setting=None):
+    burn_in = {"burn_in": 1} if memory == "gru" else {}
+    agent = AGENTS[name].replace(**{"learning_rate": 0.02, **burn_in} if name == "r2d2" else {})
     agent = agent.replace(**{key: value for kind in CHANGES for key, value in CHANGES[kind].items() if key == setting})
-    return flat(train(agent, Sampler, 120, small_network(memory="gru" if name == "r2d2" else "none")).policy.params)
+    return flat(train(agent, Sampler, 120, small_network(memory=memory)).policy.params)
+
+
+def is_ignored(name, setting):
+    memory = "gru" if setting in ("burn_in", "stored_state") else "none"
+    return np.array_equal(learned(name, memory, setting), learned(name, memory))
 
 
 def test_no_setting_is_missing_from_the_list():
@@ -91,7 +97,7 @@ def test_no_setting_is_missing_from_the_list():
 )
 def test_each_agent_setting_changes_the_learned_parameters(kind):
     name = kind.__name__.lower() if kind.__name__.lower() in AGENTS else "impala"
-    assert [setting for setting in CHANGES[kind] if np.array_equal(learned(name, setting), learned(name))] == []
+    assert [setting for setting in CHANGES[kind] if is_ignored(name, setting)] == []
 
 
 def test_each_network_setting_changes_the_computation():

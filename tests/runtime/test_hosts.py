@@ -17,6 +17,7 @@ from support import wait_until
 HOST = """
 import sys, numpy as np, oribi, support, toy_envs
 from oribi.experiments import cli, commands
+from oribi.runtime import hosts
 
 def train(*arguments, **settings):
     with oribi.Trainer(*arguments, **settings) as trainer:
@@ -31,6 +32,7 @@ def keep(trainer):
     np.savez(f"host{trainer._settings.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
 
 commands.train = train
+hosts._HEARTBEAT_SECONDS = 10  # The survivor of a kill waits this long.
 cli.main()
 """
 
