@@ -13,7 +13,7 @@ from oribi.experiments import atari57, cli, statistics, tables
 from oribi.experiments.aggregates import CLEANBA, make_pools
 from oribi.experiments.cells import read_cells
 
-STORED = Path(__file__).parent / "stored_runs/1"
+STORED = Path(__file__).parent.parent / "releases/stored_runs/1"
 
 
 def store(score, env="CartPole-v1", seed=0, protocol=None, kwargs=None, until=100, algorithm="impala", **agent):
@@ -111,7 +111,9 @@ def test_unfinished_seeds_are_compared_at_one_step_and_do_not_drag_finished_ones
 
 def test_runs_of_every_stored_format_are_reported():
     found = read_cells([STORED.parent], "episode_return")
-    assert [(cell.method, list(cell.scores)) for cell in found] == [(m, [3]) for m in ("A3C", "IMPALA", "PPO", "R2D2")]
+    assert sum(len(cell.curves) for cell in found) == len(list(STORED.parent.glob("*/*/")))
+    counting = {cell.method: list(cell.scores) for cell in found if cell.title == "toy_envs:Counter"}
+    assert counting == {method: [3] for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}
 
 
 def test_a_report_has_every_file_and_keeps_users_text_as_text(capsys, caplog):

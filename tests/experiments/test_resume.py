@@ -1,7 +1,5 @@
 import errno
-import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +12,7 @@ import oribi
 from oribi.experiments.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.metrics_log import read_reports
 from support import AGENTS, SMALL, flat, small_network, train
-from toy_envs import Counter, Sampler
+from toy_envs import Sampler
 
 RUN = Path("run")
 
@@ -172,34 +170,3 @@ def test_the_latest_and_the_best_are_kept():
     for step, score in enumerate([1, 9, 3, None, 2, 4]):
         checkpoints.write(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
     assert (checkpoints.steps(), checkpoints.best_step()) == ([5, 4, 1], 1)
-
-
-STORED = Path(__file__).parent / "stored_runs"
-
-
-@pytest.mark.parametrize("folder", sorted(STORED.glob("[0-9]*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_runs_stored_by_every_release_open_whole_and_resume(folder, caplog):
-    shutil.copytree(folder, RUN)
-    expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
-    policy = oribi.load(RUN)
-    for count in range(3):
-        policy.act({"count": [count]}, reward=1.0, greedy=True)
-    np.testing.assert_allclose([*policy.outputs, policy.value], expected, rtol=1e-4, atol=1e-6)
-    with oribi.Trainer(type(AGENTS[folder.name])(), Counter, steps=200, out=RUN, workers=0, devices=1) as resumed:
-        assert resumed.steps == resumed.metrics[-1]["step"] == 100
-        assert folder.name != "r2d2" or resumed._system.feed.buffer.size >= 100
-        assert list(resumed)[-1]["step"] == 200
-    assert not caplog.text
-
-
-def test_a_preset_does_not_switch_on_a_setting_that_is_newer_than_the_run():
-    shutil.copytree(STORED / "1/impala", RUN)
-    with oribi.Trainer(oribi.Impala(), Counter, out=RUN, workers=0, devices=1) as resumed:
-        assert resumed._plan.blueprint.agent.max_update_size is None
-
-
-def test_a_newer_format_is_refused():
-    RUN.mkdir()
-    RUN.joinpath("settings.json").write_text('{"format_version": 99}')
-    with pytest.raises(oribi.OribiError, match=r"format 99.*Upgrade"):
-        oribi.load(RUN)
