@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := core agents envs experiments networks runtime
+PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt -C editable_mode=strict --editable
 # pip would compile on one core. Some packages ship files that are not meant to compile.

@@ -29,7 +29,7 @@ def main():
     from oribi.experiments import cli
 
     cli.prepare_process()
-    from oribi.experiments import commands
+    from oribi.experiments.cli import commands
 
     words = WORKLOADS[workload].split() + [f"--{name}={value}" for name, value in given.items()]
     if not meter.solve:

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from oribi.experiments import figures, tables
-from oribi.experiments.cells import read_cells
+from oribi.experiments.reports import figures, tables
+from oribi.experiments.reports.results import read_cells
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 METRIC = "evaluation_return"

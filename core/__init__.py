@@ -10,11 +10,11 @@ from oribi.errors import OribiError
 
 if TYPE_CHECKING:
     from oribi.agents import A3C, PPO, R2D2, Agent, Impala
-    from oribi.experiments.evaluation import Evaluation, evaluate
-    from oribi.experiments.loading import load
-    from oribi.experiments.trainer import Run, Trainer, train
+    from oribi.experiments.evaluation.games import Evaluation, evaluate
+    from oribi.experiments.storage.loading import load
+    from oribi.experiments.training.trainer import Run, Trainer, train
     from oribi.networks import Network
-    from oribi.runtime.policy import Policy
+    from oribi.runtime.acting.policy import Policy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,11 +36,11 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(["A3C", "PPO", "R2D2", "Agent", "Impala"], "agents"),
-    **dict.fromkeys(["Evaluation", "evaluate"], "experiments.evaluation"),
-    **dict.fromkeys(["Run", "Trainer", "train"], "experiments.trainer"),
-    "load": "experiments.loading",
+    **dict.fromkeys(["Evaluation", "evaluate"], "experiments.evaluation.games"),
+    **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
+    "load": "experiments.storage.loading",
     "Network": "networks",
-    "Policy": "runtime.policy",
+    "Policy": "runtime.acting.policy",
 }
 
 

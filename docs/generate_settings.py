@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import oribi
-from oribi.experiments.evaluation import EvaluationSettings
-from oribi.experiments.settings import RunSettings
+from oribi.experiments.evaluation.games import EvaluationSettings
+from oribi.experiments.settings.run import RunSettings
 
 INTRODUCTION = """\
 # Settings

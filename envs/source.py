@@ -12,11 +12,13 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 
-from oribi.envs import pool, pool_registry, registered
+from oribi.envs.backends.pool import envs as pool
+from oribi.envs.backends.pool import registry as pool_registry
+from oribi.envs.backends.python import registered
+from oribi.envs.backends.python.adapter import construct
+from oribi.envs.backends.python.serial import EnvGroup, SerialEnvs
+from oribi.envs.backends.python.workers import WorkerEnvs
 from oribi.envs.batched import BatchedEnv
-from oribi.envs.python_env import construct
-from oribi.envs.serial import EnvGroup, SerialEnvs
-from oribi.envs.workers import WorkerEnvs
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Spec
 

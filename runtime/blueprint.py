@@ -10,14 +10,14 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.agents.agent import make_batch
-from oribi.agents.replay_buffer import ReplayLayout
+from oribi.agents.replay.buffer import ReplayLayout
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, format_bytes
 from oribi.networks import Model, Network
-from oribi.runtime import acting
+from oribi.runtime.acting import act as acting
 from oribi.runtime.feeds import minibatch_width
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.learner import Learner
+from oribi.runtime.learning.learner import Learner
 from oribi.runtime.placement import Placement, available_memory, usable_cores
 from oribi.runtime.settings import RuntimeSettings
 from oribi.specs import Spec

@@ -7,12 +7,12 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.agents.agent import make_batch
-from oribi.agents.replay_buffer import Keys, ReplayBuffer, ReplayLayout
+from oribi.agents.replay.buffer import Keys, ReplayBuffer, ReplayLayout
 from oribi.runtime import columns
-from oribi.runtime.actors import Unroll
-from oribi.runtime.learner import Learner
+from oribi.runtime.acting.actor_threads import Unroll
+from oribi.runtime.learning.learner import Learner
+from oribi.runtime.learning.update import reward_scale
 from oribi.runtime.stopwatch import Stopwatch
-from oribi.runtime.update import reward_scale
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 

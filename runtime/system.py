@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.envs.batched import EnvEvents
-from oribi.envs.pool import PoolEnvs
 from oribi.envs.source import env_seeds
 from oribi.errors import RunFailed
 from oribi.runtime import columns
-from oribi.runtime.acting import make_key
-from oribi.runtime.actors import Actors, Snapshot, Unroll
+from oribi.runtime.acting.act import make_key
+from oribi.runtime.acting.actor_threads import Actors, Snapshot, Unroll
+from oribi.runtime.acting.rollouts import ScannedRollout, SteppedRollout
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.episodes import Episodes
 from oribi.runtime.feeds import QueueFeed, ReplayFeed
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.rollouts import ScannedRollout, SteppedRollout
 from oribi.runtime.stopwatch import Stopwatch
 
 _ENV_STREAM, _ACTOR_STREAM, _FEED_STREAM = 1, 2, 3

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 import oribi
-from oribi.experiments.plan import make_plan
-from oribi.experiments.settings import RunSettings
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.training.plan import make_plan
 from oribi.runtime import columns
 from oribi.runtime.system import System
 

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import oribi
-from oribi.experiments import cli, sweep, sweep_worker
-from oribi.experiments.trainer import Trainer
+from oribi.experiments import cli
+from oribi.experiments.cli import sweep_worker
+from oribi.experiments.sweeps import scheduler as sweep
+from oribi.experiments.training.trainer import Trainer
 from support import ROOT
 
 EXAMPLES = {

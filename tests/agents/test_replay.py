@@ -5,9 +5,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Replay
-from oribi.agents.replay_buffer import Keys, ReplayBuffer, ReplayLayout
-from oribi.agents.sum_tree import SumTree
-from oribi.envs.spaces import describe_spaces
+from oribi.agents.replay.buffer import Keys, ReplayBuffer, ReplayLayout
+from oribi.agents.replay.sum_tree import SumTree
+from oribi.envs.spaces.describe import describe_spaces
 from oribi.steps import Trajectory
 from support import AGENTS, train
 from toy_envs import Sampler

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from oribi.experiments import cli, commands
-from oribi.experiments.checkpoints import Checkpoints
-from oribi.experiments.metrics_log import read_reports
+from oribi.experiments import cli
+from oribi.experiments.cli import commands
+from oribi.experiments.logs.metrics_log import read_reports
+from oribi.experiments.storage.checkpoints import Checkpoints
 from support import ORIBI, command, wait_until
 
 TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --devices 1 --workers 0"
@@ -30,7 +31,7 @@ def test_help_imports_no_jax():
 
 def test_the_command_imports_envpools_families_as_they_are_needed():
     script = (
-        "import sys; from oribi.envs import pool_registry, source; pool_registry.postpone_families();"
+        "import sys; from oribi.envs import source; source.pool_registry.postpone_families();"
         "print(source.find_env('CartPole-v1', {}).probe(True).choices, 'matplotlib' in sys.modules);"
         "print(source.find_env('LunarLander-v3', {}).backend)"
     )

@@ -174,7 +174,7 @@ def test_an_envs_spaces_choose_its_preset(env, family):
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_holds_only_valid_settings(name, memory):
     from oribi.experiments.presets import preset_values
-    from oribi.experiments.settings import RunSettings
+    from oribi.experiments.settings.run import RunSettings
 
     for agent in AGENTS.values():
         values = preset_values(name, agent, {"memory": memory, "images": True})

@@ -9,9 +9,10 @@ import pytest
 import scipy.stats
 from PIL import Image
 
-from oribi.experiments import atari57, cli, statistics, tables
-from oribi.experiments.aggregates import CLEANBA, make_pools
-from oribi.experiments.cells import read_cells
+from oribi.experiments import cli
+from oribi.experiments.reports import atari57, statistics, tables
+from oribi.experiments.reports.aggregates import CLEANBA, make_pools
+from oribi.experiments.reports.results import read_cells
 
 STORED = Path(__file__).parent.parent / "releases/stored_runs/1"
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 import oribi
 from custom_modules import Head
 from oribi.agents import ActorCritic, Agent
+from oribi.envs.spaces.describe import describe_spaces
 from support import AGENTS, flat, small_network, train
 from toy_envs import UNIT, Sampler
 
@@ -102,7 +103,7 @@ def test_each_agent_setting_changes_the_learned_parameters(kind):
 
 def test_each_network_setting_changes_the_computation():
     space = spaces.Tuple([UNIT, spaces.Box(0, 255, (2, 20, 20), np.uint8)])
-    spec = oribi.envs.spaces.describe_spaces(space, UNIT, {})
+    spec = describe_spaces(space, UNIT, {})
 
     def computation(**change):
         model = oribi.networks.Model(

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 import oribi
-from oribi.experiments import cli, commands, sweep
-from oribi.experiments.checkpoints import Checkpoints
-from oribi.experiments.metrics_log import read_reports
-from oribi.experiments.run_folder import locked
-from oribi.experiments.sweep_file import read_sweep
+from oribi.experiments import cli
+from oribi.experiments.cli import commands
+from oribi.experiments.logs.metrics_log import read_reports
+from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.run_folder import locked
+from oribi.experiments.sweeps import scheduler as sweep
+from oribi.experiments.sweeps.sweep_file import read_sweep
 from support import ORIBI, ROOT, wait_until
 
 CLEAN = """\

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.envs import pool
+from oribi.envs.backends.pool import envs as pool
 from oribi.envs.source import find_env
 from support import train
 from toy_envs import Counter

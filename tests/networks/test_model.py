@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from custom_modules import CountingCell, Head, Torso
-from oribi.envs.spaces import describe_spaces
+from oribi.envs.spaces.describe import describe_spaces
 from oribi.networks import Model, normalizer, torsos
 from support import AGENTS, blueprint, collect, collect_batch, flat, raw_gradient, small_network, with_plain_descent
 from toy_envs import UNIT, Sampler

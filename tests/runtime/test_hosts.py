@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from oribi.experiments.checkpoints import Checkpoints
-from oribi.experiments.metrics_log import read_reports
+from oribi.experiments.logs.metrics_log import read_reports
+from oribi.experiments.storage.checkpoints import Checkpoints
 from support import wait_until
 
 HOST = """
 import sys, numpy as np, oribi, support, toy_envs
-from oribi.experiments import cli, commands
+from oribi.experiments import cli
+from oribi.experiments.cli import commands
 from oribi.runtime import hosts
 
 def train(*arguments, **settings):

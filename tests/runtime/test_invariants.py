@@ -11,8 +11,9 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from oribi.envs.pool import PoolEnvs
-from oribi.runtime import columns, learner
+from oribi.envs.backends.pool.envs import PoolEnvs
+from oribi.runtime import columns
+from oribi.runtime.learning import learner
 from support import (
     AGENTS,
     blueprint,

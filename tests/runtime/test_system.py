@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.envs.spaces import describe_spaces
-from oribi.experiments.settings import RunSettings
-from oribi.runtime.actors import Actors
+from oribi.envs.spaces.describe import describe_spaces
+from oribi.experiments.settings.run import RunSettings
+from oribi.runtime.acting.actor_threads import Actors
 from oribi.runtime.episodes import Episodes
 from oribi.runtime.hosts import Cluster, find_cluster
 from oribi.steps import Trajectory

@@ -1,0 +1,1 @@
+"""Prioritised replay of sequences, in host memory."""

@@ -1,0 +1,1 @@
+"""envpool's envs, which step in C++ threads."""

@@ -1,0 +1,1 @@
+"""Python envs, stepped in this process or in worker processes."""

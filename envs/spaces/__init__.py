@@ -1,0 +1,1 @@
+"""From an env's spaces and values to arrays, and back."""

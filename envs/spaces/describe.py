@@ -1,0 +1,85 @@
+"""From gymnasium spaces to specs."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from oribi.envs.spaces.text import VOCABULARY_SIZE
+from oribi.errors import OribiError
+from oribi.specs import Leaf, Spec
+from oribi.trees import Tree, leaves
+
+MASK_KEY = "action_mask"
+MISSION_WORDS, BABYAI_MISSION_WORDS, MOST_TEXT_WORDS = 32, 96, 256
+_MOST_INTEGER_CHOICES = 256  # A wider integer Box is acted on as a continuous one, and rounded.
+_REMEDIES = {
+    "Sequence": "Pad it to a fixed length and declare a Box.",
+    "Graph": "Pad its nodes and edges to fixed sizes and declare a Dict of Boxes.",
+    "OneOf": "Declare a Dict with a Discrete selector and one entry for each alternative.",
+    "Text": "Text can be observed but not produced. Choose among phrases with a Discrete.",
+}
+
+
+def describe_spaces(observation_space: Any, action_space: Any, info: dict[str, Any], frames: int = 1) -> Spec:
+    """The spec of an env whose first `info` is given, and whose observation may stack `frames` frames."""
+    observation = _describe(observation_space, "observation", acting=False)
+    if isinstance(observation, Leaf) and observation.role == "image" and observation.shape[0] % frames == 0:
+        observation = dataclasses.replace(observation, frames=frames)
+    spec = Spec(observation, _describe(action_space, "action", acting=True))
+    if not spec.choices:
+        return spec
+    if isinstance(observation, dict) and MASK_KEY in observation:
+        size = sum(leaf.size for leaf in leaves(observation[MASK_KEY]))
+        if size != sum(spec.choices):
+            raise OribiError(
+                f"observation[{MASK_KEY!r}] has {size} entries, but the action has {sum(spec.choices)} choices. "
+                "Give one entry for each choice, or rename the key if it is not a mask."
+            )
+        return dataclasses.replace(spec, mask_source="observation")
+    return dataclasses.replace(spec, mask_source="info") if MASK_KEY in info else spec
+
+
+def text_leaf(words: int) -> Leaf:
+    return _leaf("text", (words,), np.int32, 0, VOCABULARY_SIZE - 1)
+
+
+def _leaf(kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> Leaf:
+    shape = tuple(int(n) for n in shape)
+    bound_type = np.int64 if kind == "discrete" else np.float64
+    low, high = (np.broadcast_to(bound, shape).astype(bound_type) for bound in (low, high))
+    return Leaf(kind, shape, np.dtype(dtype), low, high)
+
+
+def _describe(space: Any, path: str, acting: bool) -> Tree:
+    # Classes are told by name, so that the spaces of the old `gym` package pass too.
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if kinds & {"Dict", "Tuple"} and not len(space.spaces):
+        raise OribiError(f"{path} is an empty space. Remove it.")
+    if "Dict" in kinds:
+        if {type(key) for key in space.spaces} not in ({str}, {int}):
+            raise OribiError(f"The keys of {path} are {list(space.spaces)}. Use strings for all of them.")
+        return {key: _describe(space.spaces[key], f"{path}[{key!r}]", acting) for key in sorted(space.spaces)}
+    if "Tuple" in kinds:
+        return tuple(_describe(part, f"{path}[{index}]", acting) for index, part in enumerate(space.spaces))
+    if kinds & {"Box", "MultiDiscrete", "MultiBinary"} and 0 in space.shape:
+        raise OribiError(f"{path} has shape {space.shape}, which holds nothing. Remove it.")
+    if kinds & {"Discrete", "MultiDiscrete"}:
+        start, counts = getattr(space, "start", 0), space.n if "Discrete" in kinds else space.nvec
+        return _leaf("discrete", space.shape, space.dtype, start, np.asarray(counts, np.int64) + start - 1)
+    if "MultiBinary" in kinds:
+        return _leaf("discrete", space.shape, space.dtype, 0, 1)
+    if "Box" in kinds:
+        box = _leaf("box", space.shape, space.dtype, space.low, space.high)
+        if acting and box.dtype.kind != "f" and (box.high - box.low).max() < _MOST_INTEGER_CHOICES:
+            return _leaf("discrete", space.shape, space.dtype, space.low, space.high)
+        return box
+    if "MissionSpace" in kinds and not acting:
+        return text_leaf(BABYAI_MISSION_WORDS if "BabyAIMissionSpace" in kinds else MISSION_WORDS)
+    if "Text" in kinds and not acting:
+        return text_leaf(min(space.max_length, MOST_TEXT_WORDS))
+    remedy = _REMEDIES.get(
+        type(space).__name__,
+        "Wrap the env so that it declares a Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple.",
+    )
+    raise OribiError(f"{path} is a {type(space).__name__}, which has no fixed array form. {remedy}")

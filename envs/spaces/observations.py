@@ -1,0 +1,108 @@
+"""From what an env returns to arrays. Harmless differences are cast and real faults are named."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oribi.envs.spaces.describe import MASK_KEY
+from oribi.envs.spaces.text import tokenize
+from oribi.errors import OribiError
+from oribi.specs import Leaf, Spec
+from oribi.trees import Tree, leaves
+
+_LARGEST_FLOAT = np.finfo(np.float32).max
+
+
+def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), path: str = "observation") -> Tree:
+    """Encodes one observation, or a batch of them with the `leading` axis on every leaf."""
+    if isinstance(spec, Leaf):
+        return (_encode_text if spec.kind == "text" else _encode_numbers)(spec, value, leading, path)
+    if isinstance(spec, dict):
+        if not isinstance(value, Mapping) or any(key not in value for key in spec):
+            found = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is a {type(value).__name__}"
+            raise OribiError(f"{path} {found}, but its space is a Dict with the keys {list(spec)}.")
+        return {key: encode_observation(spec[key], value[key], leading, f"{path}[{key!r}]") for key in spec}
+    if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(spec):
+        raise OribiError(f"{path} is {reprlib.repr(value)}, but its space is a Tuple of {len(spec)}.")
+    return tuple(encode_observation(part, value[i], leading, f"{path}[{i}]") for i, part in enumerate(spec))
+
+
+def encode_mask(spec: Spec, observation: Any, info: Any, leading: tuple[int, ...] = ()) -> np.ndarray | None:
+    """The legal choices as one row of booleans, from a flat mask or from one mask for each part of the action."""
+    if spec.mask_source is None:
+        return None
+    holder = observation if spec.mask_source == "observation" else info
+    path = f"{spec.mask_source}[{MASK_KEY!r}]"
+    if MASK_KEY not in holder:
+        raise OribiError(f"{path} is missing. An env that gives a mask on reset must give one on every step.")
+    given = holder[MASK_KEY]
+    if isinstance(given, list) and not leading:
+        given = tuple(given)
+    mask = np.concatenate([_numbers(part, path).reshape(*leading, -1) for part in leaves(given)], axis=-1)
+    if mask.shape[-1] != sum(spec.choices):
+        raise OribiError(f"{path} has {mask.shape[-1]} entries, but the action has {sum(spec.choices)} choices.")
+    if ((mask != 0) & (mask != 1)).any():
+        raise OribiError(f"{path} is {reprlib.repr(mask.tolist())}. Use 1 for a legal choice and 0 for the others.")
+    return mask.astype(bool)
+
+
+def encode_scalar(value: Any, name: str) -> float:
+    """A reward or a flag, given as a number or as an array of one."""
+    if not isinstance(value, float | int):
+        array = _numbers(value, name)
+        if array.size != 1:
+            raise OribiError(f"{name} has shape {array.shape}, but it must be a single number.")
+        value = array.item()
+    if not abs(value) <= float(_LARGEST_FLOAT):
+        raise OribiError(f"{name} is {value}, but it must be finite.")
+    return value
+
+
+def _numbers(value: Any, path: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise OribiError(f"{path} is ragged: {reprlib.repr(value)}.") from None
+    if array.dtype.kind not in "biuf":
+        raise OribiError(f"{path} is {reprlib.repr(value)}, but it must be made of numbers.")
+    return array
+
+
+def _encode_numbers(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) -> np.ndarray:
+    array, shape = _numbers(value, path), leading + leaf.shape
+    if array.shape != shape:
+        if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+            raise OribiError(f"{path} has shape {array.shape}, but its space says {shape}.")
+        array = array.reshape(shape)
+    if array.dtype.kind == "f" and not (fits := np.abs(array) <= _LARGEST_FLOAT).all():
+        raise OribiError(f"{path} contains {array[~fits][0]}, but it must be finite in float32.")
+    if leaf.kind == "discrete":
+        if ((array < leaf.low) | (array > leaf.high)).any():
+            raise OribiError(f"{path} is {reprlib.repr(array.tolist())}, outside its space of {leaf}.")
+        array = array - leaf.low
+    if array.dtype == leaf.encoded_dtype:
+        return array
+    encoded = array.astype(leaf.encoded_dtype)
+    if leaf.encoded_dtype.kind != "f" and (encoded != array).any():
+        raise OribiError(
+            f"{path} contains {array[encoded != array][0]}, which its space's type {leaf.dtype} cannot hold. "
+            "Declare a float32 Box, or convert the values."
+        )
+    return encoded
+
+
+def _encode_text(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) -> np.ndarray:
+    if leading:
+        if isinstance(value, str) or len(value) != leading[0]:
+            raise OribiError(f"{path} must hold {leading[0]} texts, one for each row of the batch.")
+        return np.stack([_encode_text(leaf, text, (), path) for text in value])
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        value = value.tobytes()
+    if not isinstance(value, str | bytes):
+        raise OribiError(f"{path} is {reprlib.repr(value)}, but its space is text.")
+    try:
+        return tokenize(value, leaf.size)
+    except ValueError as error:
+        raise OribiError(f"{path} cannot be read as text: {error}.") from None

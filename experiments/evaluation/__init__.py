@@ -1,0 +1,1 @@
+"""Whole games played by a policy, and videos of them."""

@@ -1,0 +1,1 @@
+"""Where reports go: the terminal, the run's folder and Weights & Biases."""

@@ -1,0 +1,1 @@
+"""A run's folder, in the format that docs/runs.md describes."""

@@ -1,0 +1,1 @@
+"""One run from start to end: setting up, resuming, saving and stopping."""
