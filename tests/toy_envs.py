@@ -99,6 +99,25 @@ class Masked(gym.Env):
         return observation, -1.0 + 0.5 * (action == 0), self.state == 3, False, info
 
 
+class Corridor(gym.Env):
+    """One state with one legal action, which costs 1, for ever. A time limit cuts it every `limit` steps."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def __init__(self, limit=2, final_info=None):
+        self.limit, self.final_info = limit, final_info
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return [1, 1], {"action_mask": [1, 0]}
+
+    def step(self, action):
+        self.time += 1
+        cut = self.time == self.limit
+        info = self.final_info if cut and self.final_info is not None else {"action_mask": [1, 0]}
+        return [1, 1], -1.0, False, cut, info
+
+
 class Counter(gym.Env):
     """Counts its steps, pays 1 for each and is truncated at `limit`. `at` is where `misbehave` takes over."""
 

@@ -29,6 +29,12 @@ def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), pa
     return tuple(encode_observation(part, value[i], leading, f"{path}[{i}]") for i, part in enumerate(spec))
 
 
+def has_mask(spec: Spec, observation: Any, info: Any) -> bool:
+    """Whether this step has a mask in the place where the env gives them."""
+    holder = observation if spec.mask_source == "observation" else info
+    return holder.get(MASK_KEY) is not None
+
+
 def encode_mask(spec: Spec, observation: Any, info: Any, leading: tuple[int, ...] = ()) -> np.ndarray | None:
     """The legal choices as one row of booleans, from a flat mask or from one mask for each part of the action."""
     if spec.mask_source is None:

@@ -23,7 +23,7 @@ from support import (
     train,
     with_plain_descent,
 )
-from toy_envs import Masked, Sampler
+from toy_envs import Corridor, Masked, Sampler
 
 CONTEXT = Context(jnp.zeros(()), jnp.zeros(()), jax.random.key(0))
 
@@ -135,6 +135,13 @@ def test_masks_hold_in_acting_and_learning(name, where):
         assert oribi.agents.losses.unscale_value(run.policy.value) == pytest.approx(-1.98, abs=0.25)
     else:
         assert max(report.get("entropy", 0) for report in run.metrics) <= np.log([3, 1, 2]).mean() * 1.25
+
+
+def test_q_learning_bootstraps_from_legal_actions_alone_at_a_time_limit():
+    plain = {"dueling": False, "value_rescaling": False, "discount": 0.9, "learning_rate": 0.03, "n_step": 1}
+    policy = train(AGENTS["r2d2"].replace(**plain), Corridor, 3000).policy
+    policy.act([1, 1], action_mask=[1, 0])
+    assert policy.value == pytest.approx(-1 / (1 - 0.9), abs=0.3)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import oribi
 from oribi.envs.source import env_seeds, find_env
 from support import train
-from toy_envs import UNIT, Counter, Sampler
+from toy_envs import UNIT, Corridor, Counter, Sampler
 
 
 def opened(env, workers=0, count=2, backend="auto", protocol=None, **kwargs):
@@ -48,6 +48,16 @@ def test_envpools_unbounded_floats_may_be_negative(env_id, part, tmp_path, monke
     with opened(env_id, count=1) as envs:
         leaf = getattr(envs.spec, part)
     assert np.isneginf(leaf.low).all() and np.isposinf(leaf.high).all()
+
+
+@pytest.mark.parametrize(
+    ("final_info", "mask"),
+    [(None, [1, 0]), ({"action_mask": [0, 0]}, [0, 0]), ({}, [1, 1]), ({"action_mask": None}, [1, 1])],
+)
+def test_a_time_limit_keeps_the_final_states_mask_if_there_is_one(final_info, mask):
+    with opened(Corridor, final_info=final_info) as envs:
+        last = run_steps(envs, 2)[-1]
+    assert last.truncated.all() and last.action_mask.tolist() == [mask] * 2
 
 
 class OldApi:

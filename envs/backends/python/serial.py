@@ -11,7 +11,7 @@ import numpy as np
 from oribi.envs.backends.python.adapter import PythonEnv
 from oribi.envs.batched import BatchedEnv, EnvEvents
 from oribi.envs.spaces.actions import single_action
-from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar
+from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar, has_mask
 from oribi.errors import OribiError
 from oribi.steps import TimeStep
 from oribi.trees import Tree, map_tree
@@ -108,10 +108,14 @@ class SerialEnvs(BatchedEnv):
     def _write_observation(self, step: TimeStep, row: int, observation: Any, info: dict[str, Any]) -> None:
         encoded = encode_observation(self.spec.observation, observation)
         map_tree(lambda batch, value: batch.__setitem__(row, value), step.observation, encoded)
-        if step.action_mask is not None and not (step.terminated[row] or step.truncated[row]):
-            step.action_mask[row] = encode_mask(self.spec, observation, info)
-            if not step.action_mask[row].any():
-                raise OribiError("the action mask allows nothing, but the episode has not ended.")
+        if step.action_mask is None or step.terminated[row]:
+            return
+        # Targets bootstrap from a truncated episode's final state, so its mask counts, if the env gives one.
+        if step.truncated[row] and not has_mask(self.spec, observation, info):
+            return
+        step.action_mask[row] = encode_mask(self.spec, observation, info)
+        if not (step.action_mask[row].any() or step.truncated[row]):
+            raise OribiError("the action mask allows nothing, but the episode has not ended.")
 
     def _start(self, row: int) -> tuple[Any, dict[str, Any]]:
         with self._blaming(row):
