@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oribi.agents.agent import Agent, Loss
+from oribi.agents.agent import Agent
+from oribi.agents.data import Loss
 from oribi.agents.losses import ActorCriticLoss
 from oribi.settings import Fraction, NonNegative
 from oribi.trees import Tree
@@ -33,11 +34,16 @@ class ActorCritic(Agent):
         return {"advantage": jnp.zeros(()), "advantage_square": jnp.ones(())}
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        # The first few updates take a plain mean, so that the initial moments are soon forgotten.
         keep = jnp.minimum(_ADVANTAGE_MEMORY, 1 - 1 / updates)
         return {name: keep * moment + (1 - keep) * metrics.get(name, moment) for name, moment in state.items()}
 
     def loss_options(self, state: Tree) -> dict[str, Any]:
-        """The keywords that `impala_loss`, `a3c_loss` and `ppo_loss` have in common."""
+        """The keywords that `impala_loss`, `a3c_loss` and `ppo_loss` have in common.
+
+        Args:
+            state: the agent's state, which holds the advantages' running moments.
+        """
         options = {"value_weight": self.value_weight, "entropy_weight": self.entropy_weight}
         if not self.normalize_advantages:
             return options
@@ -45,7 +51,13 @@ class ActorCritic(Agent):
         return options | {"advantage_shift": state["advantage"], "advantage_scale": jax.lax.rsqrt(variance + 1e-6)}
 
     def summarize(self, terms: ActorCriticLoss, values: jax.Array, **metrics: jax.Array) -> Loss:
-        """A `Loss` with the usual metrics, from the result of one of those functions and `[T, B]` values."""
+        """A `Loss` with the usual metrics.
+
+        Args:
+            terms: what `impala_loss`, `a3c_loss` or `ppo_loss` returned.
+            values: `[T, B]`, the values that were trained.
+            **metrics: further arrays `[T, B]` whose means are reported.
+        """
         metrics |= {"policy_loss": terms.policy, "value_loss": terms.value, "entropy": terms.entropy}
         metrics |= {"advantage": terms.advantages, "advantage_square": terms.advantages**2}
         return Loss(terms.total, metrics, values=values, targets=terms.targets)

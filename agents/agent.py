@@ -1,76 +1,26 @@
-"""The interface between an algorithm and the runtime. Every method that takes arrays runs under `jax.jit`."""
+"""The interface between an algorithm and the runtime. Shapes are named as in `data.py`."""
 
-import dataclasses
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.errors import OribiError
 from oribi.networks.model import Model, Outputs, Prediction
 from oribi.settings import Fraction, NonNegative, Positive, PositiveCount, Settings
-from oribi.steps import TimeStep, Trajectory
+from oribi.steps import Trajectory
 from oribi.trees import Tree
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """Where the run stands."""
-
-    steps: jax.Array  # agent steps so far, as float32
-    progress: jax.Array  # from 0 at the start of the run to 1 at its end
-    key: jax.Array  # fresh on every call
-    env_position: jax.Array | None = None  # [N], in `act`: 0 for the run's first env and 1 for its last
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    """Some unrolls of T transitions. They may be a part of the batch, so treat each unroll on its own."""
-
-    steps: TimeStep  # [T + 1, B, ...]
-    memory: Tree  # [B, ...]: the state before the first step
-    actions: jax.Array  # [T, B, width]
-    rewards: jax.Array  # [T, B], clipped and normalised as the settings say
-    discounts: jax.Array  # [T, B]: 0 on termination
-    valid: jax.Array  # [T, B]: false for resets and padding
-    extras: dict[str, jax.Array]  # [T, B, ...]: from `act` and `prepare`
-
-    def __getitem__(self, transitions: slice) -> "Batch":
-        """A span of time. `memory` is carried over as it is."""
-        start, stop, _ = transitions.indices(len(self.valid))
-        steps = jax.tree.map(lambda x: x[start : stop + 1], self.steps)
-        timed = {name: getattr(self, name) for name in ("actions", "rewards", "discounts", "valid", "extras")}
-        return Batch(steps, self.memory, **jax.tree.map(lambda x: x[start:stop], timed))
-
-
-@dataclasses.dataclass(frozen=True)
-class Loss:
-    """The learner averages `per_step` and `metrics` over the valid transitions of all devices."""
-
-    per_step: jax.Array  # [unroll_length, B]
-    metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # each [unroll_length, B]
-    values: jax.Array | None = None  # [unroll_length, B]; with `targets`, for the explained variance
-    targets: jax.Array | None = None
-    priorities: jax.Array | None = None  # [B], for prioritised replay
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Replay:
-    """How an agent learns from replay. Sizes are in steps, over all hosts."""
-
-    capacity: int
-    min_size: int
-    ratio: float  # trained steps for each new step
-    period: int  # steps between the starts of stored sequences
-    burn_in: int = 0  # steps before the `unroll_length` trained ones
-    priority_exponent: float = 0.0
-    importance_exponent: float = 0.0
+_RMSPROP_DECAY = 0.99
 
 
 class Agent(Settings):
-    """An algorithm: its settings, how it acts and its loss. Only `loss` must be written."""
+    """An algorithm: its settings, how it acts and its loss. Only `loss` must be written.
+
+    Every method that takes arrays runs under `jax.jit`, and must have no side effects.
+    """
 
     learning_rate: NonNegative = 1e-3
     """Step size of the optimiser."""
@@ -105,58 +55,119 @@ class Agent(Settings):
         return "policy"
 
     def replay(self) -> Replay | None:
-        """None learns from a queue of fresh unrolls."""
+        """How the agent learns from replay, or None to learn from a queue of fresh unrolls."""
         return None
 
     def passes(self) -> tuple[int, int]:
-        """Epochs over each batch from the queue, and minibatches in each epoch."""
+        """Epochs over each batch, and minibatches in each epoch. Each minibatch makes one update."""
         return 1, 1
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """Actions `[N, width]`, and arrays `[N, ...]` that reach the learner as `batch.extras`."""
+        """Chooses an action for each of `N` envs.
+
+        Args:
+            prediction: the network's prediction for their current steps, `[N, ...]`.
+            context: the run's progress, a key and each env's position.
+
+        Returns:
+            Actions `[N, A]`, and arrays `[N, ...]` that reach the learner as `batch.extras`.
+        """
         policy = prediction.policy
         action = policy.sample(context.key)
         return action, {"log_prob": policy.log_prob(action)}
 
     def prepare(self, model: Model, params: Tree, state: Tree, batch: Batch) -> dict[str, jax.Array]:
-        """More extras `[T, B, ...]`, computed once for each batch from the queue, before its epochs."""
+        """Computes what stays the same through all epochs over a batch.
+
+        Args:
+            model: the network, to unroll.
+            params: the parameters before the batch's first update.
+            state: the agent's own state, from `initial_state` and `next_state`.
+            batch: some of the batch's unrolls, with their burn-in if they come from replay.
+
+        Returns:
+            Arrays `[T, B, ...]` that are added to `batch.extras`.
+        """
         return {}
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
-        """The learner differentiates this with respect to `params`."""
+        """The loss of each transition, which the learner differentiates with respect to `params`.
+
+        Args:
+            model: the network, to unroll.
+            params: its parameters.
+            state: the agent's own state, from `initial_state` and `next_state`.
+            batch: some of the minibatch's unrolls. `T` is `unroll_length` plus any burn-in.
+            context: the run's progress and a key.
+
+        Returns:
+            A `Loss` for the last `unroll_length` transitions.
+        """
         raise OribiError(f"{type(self).__name__} needs a method loss(self, model, params, state, batch, context).")
 
     def first_priorities(self, batch: Batch) -> jax.Array | None:
-        """`[B]` for sequences that enter replay, whose observations are left out. None takes the highest so far."""
+        """The priorities of sequences that enter replay.
+
+        Args:
+            batch: the sequences, with the extras of `act` alone and without their observations.
+
+        Returns:
+            `[B]`, or None for the highest priority so far.
+        """
         return None
 
     def initial_state(self, params: Tree) -> Tree:
-        """Arrays that the loss needs besides the parameters. They are checkpointed."""
+        """Arrays that the loss needs besides the parameters, such as a target network. They are checkpointed.
+
+        Args:
+            params: the run's first parameters.
+        """
         return {}
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        """The state after an update, from the new parameters, the batch's mean metrics and the count of updates."""
+        """The agent's state after an update, with the structure and shapes that it had.
+
+        Args:
+            state: the state before the update.
+            params: the parameters after it.
+            metrics: the minibatch's mean of "loss" and of each of `Loss.metrics`, as scalars.
+            updates: the count of updates, this one included.
+        """
         return state
 
     def make_optimizer(self, context: Context) -> optax.GradientTransformation:
-        """Built anew inside each update, so that it can follow `context`. Its state must keep one structure."""
+        """The optimiser. It is built anew inside each update, and its state must keep one structure.
+
+        Args:
+            context: the run's progress, for schedules.
+        """
         rate: Any = self.learning_rate * (1 - context.progress if self.anneal_learning_rate else 1.0)
-        scales = {"mean": 1, "sum_over_time": self.unroll_length, "sum": self.unroll_length * self.batch_size}
+        # The learner hands over the gradient of a minibatch's mean.
+        _, minibatches = self.passes()
+        unrolls = self.batch_size / minibatches
+        scale = {"mean": 1, "sum_over_time": self.unroll_length, "sum": self.unroll_length * unrolls}
         if self.optimizer == "adam":
             adapt = optax.scale_by_adam(eps=self.optimizer_epsilon)
+        elif self.optimizer == "rmsprop":
+            adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=0.0, eps_in_sqrt=False)
         else:
-            inside = self.optimizer == "rmsprop_tf"
-            adapt = optax.scale_by_rms(0.99, self.optimizer_epsilon, initial_scale=float(inside), eps_in_sqrt=inside)
+            adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=1.0, eps_in_sqrt=True)
         clip = optax.clip_by_global_norm(self.max_gradient_norm) if self.max_gradient_norm else optax.identity()
         cap = optax.clip_by_block_rms(self.max_update_size) if self.max_update_size else optax.identity()
+        # Checkpoints name the optimiser's state by its place in this chain, so the order must stay.
+        chain = optax.chain(optax.scale(scale[self.loss_reduction]), clip, adapt, cap, optax.scale(-rate))
         # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
-        steps = optax.scale(scales[self.loss_reduction]), clip, adapt, cap, optax.scale(-rate)
-        return optax.flatten(optax.chain(*steps))
+        return optax.flatten(chain)
 
     @classmethod
     def _hint(cls, name: str) -> str:
-        owners = [kind.__name__ for kind in _descendants(Agent) if name in kind.model_fields]
+        owners = agents_with_setting(name)
         return (f" It is a setting of {', '.join(owners)}." if owners else "") + super()._hint(name)
+
+
+def agents_with_setting(name: str) -> list[str]:
+    """The names of the agent classes defined so far that have such a setting."""
+    return [kind.__name__ for kind in _descendants(Agent) if name in kind.model_fields]
 
 
 def _descendants(kind: type[Agent]) -> list[type[Agent]]:
@@ -164,6 +175,7 @@ def _descendants(kind: type[Agent]) -> list[type[Agent]]:
 
 
 def make_batch(agent: Agent, trajectory: Trajectory, reward_scale: jax.Array | float = 1.0) -> Batch:
+    """A trajectory as the agent sees it, with its own discount and with rewards clipped and scaled."""
     steps = trajectory.steps
     rewards = jnp.clip(steps.reward[1:], -1, 1) if agent.clip_rewards else steps.reward[1:]
     return Batch(

@@ -1,13 +1,15 @@
 """PPO (Schulman et al. 2017): several passes over each batch, under a clipped objective."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 
 from oribi.agents import losses
 from oribi.agents.actor_critic import ActorCritic
-from oribi.agents.agent import Batch, Context, Loss
+from oribi.agents.data import Batch, Context, Loss
 from oribi.networks import Model
-from oribi.settings import Positive, PositiveCount
+from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
 
 
@@ -16,7 +18,7 @@ class PPO(ActorCritic):
 
     epochs: PositiveCount = 4
     """Passes over each batch."""
-    minibatches: PositiveCount = 4
+    minibatches: Annotated[PositiveCount, DefaultAtMost("batch_size")] = 4
     """Updates in each pass. A minibatch holds whole unrolls."""
     clip: Positive = 0.2
     """How far the probability ratio may move from 1 before the objective goes flat."""
@@ -28,16 +30,22 @@ class PPO(ActorCritic):
         # V-trace corrects for a stale actor, and is GAE for a fresh one. The clip is centred on the current policy.
         prediction, _ = model.unroll(params, batch.steps, batch.memory)
         log_probs = prediction[:-1].policy.log_prob(batch.actions)
+        log_ratios = log_probs - batch.extras["log_prob"]
         returns = losses.vtrace(
             prediction.value,
             batch.rewards,
             batch.discounts,
-            log_probs - batch.extras["log_prob"],
+            log_ratios,
             valid=batch.valid,
             lambda_=self.trace_decay,
             advantage_lambda=self.trace_decay,
         )
-        return {"old_log_prob": log_probs, "targets": returns.targets, "advantages": returns.advantages}
+        return {
+            "old_log_prob": log_probs,
+            "targets": returns.targets,
+            "advantages": returns.advantages,
+            "advantage_weights": jnp.minimum(1.0, jnp.exp(log_ratios)),  # as V-trace weighted the advantages
+        }
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
         prediction, _ = model.unroll(params, batch[:-1].steps, batch.memory)
@@ -52,6 +60,7 @@ class PPO(ActorCritic):
             batch.extras["advantages"],
             valid=batch.valid,
             clip=self.clip,
+            advantage_weights=batch.extras.get("advantage_weights"),  # A subclass's `prepare` may give none.
             **self.loss_options(state),
         )
         ratios = jnp.exp(jnp.minimum(log_probs - batch.extras["old_log_prob"], 20.0))

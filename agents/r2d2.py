@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents import losses
-from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
+from oribi.agents.agent import Agent
+from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.networks import Model, Prediction
 from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
 from oribi.trees import Tree
@@ -76,10 +77,12 @@ class R2D2(Agent):
     def first_priorities(self, batch: Batch) -> jax.Array | None:
         if self.unroll_length == 1:
             return None
-        # The actor's own values stand in for both networks. They end one step before the sequence does.
+        # The actor's own values stand in for both networks. It kept two for each step, and they serve as the Q-values
+        # of two actions, of which the first was taken. It kept none for the sequence's last step.
         q = jnp.stack([batch.extras["q_taken"], batch.extras["q_best"]], axis=-1)[self.burn_in :]
         batch = batch[self.burn_in : -1]
-        terms = self._q_loss(q, q, jnp.zeros(batch.valid.shape, jnp.int32), batch)
+        first_action = jnp.zeros(batch.valid.shape, jnp.int32)
+        terms = self._q_loss(q, q, first_action, batch)
         return losses.sequence_priorities(terms.errors, valid=batch.valid)
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
@@ -88,11 +91,13 @@ class R2D2(Agent):
             batch = dataclasses.replace(batch, steps=restarted)
         memory = batch.memory
         if self.burn_in:
-            warm_up = batch[: self.burn_in - 1].steps
-            memory = jax.lax.stop_gradient(model.unroll(params, warm_up, memory)[1])
+            burn_in_steps = jax.tree.map(lambda x: x[: self.burn_in], batch.steps)
+            _, memory = model.unroll(params, burn_in_steps, memory)
+            memory = jax.lax.stop_gradient(memory)
         trained = batch[self.burn_in :]
         online, _ = model.unroll(params, trained.steps, memory)
-        target = model.unroll(state["target"], batch.steps, batch.memory)[0][self.burn_in :]
+        target, _ = model.unroll(state["target"], batch.steps, batch.memory)
+        target = target[self.burn_in :]
 
         terms = self._q_loss(online.q_values, target.q_values, online.action_index(trained.actions), trained)
         taken = terms.targets - terms.errors
@@ -120,5 +125,8 @@ class R2D2(Agent):
         if (start, end, steps) == (None, None, None):
             assert context.env_position is not None
             return self.ladder_base ** (1 + self.ladder_spread * context.env_position)
-        fallen = jnp.minimum(context.steps / steps if steps else 5 * context.progress, 1.0)
-        return (1 - fallen) * (1.0 if start is None else start) + fallen * (0.01 if end is None else end)
+        start = 1.0 if start is None else start
+        end = 0.01 if end is None else end
+        elapsed = context.steps / steps if steps else 5 * context.progress  # by default, a fifth of the run
+        elapsed = jnp.minimum(elapsed, 1.0)
+        return (1 - elapsed) * start + elapsed * end

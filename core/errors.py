@@ -19,5 +19,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    """The start of a library's error, which may run to pages, for use inside a message of ours."""
+    return str(error).partition("\n")[0][:300]
+
+
 def format_bytes(count: float) -> str:
+    """A size in MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

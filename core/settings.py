@@ -1,7 +1,8 @@
 """The base of every group of settings: frozen, validated and strict about names."""
 
 import contextlib
-from typing import Annotated, Any, ClassVar, Self
+import dataclasses
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 
@@ -25,6 +26,13 @@ NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
+@dataclasses.dataclass(frozen=True)
+class DefaultAtMost:
+    """Marks a setting whose default or preset value is lowered to another setting's, so that the two never clash."""
+
+    limit: str
+
+
 class Settings(pydantic.BaseModel):
     """Each annotated attribute is a setting, and the string below it is its help text."""
 
@@ -38,48 +46,68 @@ class Settings(pydantic.BaseModel):
     )
 
     def __init__(self, **settings: Any) -> None:
-        kind = type(self)
         for name in settings:
-            if name not in kind.model_fields:
-                raise OribiError(f"{kind._title()} has no setting {name!r}.{kind._hint(name)}")
+            if name not in type(self).model_fields:
+                raise OribiError(f"{self._title()} has no setting {name!r}.{self._hint(name)}")
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
-            raise OribiError(_explain(kind._title(), error, settings)) from None
+            raise OribiError(_explain(self._title(), error, settings)) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise OribiError(f"Settings are frozen. Use .replace({name}=...) for a changed copy.")
 
     def __repr_args__(self) -> Any:
         # Defaults are left out because a preset may still replace them.
-        return self._given().items()
+        return given_values(self).items()
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
-        return type(self)(**self._given() | changes)
+        """Returns a copy with some settings changed.
 
-    def _given(self) -> dict[str, Any]:
-        return {name: value for name, value in self if name in self.model_fields_set}
-
-    def _over(self, preset: dict[str, Any]) -> Self:
-        """A copy in which settings that were left out come from `preset`."""
-        known = {name: value for name, value in preset.items() if name in type(self).model_fields}
-        return type(self)(**known | self._given())
+        Args:
+            **changes: the new values, by name. They are validated as in the constructor.
+        """
+        return type(self)(**given_values(self) | changes)
 
     @classmethod
     def _title(cls) -> str:
+        """What messages call this group."""
         return cls.__name__
 
     @classmethod
     def _hint(cls, name: str) -> str:
+        """Advice for someone who gave `name`, which is no setting of this group."""
         return suggestion(name, cls.model_fields) or f" It has: {', '.join(cls.model_fields)}."
 
 
+Group = TypeVar("Group", bound=Settings)
+
+
+def given_values(settings: Settings) -> dict[str, Any]:
+    """The settings that were passed to the constructor, without those that were left at their defaults."""
+    return {name: value for name, value in settings if name in settings.model_fields_set}
+
+
+def fill_in(settings: Group, fallback: dict[str, Any]) -> Group:
+    """A copy in which the settings that were left out come from `fallback`, where it has them."""
+    kind, given = type(settings), given_values(settings)
+    values = {name: value for name, value in fallback.items() if name in kind.model_fields} | given
+    filled = kind(**values)
+    for name, field in kind.model_fields.items():
+        for mark in field.metadata:
+            if isinstance(mark, DefaultAtMost) and name not in given and getattr(filled, name) is not None:
+                filled = filled.replace(**{name: min(getattr(filled, name), getattr(filled, mark.limit))})
+    return filled
+
+
 def _explain(title: str, error: pydantic.ValidationError, given: dict[str, Any]) -> str:
-    reasons: dict[str, str] = {}  # A union reports once for each member; the first is the telling one.
+    reasons: dict[str, str] = {}
     for fault in error.errors():
         name = str(fault["loc"][0]) if fault["loc"] else ""
         reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        subject = f"{name}={given[name]!r} is not valid: " if name in given else f"{name}: " if name else ""
-        reasons.setdefault(name, subject + reason)
+        if name in given:
+            reason = f"{name}={given[name]!r} is not valid: {reason}"
+        elif name:
+            reason = f"{name}: {reason}"
+        reasons.setdefault(name, reason)  # A union reports once for each member, and the first says enough.
     return f"{title}: {'; '.join(reasons.values())}."

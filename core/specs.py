@@ -26,6 +26,7 @@ class Leaf:
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @functools.cached_property
@@ -35,6 +36,7 @@ class Leaf:
 
     @functools.cached_property
     def encoded_dtype(self) -> np.dtype:
+        """The type in which the network gets it: uint8, int32 or float32."""
         if self.kind != "box":
             return np.dtype(np.int32)
         if self.dtype in (np.uint8, np.bool_):
@@ -49,9 +51,11 @@ class Leaf:
             return self.kind
         if len(self.shape) not in (2, 3, 4):
             return "vector"
-        if sorted(self.shape)[-2] >= SMALLEST_IMAGE:
+        second_longest_side = sorted(self.shape)[-2]
+        if second_longest_side >= SMALLEST_IMAGE:
             return "image"
-        return "vector" if self.encoded_dtype == np.float32 or self.high.max() - self.low.min() > 255 else "grid"
+        holds_symbols = self.encoded_dtype != np.float32 and self.high.max() - self.low.min() <= 255
+        return "grid" if holds_symbols else "vector"
 
     def __str__(self) -> str:
         if self.kind == "text":
@@ -76,6 +80,7 @@ class Spec:
 
     @functools.cached_property
     def continuous_size(self) -> int:
+        """The number of continuous values in the action."""
         return sum(leaf.size for leaf in leaves(self.action) if leaf.kind == "box")
 
     def blank_step(self, *leading: int) -> TimeStep:
@@ -92,6 +97,7 @@ class Spec:
         )
 
     def named_leaves(self) -> dict[str, Leaf]:
+        """Every leaf of the observation and the action, by its path."""
         return dict([*named_leaves(self.observation, "observation"), *named_leaves(self.action, "action")])
 
     def differences(self, other: "Spec") -> list[str]:
@@ -113,6 +119,7 @@ class Spec:
         return found
 
     def to_json(self) -> dict[str, Any]:
+        """The form that settings.json stores."""
         return {
             "observation": _to_json(self.observation),
             "action": _to_json(self.action),
@@ -121,6 +128,7 @@ class Spec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spec":
+        """The inverse of `to_json`."""
         return cls(_from_json(stored["observation"]), _from_json(stored["action"]), stored["mask_source"])
 
 
@@ -131,8 +139,10 @@ def _to_json(tree: Tree) -> dict[str, Any]:
         return {"kind": "tuple", "parts": [_to_json(part) for part in tree]}
 
     def bound(values: np.ndarray) -> list[float | None]:
+        """One number stands for all if they are equal, and None for an infinite one."""
         flat = values.ravel()
-        return [x if math.isfinite(x) else None for x in (flat[:1] if (flat == flat[0]).all() else flat).tolist()]
+        kept = flat[:1] if (flat == flat[0]).all() else flat
+        return [x if math.isfinite(x) else None for x in kept.tolist()]
 
     described = {"kind": tree.kind, "shape": list(tree.shape), "dtype": tree.dtype.name, "frames": tree.frames}
     return described | {"low": bound(tree.low), "high": bound(tree.high)}

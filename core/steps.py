@@ -37,5 +37,6 @@ class Trajectory(NamedTuple):
         return ~self.steps.first[1:]
 
     @property
-    def width(self) -> int:
+    def num_unrolls(self) -> int:
+        """B."""
         return self.steps.first.shape[1]

@@ -31,4 +31,5 @@ def named_leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def leaves(tree: Tree) -> list[Any]:
+    """The leaves, with those of a dict in the order of its sorted keys."""
     return [leaf for _, leaf in named_leaves(tree)]

@@ -2,13 +2,25 @@
 
 import abc
 import dataclasses
+import math
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from oribi.specs import Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvOptions:
+    """What a run asks of its envs besides stepping."""
+
+    info_keys: tuple[str, ...] = ()  # entries of `info` whose values are collected
+    restart: bool = False  # whether an env that fails is replaced
+    timeout: float = math.inf  # seconds after which a step counts as hung
 
 
 @dataclasses.dataclass
@@ -19,9 +31,17 @@ class EnvEvents:
     info: dict[str, list[float]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
     def merge(self, other: "EnvEvents") -> None:
+        """Adds the other's events after these."""
         self.faults += other.faults
         for key, values in other.info.items():
             self.info[key] += values
+
+
+class TracedEnvs(NamedTuple):
+    """A batch of envs as a function that JAX can compile."""
+
+    state: Tree
+    step: Callable[[Tree, TimeStep, Tree], tuple[Tree, TimeStep]]  # from the state, the previous step and actions
 
 
 class BatchedEnv(abc.ABC):
@@ -31,7 +51,8 @@ class BatchedEnv(abc.ABC):
     num_envs: int
     events: EnvEvents
     may_hang = False  # whether a step can block for ever, beyond the reach of `interrupt`
-    frames_per_second = 30.0  # for a film
+    shifting_frames = 1  # the depth of a stack of frames that is known to move on by exactly one in each step
+    frames_per_second = 30.0  # for a video
 
     @abc.abstractmethod
     def reset(self) -> TimeStep:
@@ -42,7 +63,12 @@ class BatchedEnv(abc.ABC):
         """Steps every env. One whose episode has just ended ignores its action and resets."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends the envs, with their threads and processes."""
+
+    def traced(self) -> TracedEnvs | None:
+        """These envs in a form that JAX can compile, if they have one and it is faster."""
+        return None
 
     def render(self) -> np.ndarray:
         """The first env as a uint8 picture `[H, W, 3]`, for envs from `EnvSource.open_to_film`."""
@@ -52,5 +78,6 @@ class BatchedEnv(abc.ABC):
         """Makes a step that another thread is waiting for give up, where that is possible."""
 
     def take_events(self) -> EnvEvents:
+        """The events since the last call."""
         events, self.events = self.events, EnvEvents()
         return events

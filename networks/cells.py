@@ -1,4 +1,4 @@
-"""The built-in memory cells.
+"""The built-in recurrent cells. A stored run may name them by this file's import path.
 
 Each takes inputs that are already projected to `gates * size`, so that the projection runs once over all
 `T * B` rows and only the recurrent product is scanned.
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 
 class Lstm(nn.Module):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997). Its state is (cell, hidden), each `[N, size]`."""
+
     size: int
     gates: ClassVar[int] = 4
 
@@ -20,7 +22,8 @@ class Lstm(nn.Module):
         cell, hidden = state
         mixed = projected + nn.Dense(self.gates * self.size, use_bias=False)(hidden)
         admit, forget, candidate, emit = jnp.split(mixed, self.gates, axis=-1)
-        cell = nn.sigmoid(forget + 1) * cell + nn.sigmoid(admit) * jnp.tanh(candidate)  # It starts out remembering.
+        # The bias of 1 makes an untrained cell keep most of what it holds.
+        cell = nn.sigmoid(forget + 1) * cell + nn.sigmoid(admit) * jnp.tanh(candidate)
         hidden = nn.sigmoid(emit) * jnp.tanh(cell)
         return (cell, hidden), hidden
 
@@ -29,15 +32,18 @@ class Lstm(nn.Module):
 
 
 class Gru(nn.Module):
+    """A gated recurrent unit (Cho et al. 2014). Its state is `[N, size]`."""
+
     size: int
     gates: ClassVar[int] = 3
 
     @nn.compact
     def __call__(self, hidden: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
         reset, keep, candidate = jnp.split(projected, self.gates, axis=-1)
-        recurrent = jnp.split(nn.Dense(self.gates * self.size)(hidden), self.gates, axis=-1)
-        candidate = jnp.tanh(candidate + nn.sigmoid(reset + recurrent[0]) * recurrent[2])
-        keep = nn.sigmoid(keep + recurrent[1] + 1)
+        recurrent = nn.Dense(self.gates * self.size)(hidden)
+        recurrent_reset, recurrent_keep, recurrent_candidate = jnp.split(recurrent, self.gates, axis=-1)
+        candidate = jnp.tanh(candidate + nn.sigmoid(reset + recurrent_reset) * recurrent_candidate)
+        keep = nn.sigmoid(keep + recurrent_keep + 1)
         hidden = keep * hidden + (1 - keep) * candidate
         return hidden, hidden
 

@@ -14,7 +14,16 @@ Padding = Literal["VALID", "SAME"]
 
 
 class Conv(nn.Module):
-    """A square `flax.linen.Conv` over `[N, H, W, C]`, with a gradient that is several times faster on a CPU."""
+    """A square `flax.linen.Conv` over `[N, H, W, C]`, with a gradient that is several times faster on a CPU.
+
+    Attributes:
+        features: channels of the output.
+        kernel_size: height and width of the kernel.
+        stride: the step between windows, along both axes.
+        padding: "VALID" for none, or "SAME".
+        kernel_init: a Flax initialiser for the kernel.
+        dtype: the type to compute in. The parameters stay float32.
+    """
 
     features: int
     kernel_size: int
@@ -25,6 +34,7 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
+        """From images `[N, H, W, C]` to `[N, H', W', features]`."""
         chex.assert_rank(images, 4)
         shape = (self.kernel_size, self.kernel_size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape).astype(self.dtype)
@@ -34,51 +44,74 @@ class Conv(nn.Module):
 
 
 def convolve_natively(images: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
+    """XLA's own convolution, which is the fastest on an accelerator."""
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(images, kernel, (stride, stride), padding, dimension_numbers=layout)
 
 
 def convolve_as_matmul(images: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
-    """Folds the stride into the channels, which leaves a small kernel of stride 1, and multiplies once.
+    """A convolution as one matrix product.
 
-    Along each axis, the kernel's offsets are served either by laying shifted inputs side by side before the
-    product, or by adding shifted outputs after it. Whichever moves less memory is taken.
+    Each block of `stride` x `stride` pixels becomes one pixel with more channels, which leaves a kernel of stride 1
+    that reaches over a few blocks. Along each axis, its offsets are served either by laying shifted inputs side by
+    side before the product, or by adding shifted outputs after it. Whichever moves less memory is taken.
     """
     size, _, channels, features = kernel.shape
-    reach, count, depth = -(-size // stride), len(images), stride * stride * channels
+    count, reach, depth = len(images), math.ceil(size / stride), stride * stride * channels
     images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, 0.0)
     blocks = images.reshape(count, height + reach - 1, stride, width + reach - 1, stride * channels)
     blocks = blocks.swapaxes(2, 3).reshape(count, height + reach - 1, width + reach - 1, depth)
     spare = (0, reach * stride - size)
-    kernel = jnp.pad(kernel, (spare, spare, (0, 0), (0, 0))).reshape(reach, stride, reach, stride, channels, features)
+    kernel = jnp.pad(kernel, (spare, spare, (0, 0), (0, 0)))
+    kernel = kernel.reshape(reach, stride, reach, stride, channels, features).swapaxes(1, 2)
 
-    def traffic(side_by_side: tuple[int, int]) -> float:
-        copies = math.prod(side_by_side)
+    def traffic(input_shifts: tuple[int, int]) -> float:
+        copies = math.prod(input_shifts)
         return 2 * depth * copies + features * reach**2 / copies  # XLA writes each shifted input twice.
 
     rows, columns = min([(1, 1), (1, reach), (reach, reach)], key=traffic)
+    output_rows, output_columns = reach // rows, reach // columns
     tall, wide = height + reach - rows, width + reach - columns
     inputs = jnp.concatenate([blocks[:, i : i + tall, j : j + wide] for i, j in np.ndindex(rows, columns)], axis=-1)
-    weights = kernel.swapaxes(1, 2).reshape(reach // rows, rows, reach // columns, columns, depth, features)
-    weights = weights.transpose(1, 3, 4, 0, 2, 5).reshape(inputs.shape[-1], -1)
-    outputs = (inputs.reshape(-1, len(weights)) @ weights).reshape(count, tall, wide, -1)
-    offsets = enumerate(np.ndindex(reach // rows, reach // columns))
-    shifted = [outputs[:, i : i + height, j : j + width, n * features : (n + 1) * features] for n, (i, j) in offsets]
+    # The matrix has a row for each input shift and channel, and a column for each output shift and feature.
+    matrix = kernel.reshape(output_rows, rows, output_columns, columns, depth, features)
+    matrix = matrix.transpose(1, 3, 4, 0, 2, 5).reshape(inputs.shape[-1], -1)
+    outputs = (inputs.reshape(-1, len(matrix)) @ matrix).reshape(count, tall, wide, -1)
+    shifted = [
+        outputs[:, i : i + height, j : j + width, n * features : (n + 1) * features]
+        for n, (i, j) in enumerate(np.ndindex(output_rows, output_columns))
+    ]
     return functools.reduce(jnp.add, shifted)
 
 
 def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME") -> jax.Array:
-    """`flax.linen.max_pool` over `[N, H, W, C]` with a square window. On a CPU its gradient needs no scatter."""
+    """`flax.linen.max_pool` with a square window. On a CPU its gradient is faster, because it needs no scatter.
+
+    Args:
+        images: `[N, H, W, C]`.
+        size: height and width of the window.
+        stride: the step between windows, along both axes.
+        padding: "VALID" for none, or "SAME".
+
+    Returns:
+        `[N, H', W', C]`.
+    """
     chex.assert_rank(images, 4)
     if jax.default_backend() != "cpu":
         return nn.max_pool(images, (size, size), (stride, stride), padding)
-    images, lengths = _pad_to_whole_strides(images, size, stride, padding, -np.inf)
-    for axis, length in enumerate(lengths, 1):
-        blocks = images.reshape(*images.shape[:axis], -1, stride, *images.shape[axis + 1 :])
-        starts = (divmod(offset, stride) for offset in range(size))
-        shifted = [blocks[(slice(None),) * axis + (slice(block, block + length), phase)] for block, phase in starts]
-        images = functools.reduce(lambda a, b: jnp.where(a >= b, a, b), shifted)
-    return images
+    images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, -np.inf)
+    images = _pool_axis(images, 1, height, size, stride)
+    return _pool_axis(images, 2, width, size, stride)
+
+
+def _pool_axis(images: jax.Array, axis: int, length: int, size: int, stride: int) -> jax.Array:
+    """The maximum over each of `length` windows along one axis, from one slice for each place in the window."""
+    blocks = images.reshape(*images.shape[:axis], -1, stride, *images.shape[axis + 1 :])
+    earlier_axes = (slice(None),) * axis
+    places = [divmod(offset, stride) for offset in range(size)]
+    shifted = [blocks[(*earlier_axes, slice(block, block + length), phase)] for block, phase in places]
+    # Unlike `jnp.maximum`, this gives a tie's whole gradient to the first, as Flax does.
+    return functools.reduce(lambda a, b: jnp.where(a >= b, a, b), shifted)
 
 
 def _pad_to_whole_strides(
@@ -89,8 +122,10 @@ def _pad_to_whole_strides(
     edges, outputs = [], []
     wanted = jax.lax.padtype_to_pads(sides, (size, size), (stride, stride), padding)
     for side, (before, after) in zip(sides, wanted, strict=True):
-        outputs.append((side + before + after - size) // stride + 1)
-        edges.append((before, (outputs[-1] - 1 - (-size // stride)) * stride - side - before, 0))
+        windows = (side + before + after - size) // stride + 1
+        padded_side = (windows - 1 + math.ceil(size / stride)) * stride
+        outputs.append(windows)
+        edges.append((before, padded_side - side - before, 0))
     if min(outputs) < 1:
         raise ValueError(f"a kernel of {size} does not fit an image of {sides[0]}x{sides[1]}")
     return jax.lax.pad(images, jnp.array(fill, images.dtype), [(0, 0, 0), *edges, (0, 0, 0)]), outputs

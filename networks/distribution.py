@@ -11,11 +11,25 @@ import numpy as np
 from oribi.specs import Spec
 
 ILLEGAL = -1e9  # Finite, so that a zero probability times its logarithm is zero.
-_LOG_STD_RANGE = (-5.0, 2.0)
+LOG_STD_RANGE = (-5.0, 2.0)
+
+
+def count_parameters(spec: Spec) -> int:
+    """A logit for each choice, and a mean and a log standard deviation for each continuous value."""
+    return sum(spec.choices) + 2 * spec.continuous_size
+
+
+def _clip_log_std(log_std: jax.Array) -> jax.Array:
+    """Clips the value and passes the gradient on whole. A plain clip has none outside, from where nothing returns."""
+    fixed = jax.lax.stop_gradient(log_std)
+    zero_with_gradient = jnp.where(jnp.isfinite(fixed), log_std - fixed, 0.0)
+    return jnp.clip(fixed, *LOG_STD_RANGE) + zero_with_gradient
 
 
 def _choice_slices(spec: Spec) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(spec.choices, initial=0))]
+    """Where each discrete part's logits lie."""
+    edges = itertools.accumulate(spec.choices, initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
@@ -25,27 +39,45 @@ def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
 
 
 class ActionDistribution:
-    """Independent categoricals and Gaussians, from outputs laid out as logits, means, log standard deviations."""
+    """Independent categoricals and Gaussians, from outputs laid out as logits, means, log standard deviations.
+
+    There is one distribution for each step, over axes written `...`. An action is a float32 row of `A` numbers.
+    """
 
     def __init__(self, spec: Spec, outputs: jax.Array, mask: jax.Array | None = None) -> None:
-        chex.assert_axis_dimension(outputs, -1, sum(spec.choices) + 2 * spec.continuous_size)
+        chex.assert_axis_dimension(outputs, -1, count_parameters(spec))
         logits = [outputs[..., columns] for columns in _choice_slices(spec)]
         if mask is not None:
             chex.assert_shape(mask, (*outputs.shape[:-1], sum(spec.choices)))
             logits = [jnp.where(legal, x, ILLEGAL) for legal, x in zip(_legal_parts(spec, mask), logits, strict=True)]
         self._log_probs = [jax.nn.log_softmax(x) for x in logits]
         self._mean, log_std = jnp.split(outputs[..., sum(spec.choices) :], 2, axis=-1)
-        self._log_std = jnp.clip(log_std, *_LOG_STD_RANGE)
+        self._log_std = _clip_log_std(log_std)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        *keys, noise_key = jax.random.split(key, len(self._log_probs) + 1) if self._has_several_parts else (key, key)
-        chosen = [jax.random.categorical(key, x) for key, x in zip(keys, self._log_probs, strict=False)]
-        return self._join(chosen, self._mean + jnp.exp(self._log_std) * jax.random.normal(noise_key, self._mean.shape))
+        """Draws legal actions `[..., A]`.
+
+        Args:
+            key: a random key.
+        """
+        if self._has_several_parts:
+            *choice_keys, noise_key = jax.random.split(key, len(self._log_probs) + 1)
+        else:
+            choice_keys, noise_key = [key] * len(self._log_probs), key
+        chosen = [jax.random.categorical(*pair) for pair in zip(choice_keys, self._log_probs, strict=True)]
+        noise = jax.random.normal(noise_key, self._mean.shape)
+        return self._join(chosen, self._mean + jnp.exp(self._log_std) * noise)
 
     def mode(self) -> jax.Array:
+        """The most likely actions, `[..., A]`."""
         return self._join([x.argmax(-1) for x in self._log_probs], self._mean)
 
     def log_prob(self, action: jax.Array) -> jax.Array:
+        """The logarithm `[...]` of each action's probability, or of its density where it is continuous.
+
+        Args:
+            action: `[..., A]`.
+        """
         parts = len(self._log_probs)
         chex.assert_shape(action, (*self._mean.shape[:-1], parts + self._mean.shape[-1]))
         deviations = (action[..., parts:] - self._mean) * jnp.exp(-self._log_std)
@@ -55,12 +87,14 @@ class ActionDistribution:
         return total
 
     def entropy(self) -> jax.Array:
+        """`[...]`, summed over the parts of the action."""
         gaussian = (self._log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
         return gaussian - sum((jnp.exp(x) * x).sum(-1) for x in self._log_probs)
 
     @property
     def _has_several_parts(self) -> bool:
-        return len(self._log_probs) + bool(self._mean.shape[-1]) > 1
+        gaussians = 1 if self._mean.shape[-1] else 0
+        return len(self._log_probs) + gaussians > 1
 
     @staticmethod
     def _join(chosen: list[jax.Array], continuous: jax.Array) -> jax.Array:

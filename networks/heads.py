@@ -4,14 +4,20 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from oribi.networks.distribution import LOG_STD_RANGE
 from oribi.networks.torsos import dense_layer
+from oribi.trees import Tree
 
-# Lets the value's mean move faster than a bias can, so that hidden units need not saturate to supply it.
+# The value has a second bias that is multiplied by this, and so learns this much faster. Without it, hidden units
+# saturate to supply the value's mean.
 _BASELINE_GAIN = 50.0
 
 
 class Head(nn.Module):
-    """Two branches. The last `num_log_stds` outputs are learned constants, which explore more steadily."""
+    """A branch for the outputs and one for the value, each with hidden layers of `widths`.
+
+    The last `num_log_stds` outputs are learned constants, which explore more steadily than functions of the state.
+    """
 
     num_outputs: int
     num_log_stds: int
@@ -34,3 +40,10 @@ class Head(nn.Module):
             outputs = jnp.concatenate([outputs, jnp.repeat(log_std, len(outputs), axis=0)], axis=-1)
         baseline = _BASELINE_GAIN * self.param("baseline", nn.initializers.zeros, ())
         return outputs, branch(1, 0.1, "value")[:, 0] + baseline
+
+
+def with_log_std_in_range(weights: Tree) -> Tree:
+    """The weights of a `Head`. Past its clip a log standard deviation changes nothing, and would drift ever further."""
+    if "log_std" not in weights:
+        return weights
+    return weights | {"log_std": jnp.clip(weights["log_std"], *LOG_STD_RANGE)}

@@ -7,10 +7,11 @@ import flax.linen as nn
 import pydantic
 
 from oribi.errors import suggestion
+from oribi.networks.memory import MEMORIES
 from oribi.settings import PositiveCount, Settings
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
-_NAMED_PARTS = {"torso": ("auto", "mlp", "nature", "deep"), "memory": ("none", "lstm", "gru")}
+_NAMED_PARTS = {"torso": ("auto", "mlp", "nature", "deep"), "memory": tuple(MEMORIES)}
 
 
 class Network(Settings):

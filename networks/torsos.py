@@ -20,35 +20,37 @@ _GRID_SYMBOLS = 12  # for grids that declare all of 0..255, as MiniGrid does for
 
 
 def signed_log(x: jax.Array) -> jax.Array:
+    """Squashes large values and leaves small ones nearly as they are."""
     return jnp.sign(x) * jnp.log1p(jnp.abs(x))
 
 
-def channels_come_first(leaf: Leaf, network: Network) -> bool:
+def _channels_come_first(leaf: Leaf, network: Network) -> bool:
     if network.image_layout != "auto":
         return network.image_layout == "channels_first"
     return len(leaf.shape) > 2 and leaf.shape[-3] < leaf.shape[-1]
 
 
-def image_shape(leaf: Leaf, network: Network) -> tuple[int, int, int]:
+def _image_shape(leaf: Leaf, network: Network) -> tuple[int, int, int]:
     """Height, width and channels. Stacked frames count as channels."""
-    planar = len(leaf.shape) == 2 or channels_come_first(leaf, network)
+    planar = len(leaf.shape) == 2 or _channels_come_first(leaf, network)
     height, width = leaf.shape[-2:] if planar else leaf.shape[-3:-1]
     return height, width, leaf.size // (height * width)
 
 
 def is_convolved(leaf: Leaf, network: Network) -> bool:
+    """Images are by default. Where the user asks for convolutions, so is any other Box that has the axes for them."""
     if network.torso == "mlp":
         return False
     asked = network.convolutions is not None or network.torso != "auto"
     return leaf.role == "image" or (asked and leaf.kind == "box" and len(leaf.shape) in (2, 3, 4))
 
 
-def convolution_layers(leaf: Leaf, network: Network) -> tuple[tuple[int, ...], ...]:
+def _convolution_layers(leaf: Leaf, network: Network) -> tuple[tuple[int, ...], ...]:
     if network.convolutions is not None:
         return network.convolutions
     if network.torso == "nature":
         return _NATURE
-    height, width, _ = image_shape(leaf, network)
+    height, width, _ = _image_shape(leaf, network)
     if min(height, width) < 48:
         return _SMALL_IMAGE
     halvings = max(0, int(np.log2(np.sqrt(height * width) / 64)))  # keeps the dense layer small for large images
@@ -56,6 +58,7 @@ def convolution_layers(leaf: Leaf, network: Network) -> tuple[tuple[int, ...], .
 
 
 def dense_widths(spec: Spec, network: Network) -> tuple[int, ...]:
+    """The sizes of the torso's dense layers: the user's, or those that suit the observation."""
     if network.dense is not None:
         return network.dense
     if any(is_convolved(leaf, network) for leaf in leaves(spec.observation)):
@@ -64,18 +67,24 @@ def dense_widths(spec: Spec, network: Network) -> tuple[int, ...]:
 
 
 def describe_encoder(leaf: Leaf, network: Network) -> str:
+    """What the torso does with this leaf, in words."""
     if not is_convolved(leaf, network):
         return {"text": "word codes", "discrete": "one-hot", "grid": "one-hot cells"}.get(leaf.role, "flattened")
-    layout = "channels first" if channels_come_first(leaf, network) else "channels last"
+    layout = "channels first" if _channels_come_first(leaf, network) else "channels last"
     layers = ", ".join(
         f"{channels}@{kernel}/{stride}" + "".join(f" pool {size}" for size in pool)
-        for channels, kernel, stride, *pool in convolution_layers(leaf, network)
+        for channels, kernel, stride, *pool in _convolution_layers(leaf, network)
     )
-    shape = "x".join(map(str, image_shape(leaf, network)))
+    shape = "x".join(map(str, _image_shape(leaf, network)))
     return f"{shape} image ({layout}), " + ("deep torso" if network.torso == "deep" else f"convolutions {layers}")
 
 
 class Torso(nn.Module):
+    """From an encoded observation `[N, ...]` to features `[N, n]`.
+
+    Checkpoints use Flax's automatic names for the layers, so the order in which they are made must stay.
+    """
+
     spec: Spec
     network: Network
 
@@ -98,14 +107,14 @@ class Torso(nn.Module):
             return jax.nn.one_hot(x, int(leaf.counts.max()))
         if leaf.role == "grid":
             x = _one_hot_cells(leaf, x)
-        scaled = leaf.role == "grid" or (leaf.role == "image" and self.network.normalize_images)
+        already_scaled = leaf.role == "grid" or (leaf.role == "image" and self.network.normalize_images)
         if not is_convolved(leaf, self.network):
-            return x if scaled else _scale(leaf, x, jnp.float32)
+            return x if already_scaled else _scale(leaf, x, jnp.float32)
         images = _channels_last(leaf, x, self.network)
-        images = images if scaled else _scale(leaf, images, dtype)
+        images = images if already_scaled else _scale(leaf, images, dtype)
         if self.network.torso == "deep":
             return self._deep_stages(images, dtype)
-        for channels, kernel, stride, *pool in convolution_layers(leaf, self.network):
+        for channels, kernel, stride, *pool in _convolution_layers(leaf, self.network):
             padding: Padding = "VALID" if min(images.shape[1:3]) >= kernel else "SAME"
             images = self._activate(Conv(channels, kernel, stride, padding, dtype=dtype)(images))
             images = max_pool(images, pool[0], pool[0]) if pool else images
@@ -118,7 +127,8 @@ class Torso(nn.Module):
         for channels in _DEEP_CHANNELS:
             images = max_pool(conv(images, channels), 3, 2)
             for _ in range(2):
-                images += conv(self._activate(conv(self._activate(images), channels)), channels)
+                inner = conv(self._activate(images), channels)
+                images += conv(self._activate(inner), channels)
         return self._activate(images)
 
     def _activate(self, x: jax.Array) -> jax.Array:
@@ -126,12 +136,16 @@ class Torso(nn.Module):
 
 
 def dense_layer(x: jax.Array, width: int, activation: str, dtype: Any = jnp.float32) -> jax.Array:
+    """A dense layer and its activation, initialised to suit each other. Call it inside a compact module."""
     init = nn.initializers.variance_scaling(1.0 if activation == "tanh" else 2.0, "fan_in", "uniform")
     return getattr(nn, activation)(nn.Dense(width, kernel_init=init, dtype=dtype)(x))
 
 
 class _Words(nn.Module):
-    """Reads the bits of each token beside its position. Unlike an embedding, this has no scatter in its gradient."""
+    """The mean of a code for each word, made from its token's bits and its position.
+
+    An embedding table would serve too, but its gradient is a scatter, which is slow.
+    """
 
     width: int = 32
 
@@ -145,7 +159,7 @@ class _Words(nn.Module):
 
 
 def _one_hot_cells(leaf: Leaf, x: jax.Array) -> jax.Array:
-    """Adds a last axis of symbols. Values past the last symbol share its entry and differ in size."""
+    """Adds a last axis of symbols. Values past the last symbol share its entry, which grows with the value."""
     span = int(leaf.high.max() - leaf.low.min()) + 1
     symbols = span if span <= 32 else _GRID_SYMBOLS
     x = x.astype(jnp.int32) - int(leaf.low.min())
@@ -155,7 +169,7 @@ def _one_hot_cells(leaf: Leaf, x: jax.Array) -> jax.Array:
 
 def _channels_last(leaf: Leaf, x: jax.Array, network: Network) -> jax.Array:
     """Moves height and width to the front, and merges all other axes into channels."""
-    planar = len(leaf.shape) == 2 or channels_come_first(leaf, network)
+    planar = len(leaf.shape) == 2 or _channels_come_first(leaf, network)
     height_axis = len(leaf.shape) - (1 if planar else 2)
     x = jnp.moveaxis(x, (height_axis, height_axis + 1), (1, 2))
     return x.reshape(*x.shape[:3], -1)

@@ -13,7 +13,8 @@ from oribi.agents.agent import make_batch
 from oribi.agents.replay.buffer import ReplayLayout
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, format_bytes
-from oribi.networks import Model, Network
+from oribi.networks import Network
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting import act as acting
 from oribi.runtime.feeds import minibatch_width
 from oribi.runtime.hosts import Hosts
@@ -38,7 +39,7 @@ class Blueprint:
         self.workers = source.default_workers(usable_cores()) if settings.workers is None else settings.workers
         self._check_layout()
 
-        self.model = Model(network, spec, agent.outputs())
+        self.model = BuiltModel(network, spec, agent.outputs())
         self.act = acting.make_act(agent, self.model)
         self.learner = Learner(agent, self.model, self.placement, settings.jit)
         with self._blaming_agent("act"):

@@ -32,10 +32,10 @@ def take(trajectory: Trajectory, columns: np.ndarray | slice) -> Trajectory:
 
 def pad(trajectory: Trajectory, width: int) -> Trajectory:
     """Widens with copies of real unrolls, which are safe for any network, in which no transition is valid."""
-    if trajectory.width == width:
+    if trajectory.num_unrolls == width:
         return trajectory
-    padded = take(trajectory, np.arange(width) % trajectory.width)
-    padded.steps.first[:, trajectory.width :] = True
+    padded = take(trajectory, np.arange(width) % trajectory.num_unrolls)
+    padded.steps.first[:, trajectory.num_unrolls :] = True
     return padded
 
 

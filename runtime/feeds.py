@@ -33,13 +33,13 @@ class QueueFeed:
     def add(self, unroll: Unroll, envs: np.ndarray, clock: np.ndarray, learn: bool) -> None:
         stale = unroll.snapshot.params if self._agent.stale_gradients else None
         self._waiting.append(unroll.trajectory)
-        if sum(trajectory.width for trajectory in self._waiting) >= self._width:
+        if sum(trajectory.num_unrolls for trajectory in self._waiting) >= self._width:
             joined = columns.join(self._waiting)
-            starts = range(0, joined.width, self._width)
+            starts = range(0, joined.num_unrolls, self._width)
             self._waiting = (
                 [columns.take(joined, slice(i, i + self._width)) for i in starts] if len(starts) > 1 else [joined]
             )
-            while self._waiting and self._waiting[0].width == self._width:
+            while self._waiting and self._waiting[0].num_unrolls == self._width:
                 self._learn(self._waiting.pop(0), clock, stale)
         if stale is not None:  # One gradient has one set of parameters, so a batch cannot wait for the next unroll.
             self.flush(clock, stale)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oribi.envs.backends.pool.envs import PoolEnvs
-from oribi.envs.batched import EnvEvents
+from oribi.envs.batched import EnvEvents, EnvOptions
 from oribi.envs.source import env_seeds
 from oribi.errors import RunFailed
 from oribi.runtime import columns
@@ -152,15 +151,13 @@ class System:
         envs = blueprint.source.open(
             env_seeds(range(indices[0], indices[-1] + 1), *self._stream(_ENV_STREAM)),
             max(share, 1) if blueprint.workers else 0,
-            info_keys=settings.info_keys,
-            restart=settings.max_restarts > 0,
-            timeout=settings.env_timeout,
+            EnvOptions(settings.info_keys, settings.max_restarts > 0, settings.env_timeout),
         )
         self._resources.callback(envs.close)
         key = make_key(*self._stream(_ACTOR_STREAM), actor)
         common = blueprint.model, blueprint.act, blueprint.actor_unroll_length, key, placement.actors[actor]
-        if isinstance(envs, PoolEnvs) and envs.traceable and placement.on_cpu and settings.jit:
-            return ScannedRollout(envs, *common)
+        if placement.on_cpu and settings.jit and (traced := envs.traced()):
+            return ScannedRollout(traced, envs, *common)
         # Observations stay on the device if whole unrolls make up a batch; cutting them there would recompile.
         whole = {len(group) for group in blueprint.actor_envs} == {len(indices)} and not blueprint.batch_width % len(
             indices

@@ -14,6 +14,7 @@ from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.training.plan import make_plan
 from oribi.runtime import columns
 from oribi.runtime.system import System
+from oribi.settings import given_values
 
 ROOT = Path(__file__).parent.parent
 ORIBI = [sys.executable, "-m", "oribi"]
@@ -62,7 +63,7 @@ def collect_batch(built, width):
 def with_plain_descent(agent):
     """The same agent, whose update is minus its raw gradient."""
     plain = type(type(agent).__name__, (type(agent),), {"make_optimizer": lambda self, context: optax.sgd(1.0)})
-    return plain(**agent._given())
+    return plain(**given_values(agent))
 
 
 def weights_of(learner):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from oribi.agents.agent import Replay
+from oribi.agents.data import Replay
 from oribi.agents.replay.frame_store import FrameStore
 from oribi.agents.replay.sum_tree import SumTree
 from oribi.errors import OribiError

@@ -21,17 +21,15 @@ class ActionDecoder:
         self._columns: dict[Leaf, slice] = {}
         self._scaling: dict[Leaf, tuple[np.ndarray, np.ndarray]] = {}
         start = 0
-        for leaf in sorted(leaves(spec.action), key=lambda leaf: leaf.kind != "discrete"):
+        discrete_first = sorted(leaves(spec.action), key=lambda leaf: leaf.kind != "discrete")
+        for leaf in discrete_first:
             self._columns[leaf] = slice(start, start + leaf.size)
             start += leaf.size
             if leaf.kind == "box":
-                bounded = leaf.high / 2 - leaf.low / 2 < _WIDEST_SCALED_RANGE
-                origin = np.clip(0, leaf.low, leaf.high)
-                low, high = np.where(bounded, leaf.low, origin - 1), np.where(bounded, leaf.high, origin + 1)
-                self._scaling[leaf] = (low + high)[None] / 2, (high - low)[None] / 2
+                self._scaling[leaf] = _centre_and_radius(leaf)
 
     def __call__(self, flat: np.ndarray) -> Tree:
-        """Decodes `[N, width]` into the action space's nest, with a leading axis of N."""
+        """Decodes `[N, A]` into the action space's nest, with a leading axis of N."""
         self.check(flat)
         return self.decode(flat)
 
@@ -59,11 +57,25 @@ class ActionDecoder:
         return map_tree(decode_leaf, self._action)
 
 
+def _centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Of a Box, with a batch axis. Where it is unbounded, the radius is 1 and the centre is as near 0 as it can be."""
+    bounded = leaf.high / 2 - leaf.low / 2 < _WIDEST_SCALED_RANGE  # Halving first avoids an overflow.
+    origin = np.clip(0, leaf.low, leaf.high)
+    low, high = np.where(bounded, leaf.low, origin - 1), np.where(bounded, leaf.high, origin + 1)
+    return (low + high)[None] / 2, (high - low)[None] / 2
+
+
 def clip_to_space(leaf: Leaf, values: Array) -> Array:
+    """Values `[N, ...]` within the leaf's bounds, in its type."""
     dtype = leaf.dtype if isinstance(values, np.ndarray) else leaf.encoded_dtype  # JAX has no 64-bit types.
     return values.clip(leaf.low[None], leaf.high[None]).astype(dtype)
 
 
 def single_action(actions: Tree, row: int) -> Any:
     """One env's action. A Discrete's is a plain int, and a Box's is an array even at rank 0."""
-    return map_tree(lambda x: int(x[row]) if x.ndim == 1 and x.dtype == np.int64 else x[row, ...].copy(), actions)
+
+    def pick(batch: np.ndarray) -> Any:
+        is_discrete = batch.ndim == 1 and batch.dtype == np.int64
+        return int(batch[row]) if is_discrete else batch[row, ...].copy()
+
+    return map_tree(pick, actions)

@@ -41,6 +41,7 @@ def describe_spaces(observation_space: Any, action_space: Any, info: dict[str, A
 
 
 def text_leaf(words: int) -> Leaf:
+    """The leaf for a text of up to so many words."""
     return _leaf("text", (words,), np.int32, 0, VOCABULARY_SIZE - 1)
 
 

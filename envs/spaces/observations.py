@@ -61,7 +61,7 @@ def encode_scalar(value: Any, name: str) -> float:
         if array.size != 1:
             raise OribiError(f"{name} has shape {array.shape}, but it must be a single number.")
         value = array.item()
-    if not abs(value) <= float(_LARGEST_FLOAT):
+    if not abs(value) <= float(_LARGEST_FLOAT):  # This also catches NaN.
         raise OribiError(f"{name} is {value}, but it must be finite.")
     return value
 
@@ -79,7 +79,8 @@ def _numbers(value: Any, path: str) -> np.ndarray:
 def _encode_numbers(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) -> np.ndarray:
     array, shape = _numbers(value, path), leading + leaf.shape
     if array.shape != shape:
-        if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+        same_but_for_unit_axes = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+        if not same_but_for_unit_axes:
             raise OribiError(f"{path} has shape {array.shape}, but its space says {shape}.")
         array = array.reshape(shape)
     if array.dtype.kind == "f" and not (fits := np.abs(array) <= _LARGEST_FLOAT).all():

@@ -7,7 +7,7 @@ from typing import Any, cast
 import flax.linen as nn
 
 from oribi.agents import A3C, PPO, R2D2, Agent, Impala
-from oribi.envs.source import import_user_module
+from oribi.envs.user_modules import import_user_module
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.evaluation.games import EvaluationSettings, evaluate

@@ -12,7 +12,8 @@ import numpy as np
 import pydantic
 
 from oribi.envs.batched import BatchedEnv
-from oribi.envs.source import env_seeds, find_env
+from oribi.envs.lookup import find_env
+from oribi.envs.source import env_seeds
 from oribi.envs.spaces.actions import clip_to_space
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.video import filming

@@ -14,9 +14,9 @@ _log = logging.getLogger("oribi")
 
 
 def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, named: set[str]) -> None:
-    network, source = blueprint.model._network, blueprint.source
+    network, source = blueprint.model.network, blueprint.source
     own_torso = not isinstance(network.torso, str)
-    convolves = any(torsos.is_convolved(leaf, network) for leaf in leaves(blueprint.model._spec.observation))
+    convolves = any(torsos.is_convolved(leaf, network) for leaf in leaves(blueprint.model.spec.observation))
     scheduled = any(value is not None for name, value in blueprint.agent if name.startswith("epsilon_"))
     reasons = [
         (network.memory not in ("lstm", "gru"), "without the built-in LSTM or GRU", "memory_size"),
@@ -25,7 +25,7 @@ def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, named: se
         (own_torso and not network.head_dense, "on a torso of your own", "activation"),
         (own_torso or not convolves, "without built-in convolutions", "convolution_activation image_layout"),
         (network.head is not None, "on a head of your own", "head_dense initial_log_std"),
-        (not blueprint.model._spec.continuous_size, "without continuous actions", "initial_log_std"),
+        (not blueprint.model.spec.continuous_size, "without continuous actions", "initial_log_std"),
         (scheduled, "beside an epsilon schedule", "ladder_base ladder_spread"),
         (not settings.evaluate_every, "without evaluate_every", "evaluation_episodes"),
         (not settings.out, "without out", "checkpoint_seconds"),

@@ -14,21 +14,22 @@ from oribi.experiments.storage.run_folder import FORMAT_VERSION
 from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.placement import usable_cores
+from oribi.settings import fill_in
 
 _MODULE_SETTINGS = ("torso", "memory", "head")
 
 
 def describe_run(blueprint: Blueprint, settings: RunSettings, given: set[str]) -> dict[str, Any]:
     source, model = blueprint.source, blueprint.model
-    head = next(iter(model._towers.values())).modules["head"] if model._network.head else None
-    modules = {"torso": model._network.torso, "memory": model._network.memory, "head": head}
+    head = model.head if model.network.head else None
+    modules = {"torso": model.network.torso, "memory": model.network.memory, "head": head}
     record = {
         "format_version": FORMAT_VERSION,
         "oribi_version": oribi.__version__,
         "algorithm": type(blueprint.agent).__name__,
-        "outputs": model._outputs,
+        "outputs": model.outputs,
         "agent": dict(blueprint.agent),
-        "network": dict(model._network) | {name: describe_value(part) for name, part in modules.items()},
+        "network": dict(model.network) | {name: describe_value(part) for name, part in modules.items()},
         "env": {"name": source.name, "backend": source.backend, "atari_protocol": source.atari_protocol},
         "env_kwargs": source.kwargs,
         "run": {name: value for name, value in settings if name not in ("env_kwargs", "backend", "atari_protocol")},
@@ -39,7 +40,7 @@ def describe_run(blueprint: Blueprint, settings: RunSettings, given: set[str]) -
             "devices": len({*blueprint.placement.learner, *blueprint.placement.actors}),
             "device": blueprint.placement.learner[0].device_kind,
         },
-        "spaces": model._spec.to_json(),
+        "spaces": model.spec.to_json(),
     }
     return json.loads(json.dumps(record, default=_plain, skipkeys=True))
 
@@ -74,7 +75,7 @@ def stored_network(stored: dict[str, Any], given: Network | None) -> Network:
                 ) from None
     if head := settings["head"]:
         settings["head"] = lambda _: head
-    return (given or Network())._over(settings)
+    return fill_in((given or Network()), settings)
 
 
 def refuse_conflicts(stored: dict[str, Any], wanted: dict[str, Any], settings: RunSettings) -> None:

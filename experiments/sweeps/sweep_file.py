@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oribi.envs.source import find_env
+from oribi.envs.lookup import find_env
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.cli.commands import build_agent_and_network, setting_groups
 from oribi.experiments.reports import atari57

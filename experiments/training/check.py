@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
+from oribi.envs.batched import EnvOptions
 from oribi.envs.source import env_seeds
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.experiments.settings.run import RunSettings
@@ -24,13 +25,13 @@ def check(agent: Agent, env: Any, network: Network, **settings: Any) -> None:
     """Prints the plan and a random policy's return. Any fault is raised as it would be in training."""
     plan = make_plan(agent, env, network, RunSettings(**settings))
     print(describe_plan(plan), flush=True)
-    blueprint, spec = plan.blueprint, plan.blueprint.model._spec
+    blueprint, spec = plan.blueprint, plan.blueprint.model.spec
     outputs = jax.numpy.zeros((_ENVS, sum(spec.choices) + 2 * spec.continuous_size), np.float32)
     sample = jax.jit(lambda seed, mask: ActionDistribution(spec, outputs, mask).sample(jax.random.key(seed)))
     decode, episodes = ActionDecoder(spec), Episodes(_ENVS)
-    options = {"info_keys": plan.settings.info_keys, "timeout": plan.settings.env_timeout}
+    options = EnvOptions(plan.settings.info_keys, timeout=plan.settings.env_timeout)
     seeds = env_seeds(range(_ENVS), plan.settings.seed)
-    with contextlib.closing(blueprint.source.open(seeds, blueprint.workers, **options)) as envs:  # type: ignore[arg-type]
+    with contextlib.closing(blueprint.source.open(seeds, blueprint.workers, options)) as envs:
         step, steps, deadline = envs.reset(), 0, time.monotonic() + _MOST_SECONDS
         while steps < _MOST_STEPS and time.monotonic() < deadline:
             previous, step = step, envs.step(decode(np.asarray(sample(steps, step.action_mask))))

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from oribi.agents import PPO, Agent
-from oribi.envs.backends.pool.envs import is_cheap
-from oribi.envs.source import find_env
+from oribi.agents import Agent
+from oribi.envs.backends.pool.registry import is_cheap
+from oribi.envs.lookup import find_env
 from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.cli import allocator
@@ -22,6 +22,7 @@ from oribi.networks import Network
 from oribi.runtime.blueprint import Blueprint
 from oribi.runtime.hosts import join_hosts
 from oribi.runtime.placement import simulate_devices
+from oribi.settings import fill_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     source = find_env(env, given.env_kwargs, backend, given.atari_protocol)
     if not (source.backend == "envpool" and is_cheap(source.name)):
         allocator.share_one_arena()
-    spec = source.probe(in_process=given.workers == 0)
+    spec = source.read_spec(in_process=given.workers == 0)
 
     inherited = {name: stored["run"][name] for name in (*FIXED_FOR_A_RUN, "steps")} if stored else {}
     name = given.preset or inherited.get("preset") or presets.env_family(source, spec)
@@ -54,20 +55,16 @@ def make_plan(agent: Agent, env: Any, network: Network | None, given: RunSetting
     protocol = given.atari_protocol or stored_env.get("atari_protocol") or preset.get("atari_protocol")
     if source.backend == "envpool" and source.atari_protocol and protocol not in (None, source.atari_protocol):
         source = dataclasses.replace(source, atari_protocol=protocol)
-        spec = source.probe(in_process=True)
+        spec = source.read_spec(in_process=True)
     if "actors" in preset:
-        preset["actors"] = min(preset["actors"], given._over(preset).num_envs)
+        preset["actors"] = min(preset["actors"], fill_in(given, preset).num_envs)
     if stored:
         inherited |= records.reusable_settings(stored)
 
-    settings = given._over(preset | inherited)
+    settings = fill_in(given, preset | inherited)
     # A setting that is newer than a stored run stays at its default, which is how that run was trained.
     below = inherited if stored else preset
-    resolved_agent, resolved_network = agent._over(below), network._over(below)
-    if isinstance(resolved_agent, PPO):  # A small batch of the user's must not clash with a default.
-        resolved_agent = resolved_agent._over(
-            {"minibatches": min(resolved_agent.minibatches, resolved_agent.batch_size)}
-        )
+    resolved_agent, resolved_network = fill_in(agent, below), fill_in(network, below)
     simulate_devices(settings)
     hosts = join_hosts(settings)
     # Only rank 0 fills the cache, and under jax 0.12 CPU hosts hang when it alone starts from cached code.

@@ -7,19 +7,16 @@ import jax
 
 from oribi.errors import format_bytes
 from oribi.experiments.training.plan import Plan
-from oribi.networks import Model, torsos
+from oribi.networks import torsos
+from oribi.networks.built_model import BuiltModel
 from oribi.trees import named_leaves
 
 
 def describe_plan(plan: Plan) -> str:
     blueprint, settings = plan.blueprint, plan.settings
-    source, spec, placement = blueprint.source, blueprint.model._spec, blueprint.placement
-    stepping = f"{blueprint.workers} worker process(es)" if blueprint.workers else "this process"
-    env = f"{source.name} x {settings.num_envs}, " + (
-        f"from envpool on {max(1, blueprint.workers)} thread(s)" if source.make is None else f"in {stepping}"
-    )
+    source, spec, placement = blueprint.source, blueprint.model.spec, blueprint.placement
+    env = f"{source.name} x {settings.num_envs}, {source.describe(blueprint.workers)}"
     env += f", protocol {source.atari_protocol}" if source.atari_protocol else ""
-    env += " (gymnasium has it too: backend=gymnasium)" if source.also_in_gymnasium else ""
     devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
     simulated = " (simulated)" if placement.on_cpu and jax.local_device_count() > 1 else ""
     acting = ", ".join(sorted({str(device.id) for device in placement.actors}))
@@ -43,8 +40,8 @@ def format_rows(rows: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
-def _describe_network(model: Model) -> list[tuple[str, str]]:
-    network, spec = model._network, model._spec
+def _describe_network(model: BuiltModel) -> list[tuple[str, str]]:
+    network, spec = model.network, model.spec
     if isinstance(network.torso, nn.Module):
         parts = [type(network.torso).__name__]
     else:
@@ -61,9 +58,9 @@ def _describe_network(model: Model) -> list[tuple[str, str]]:
     if network.memory != "none":
         named = isinstance(network.memory, str)
         parts.append(f"{network.memory} {network.memory_size}" if named else type(network.memory).__name__)
-    parts.append(type(next(iter(model._towers.values())).modules["head"]).__name__)
-    count = sum(x.size for x in jax.tree.leaves(model._shapes["weights"]))
-    notes = ", separate policy and value" * network.separate_value + ", normalised input" * bool(model._normalized)
+    parts.append(type(model.head).__name__)
+    count = sum(x.size for x in jax.tree.leaves(model.param_shapes["weights"]))
+    notes = ", separate policy and value" * network.separate_value + ", normalised input" * model.normalizer.active
     return [("network", " -> ".join(parts)), ("parameters", f"{count:,}{notes}")]
 
 

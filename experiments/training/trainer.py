@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 
 from oribi.agents import Agent
+from oribi.envs.batched import EnvOptions
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.evaluation import games as evaluation
 from oribi.experiments.logs.display import Display
@@ -219,7 +220,7 @@ class Trainer:
         seeds = evaluation.evaluation_seeds(options.episodes, blueprint.source.backend, settings.seed, self.steps)
         try:
             with contextlib.closing(
-                blueprint.source.open(seeds, blueprint.workers, timeout=settings.env_timeout)
+                blueprint.source.open(seeds, blueprint.workers, EnvOptions(timeout=settings.env_timeout))
             ) as envs:
                 result = evaluation.play(self.policy, envs, options, lambda: self._signals.received)
         except InterruptedError:

@@ -9,7 +9,7 @@ import numpy as np
 
 from oribi.agents import Agent, Context
 from oribi.errors import OribiError
-from oribi.networks import Model
+from oribi.networks.built_model import BuiltModel
 from oribi.steps import Array, TimeStep, Trajectory
 from oribi.trees import Tree
 
@@ -34,10 +34,10 @@ def wrap_key(key_data: Array) -> jax.Array:
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
-def make_act(agent: Agent, model: Model) -> Act:
+def make_act(agent: Agent, model: BuiltModel) -> Act:
     def act(briefing: Briefing, step: TimeStep, memory: Tree, key_data: Array) -> Any:
         key, next_key = jax.random.split(wrap_key(key_data))
-        prediction, memory = model._step(briefing.params, step, memory)
+        prediction, memory = model.step(briefing.params, step, memory)
         action, extras = agent.act(
             prediction, Context(briefing.clock[0], briefing.clock[1], key, briefing.env_position)
         )
@@ -51,14 +51,14 @@ def make_act(agent: Agent, model: Model) -> Act:
     return jax.jit(act)
 
 
-def blank_trajectory(act: Act, model: Model, envs: int) -> Trajectory:
+def blank_trajectory(act: Act, model: BuiltModel, envs: int) -> Trajectory:
     """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes it gives."""
-    briefing = Briefing(model._shapes, np.zeros(2, np.float32), np.zeros(envs, np.float32))
+    briefing = Briefing(model.param_shapes, np.zeros(2, np.float32), np.zeros(envs, np.float32))
     _, extras, memory, _ = jax.eval_shape(
-        act, briefing, model._spec.blank_step(envs), model._blank_memory(envs), make_key(0)
+        act, briefing, model.spec.blank_step(envs), model.blank_memory(envs), make_key(0)
     )
     return Trajectory(
-        model._spec.blank_step(2, 1),
+        model.spec.blank_step(2, 1),
         {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()},
         jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), memory),
     )

@@ -11,7 +11,7 @@ from oribi.envs.spaces.actions import ActionDecoder, single_action
 from oribi.envs.spaces.describe import MASK_KEY
 from oribi.envs.spaces.observations import encode_mask, encode_observation
 from oribi.errors import OribiError
-from oribi.networks import Model
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import make_key, wrap_key
 from oribi.specs import Leaf
 from oribi.steps import Array, TimeStep
@@ -21,10 +21,10 @@ _EVALUATION_EPSILON = 0.001  # as in the R2D2 paper
 
 
 @functools.partial(jax.jit, static_argnames=("model", "greedy"))
-def _choose(model: Model, greedy: bool, params: Tree, step: TimeStep, memory: Tree, key_data: Array) -> Tree:
+def _choose(model: BuiltModel, greedy: bool, params: Tree, step: TimeStep, memory: Tree, key_data: Array) -> Tree:
     key, next_key = jax.random.split(wrap_key(key_data))
-    prediction, memory = model._step(params, step, memory)
-    if model._outputs == "policy":
+    prediction, memory = model.step(params, step, memory)
+    if model.outputs == "policy":
         action = prediction.policy.mode() if greedy else prediction.policy.sample(key)
         seen = prediction.outputs, prediction.value
     else:
@@ -36,9 +36,9 @@ def _choose(model: Model, greedy: bool, params: Tree, step: TimeStep, memory: Tr
 class Policy:
     """Acts on one observation or a batch, and keeps its own memory and previous action. Get one from a run."""
 
-    def __init__(self, model: Model, params: Tree, env: dict[str, Any], seed: int = 0) -> None:
+    def __init__(self, model: BuiltModel, params: Tree, env: dict[str, Any], seed: int = 0) -> None:
         self._env = env  # the name, backend and protocol that it was trained with
-        self._model, self._spec = model, model._spec
+        self._model, self._spec = model, model.spec
         self._params = jax.device_put(params)
         self._decode = ActionDecoder(self._spec)
         self._key = make_key(seed)
@@ -102,12 +102,12 @@ class Policy:
 
     def _act(self, step: TimeStep, greedy: bool) -> Tree:
         rows = len(step.reward)
-        stateful = self._model._network.memory != "none" or self._model._network.previous_action
+        stateful = self._model.network.memory != "none" or self._model.network.previous_action
         if self._first is not None and rows != self._rows and stateful:
             raise OribiError(f"The policy remembers {self._rows} episode(s) but got {rows}. Call reset() first.")
         if rows != self._rows:
             self._rows, self._first = rows, None
-            self._memory = self._model._blank_memory(rows)
+            self._memory = self._model.blank_memory(rows)
             self._previous_action = self._spec.blank_step(rows).previous_action
         first = np.ones(rows, bool) if self._first is None else self._first
         step = step._replace(first=first, previous_action=self._previous_action)

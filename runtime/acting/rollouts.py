@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oribi.envs.backends.pool.envs import PoolEnvs
-from oribi.envs.batched import BatchedEnv
+from oribi.envs.batched import BatchedEnv, TracedEnvs
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.errors import OribiError
-from oribi.networks import Model
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import Act, Briefing
 from oribi.runtime.acting.uploads import Uploader
 from oribi.runtime.stopwatch import Stopwatch
-from oribi.specs import Leaf
 from oribi.steps import Array, TimeStep, Trajectory
 from oribi.trees import Tree
 
@@ -26,17 +24,15 @@ class SteppedRollout:
     """Alternates between the network and the envs. It serves every env."""
 
     def __init__(
-        self, envs: BatchedEnv, model: Model, act: Act, length: int, key: Array, device: Any, keep_on: Any = None
+        self, envs: BatchedEnv, model: BuiltModel, act: Act, length: int, key: Array, device: Any, keep_on: Any = None
     ) -> None:
         """With `keep_on`, observations cross to `device` once, and move from there to that device."""
         self.envs, self.device, self.stopwatch = envs, device, Stopwatch()
         self.stopping = threading.Event()
         self._act, self._length, self._keep_on = act, length, keep_on
-        # Only envpool's stacks are known to shift by one frame on every step; a wrapper may do anything.
-        stacked = isinstance(envs, PoolEnvs) and isinstance(envs.spec.observation, Leaf)
-        self._upload = Uploader(device, envs.spec.observation.frames if stacked else 1)
+        self._upload = Uploader(device, envs.shifting_frames)
         self._decoder = ActionDecoder(envs.spec)
-        self._memory, self._key = jax.device_put((model._blank_memory(envs.num_envs), key), device)
+        self._memory, self._key = jax.device_put((model.blank_memory(envs.num_envs), key), device)
         self._step = self._place(envs.reset())
 
     def collect(self, briefing: Briefing) -> Trajectory:
@@ -66,9 +62,11 @@ class SteppedRollout:
 class ScannedRollout(SteppedRollout):
     """Runs a whole unroll in one compiled call through envpool's XLA interface, for envs cheaper than a dispatch."""
 
-    def __init__(self, envs: PoolEnvs, model: Model, act: Act, length: int, key: Array, device: Any) -> None:
+    def __init__(
+        self, traced: TracedEnvs, envs: BatchedEnv, model: BuiltModel, act: Act, length: int, key: Array, device: Any
+    ) -> None:
         super().__init__(envs, model, act, length, key, device)
-        handle, step_envs = envs.traced_step()
+        handle, step_envs = traced
         self._carry = jax.device_put((handle, self._step, self._memory, self._key), device)
 
         def unroll(briefing: Briefing, start: Tree) -> tuple[Tree, Trajectory]:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from oribi.agents import Agent
 from oribi.errors import RunFailed
-from oribi.networks import Model
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime import columns
 from oribi.runtime.acting.act import make_key, wrap_key
 from oribi.runtime.learning import update
@@ -26,7 +26,7 @@ _CACHED_PIXELS = 64 * 84 * 84  # what a CPU can take through a convolution's gra
 
 
 class Learner:
-    def __init__(self, agent: Agent, model: Model, placement: Placement, jit: bool = True) -> None:
+    def __init__(self, agent: Agent, model: BuiltModel, placement: Placement, jit: bool = True) -> None:
         self._agent, self._model, self._placement = agent, model, placement
         self._devices = len(placement.learner)
         self._mesh = Mesh(np.array(placement.learner), (update.AXIS,))
@@ -66,7 +66,9 @@ class Learner:
         shapes = self._shapes
         if self._prepares:
             prepared = jax.eval_shape(self._prepare, shapes[0], self._shard(batch, move=False))
-            extras = {name: np.zeros((x.shape[1], batch.width, *x.shape[3:]), x.dtype) for name, x in prepared.items()}
+            extras = {
+                name: np.zeros((x.shape[1], batch.num_unrolls, *x.shape[3:]), x.dtype) for name, x in prepared.items()
+            }
             batch = batch._replace(extras=batch.extras | extras)
         minibatch = self._shard(columns.take(batch, slice(minibatch_width)), move=False)
         stale = shapes[0].params if self._agent.stale_gradients else None
@@ -86,7 +88,7 @@ class Learner:
         if not self._prepares:
             return batch
         shares = jax.device_get(self._prepare(self.state, self._shard(batch)))
-        extras = {name: np.concatenate(x, axis=1)[:, : batch.width] for name, x in shares.items()}
+        extras = {name: np.concatenate(x, axis=1)[:, : batch.num_unrolls] for name, x in shares.items()}
         return batch._replace(extras=batch.extras | extras)
 
     def update(
@@ -101,7 +103,7 @@ class Learner:
         """Starts an update and returns its priorities, `[devices, share]`, without waiting for it."""
         shares = self._shard(batch)
         padded = np.zeros(shares.steps.first.shape[::2], np.float32)
-        padded.reshape(-1)[: batch.width] = 1.0 if weights is None else weights
+        padded.reshape(-1)[: batch.num_unrolls] = 1.0 if weights is None else weights
         self.state, self.optimizer_state, metrics, priorities = self._update(
             self.state, self.optimizer_state, acting_params, np.array([*clock, observe], np.float32), shares, padded
         )
@@ -147,12 +149,12 @@ class Learner:
     def _shapes(self) -> Tree:
         """With the shardings that the state will have, so that the trace of `check` serves the real update too."""
         replicated = NamedSharding(self._mesh, PartitionSpec())
-        shapes = jax.eval_shape(self._initial, self._model._shapes, make_key(0))
+        shapes = jax.eval_shape(self._initial, self._model.param_shapes, make_key(0))
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), shapes)
 
     def _initial(self, params: Tree | None, key_data: Array) -> Tree:
         init_key, key = jax.random.split(wrap_key(key_data))
-        params = self._model._init(init_key) if params is None else params
+        params = self._model.init(init_key) if params is None else params
         return update.initial_state(self._agent, params, jax.random.key_data(key))
 
     def _update_share(self, *arguments: Any) -> Tree:
@@ -165,11 +167,11 @@ class Learner:
         return update.prepare(self._agent, self._model, self._chunk_width(share), state, share)
 
     def _chunk_width(self, share: Trajectory) -> int:
-        images = [leaf for leaf in leaves(self._model._spec.observation) if leaf.role == "image"]
+        images = [leaf for leaf in leaves(self._model.spec.observation) if leaf.role == "image"]
         if not (images and self._placement.on_cpu):
-            return share.width
+            return share.num_unrolls
         pixels = len(share.steps.first) * sum(math.prod(sorted(leaf.shape)[-2:]) for leaf in images)
-        divisors = (n for n in range(1, share.width + 1) if share.width % n == 0)
+        divisors = (n for n in range(1, share.num_unrolls + 1) if share.num_unrolls % n == 0)
         return min(divisors, key=lambda n: abs(math.log(n * pixels / _CACHED_PIXELS)))
 
     def _replicate(self, tree: Tree) -> Tree:
@@ -177,7 +179,7 @@ class Learner:
 
     def _shard(self, batch: Trajectory, move: bool = True) -> Trajectory:
         """Pads the batch until it divides among the devices, and gives it a leading axis of devices."""
-        batch = columns.pad(batch, self._devices * math.ceil(batch.width / self._devices))
+        batch = columns.pad(batch, self._devices * math.ceil(batch.num_unrolls / self._devices))
         return columns.map_columns(functools.partial(self._split, move), batch)
 
     def _split(self, move: bool, axis: int, x: Array) -> Array:

@@ -11,7 +11,8 @@ from jax.flatten_util import ravel_pytree
 from oribi.agents import Agent, Context, Loss
 from oribi.agents.agent import make_batch
 from oribi.errors import OribiError
-from oribi.networks import Model, normalizer
+from oribi.networks import normalizer
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import wrap_key
 from oribi.runtime.columns import map_columns
 from oribi.steps import Trajectory
@@ -45,20 +46,22 @@ def reward_scale(agent: Agent, rewards: normalizer.Moments) -> jax.Array | float
     return _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(rewards["variance"] + rewards["mean"] ** 2 + 1e-12)
 
 
-def prepare(agent: Agent, model: Model, chunk: int, state: State, trajectory: Trajectory) -> dict[str, jax.Array]:
+def prepare(agent: Agent, model: BuiltModel, chunk: int, state: State, trajectory: Trajectory) -> dict[str, jax.Array]:
     scale = reward_scale(agent, _updated_rewards(agent, state, trajectory, True))
     extras = jax.lax.map(
         lambda start: agent.prepare(
             model, state.params, state.agent, make_batch(agent, _chunk(trajectory, start, chunk), scale)
         ),
-        jnp.arange(0, trajectory.width, chunk),
+        jnp.arange(0, trajectory.num_unrolls, chunk),
     )
-    return {name: x.swapaxes(0, 1).reshape(x.shape[1], trajectory.width, *x.shape[3:]) for name, x in extras.items()}
+    return {
+        name: x.swapaxes(0, 1).reshape(x.shape[1], trajectory.num_unrolls, *x.shape[3:]) for name, x in extras.items()
+    }
 
 
 def update(
     agent: Agent,
-    model: Model,
+    model: BuiltModel,
     chunk: int,
     state: State,
     optimizer_state: optax.OptState,
@@ -81,7 +84,7 @@ def update(
 
     def chunk_loss(trainable: Tree, start: jax.Array) -> tuple[jax.Array, Tree]:
         batch = make_batch(agent, _chunk(trajectory, start, chunk), reward_scale(agent, rewards))
-        key = jax.random.fold_in(context.key, jax.lax.axis_index(AXIS) * trajectory.width + start)
+        key = jax.random.fold_in(context.key, jax.lax.axis_index(AXIS) * trajectory.num_unrolls + start)
         loss = agent.loss(model, params | {"weights": trainable}, state.agent, batch, Context(clock[0], clock[1], key))
         valid = batch.valid[-agent.unroll_length :]
         weighted = jax.lax.dynamic_slice_in_dim(weights, start, chunk)[None]
@@ -95,7 +98,7 @@ def update(
         return jax.tree.map(jnp.add, so_far, gradient), results
 
     zeros = jax.tree.map(jnp.zeros_like, params["weights"])
-    gradient, (sums, priorities) = jax.lax.scan(accumulate, zeros, jnp.arange(0, trajectory.width, chunk))
+    gradient, (sums, priorities) = jax.lax.scan(accumulate, zeros, jnp.arange(0, trajectory.num_unrolls, chunk))
     gradient, sums = _total((gradient, sums.sum(0)))
     count = sums[-1]
     gradient, means = jax.tree.map(lambda x: x / jnp.maximum(count, 1), (gradient, sums))
@@ -106,8 +109,8 @@ def update(
     )
     seen = jax.tree.map(lambda x: x[:-1], trajectory.steps.observation)
     new_params = {
-        "weights": optax.apply_updates(state.params["weights"], changes),
-        "normalizer": model._updated_normalizer(state.params, seen, trajectory.valid & observe, _total),
+        "weights": model.constrain(optax.apply_updates(state.params["weights"], changes)),
+        "normalizer": model.normalizer.update(state.params["normalizer"], seen, trajectory.valid & observe, _total),
     }
     agent_state = agent.next_state(state.agent, new_params, metrics, state.updates + 1)
     proposed = State(new_params, agent_state, rewards, state.updates + 1, state.key), new_optimizer_state
@@ -116,7 +119,7 @@ def update(
     proposed = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), proposed, (state, optimizer_state))
     state, optimizer_state = jax.lax.cond(finite & (count > 0), lambda: proposed, lambda: (state, optimizer_state))
     metrics |= {"gradient_norm": jnp.linalg.norm(ravel_pytree(gradient)[0]), "_finite": finite, "_count": count}
-    return state, optimizer_state, metrics, None if priorities is None else priorities.reshape(trajectory.width)
+    return state, optimizer_state, metrics, None if priorities is None else priorities.reshape(trajectory.num_unrolls)
 
 
 def _chunk(trajectory: Trajectory, start: jax.Array, width: int) -> Trajectory:

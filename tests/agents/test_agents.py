@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.agent import make_batch
+from oribi.steps import Trajectory
 from support import (
     AGENTS,
     blueprint,
@@ -122,6 +123,36 @@ def test_ppo_makes_every_pass_and_corrects_stale_data():
     stale = dataclasses.replace(batch, extras={"log_prob": batch.extras["log_prob"] + 50})
     assert abs(agent.prepare(model, params, state, batch)["advantages"]).max() > 0.1
     assert abs(agent.prepare(model, params, state, stale)["advantages"]).max() < 1e-6
+
+
+def test_on_stale_data_ppos_baseline_adds_nothing_to_the_expected_gradient():
+    """Both actions of a stale actor are in the batch, and their gradients are weighted by how often it takes them."""
+    built = blueprint(AGENTS["ppo"].replace(entropy_weight=0, value_weight=0), Corridor)
+    agent, model, params = built.agent, built.model, built.learner.export()["params"]
+    steps, actor = model.spec.blank_step(2, 2), np.array([[0.9, 0.5]], np.float32)
+    steps.first[1], steps.previous_action[1, 1] = False, 1
+    stale = {"log_prob": np.log(actor)}  # Both are at least the learner's 0.5, so neither ratio is capped.
+    batch = make_batch(agent, Trajectory(steps, stale, model.blank_memory(2)))
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, shift):
+        state = {"advantage": shift, "advantage_square": shift**2 + 1}
+        extras = jax.lax.stop_gradient(agent.prepare(model, params, state, batch))
+        losses = agent.loss(model, params, state, dataclasses.replace(batch, extras=extras), CONTEXT).per_step
+        return (actor * losses).sum()
+
+    assert_allclose(flat(gradient(params, 5.0)), flat(gradient(params, 0.0)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("reduction", "scale"), [("mean", 1), ("sum_over_time", 5), ("sum", 5 * 3)])
+def test_a_summed_loss_is_summed_over_one_minibatch(reduction, scale):
+    agent = oribi.PPO(unroll_length=5, batch_size=12, minibatches=4, loss_reduction=reduction, max_gradient_norm=None)
+    optimizer = agent.replace(optimizer="rmsprop", optimizer_epsilon=1e6, learning_rate=1e6).make_optimizer(CONTEXT)
+    step, _ = optimizer.update(
+        jnp.ones(1), optimizer.init(jnp.ones(1))
+    )  # Under so large an epsilon it is plain descent.
+    assert_allclose(step, -scale, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "where"), [("impala", "observation"), ("ppo", "info"), ("r2d2", "info")])

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
-from oribi.envs.source import env_seeds, find_env
+from oribi.envs.lookup import find_env
+from oribi.envs.source import env_seeds
 from support import train
 from toy_envs import UNIT, Corridor, Counter, Sampler
 

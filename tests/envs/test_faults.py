@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 import oribi
-from oribi.envs.source import env_seeds, find_env
+from oribi.envs.batched import EnvOptions
+from oribi.envs.lookup import find_env
+from oribi.envs.source import env_seeds
 from support import ORIBI, flat, train, wait_until
 from toy_envs import Counter
 
@@ -30,7 +32,9 @@ def workers_left():
 @pytest.mark.parametrize(("how", "workers"), FAULTS)
 def test_a_broken_episode_is_cut_and_never_terminal(how, workers):
     source = find_env(Counter, {"limit": 100, "at": 20, "how": how, "once_in": "broke"})
-    with contextlib.closing(source.open(env_seeds(range(2), 0), workers, restart=True, timeout=1.5)) as envs:
+    with contextlib.closing(
+        source.open(env_seeds(range(2), 0), workers, EnvOptions(restart=True, timeout=1.5))
+    ) as envs:
         steps = [envs.reset()] + [envs.step(np.zeros(2, np.int64)) for _ in range(22)]
         assert len(envs.take_events().faults) == 1
     assert [step.observation["count"][:, 0].tolist() for step in steps[19:]] == [[19, 19], [0, 20], [1, 21], [2, 22]]

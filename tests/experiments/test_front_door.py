@@ -15,8 +15,9 @@ from tensorboardX.proto import event_pb2
 
 import oribi
 from custom_modules import CountingCell, Head, Torso
-from oribi.envs.source import find_env
+from oribi.envs.lookup import find_env
 from oribi.experiments.presets import PRESETS, env_family
+from oribi.settings import fill_in
 from support import AGENTS, blueprint, flat, small_network, train
 from toy_envs import Counter, Sampler
 
@@ -158,7 +159,7 @@ def test_bad_input_gets_one_clear_message(attempt, message):
 def test_presets_fill_only_what_was_left_out():
     built = blueprint(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
     assert (built.agent.unroll_length, built.agent.clip_rewards, built.agent.optimizer) == (16, False, "rmsprop_tf")
-    assert (built.model._network.torso, built.source.atari_protocol) == ("deep", "impala")
+    assert (built.model.network.torso, built.source.atari_protocol) == ("deep", "impala")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +168,7 @@ def test_presets_fill_only_what_was_left_out():
 )
 def test_an_envs_spaces_choose_its_preset(env, family):
     source = find_env(env, {})
-    assert env_family(source, source.probe(in_process=True)) == family
+    assert env_family(source, source.read_spec(in_process=True)) == family
 
 
 @pytest.mark.parametrize("memory", [False, True])
@@ -178,7 +179,7 @@ def test_every_preset_holds_only_valid_settings(name, memory):
 
     for agent in AGENTS.values():
         values = preset_values(name, agent, {"memory": memory, "images": True})
-        resolved = [kind()._over(values) for kind in (type(agent), oribi.Network, RunSettings)]
+        resolved = [fill_in(kind(), values) for kind in (type(agent), oribi.Network, RunSettings)]
         assert set(values) == {setting for group in resolved for setting in group.model_fields_set}
 
 

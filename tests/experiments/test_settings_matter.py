@@ -11,6 +11,7 @@ import oribi
 from custom_modules import Head
 from oribi.agents import ActorCritic, Agent
 from oribi.envs.spaces.describe import describe_spaces
+from oribi.networks.built_model import BuiltModel
 from support import AGENTS, flat, small_network, train
 from toy_envs import UNIT, Sampler
 
@@ -106,13 +107,11 @@ def test_each_network_setting_changes_the_computation():
     spec = describe_spaces(space, UNIT, {})
 
     def computation(**change):
-        model = oribi.networks.Model(
-            small_network(memory="lstm", normalize_observations=True).replace(**change), spec, "policy"
-        )
-        value = jax.jit(lambda *inputs: (model._step(*inputs)[0].value, model._step(*inputs)[0].outputs))
+        model = BuiltModel(small_network(memory="lstm", normalize_observations=True).replace(**change), spec, "policy")
+        value = jax.jit(lambda *inputs: (model.step(*inputs)[0].value, model.step(*inputs)[0].outputs))
         if "initial_log_std" in change:
-            return jax.jit(model._init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].max().item()
-        return value.lower(model._shapes, spec.blank_step(1), model._blank_memory(1)).as_text()
+            return jax.jit(model.init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].max().item()
+        return value.lower(model.param_shapes, spec.blank_step(1), model.blank_memory(1)).as_text()
 
     unchanged = computation()
     assert computation() == unchanged

@@ -15,6 +15,7 @@ from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import locked
 from oribi.experiments.sweeps import scheduler as sweep
 from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.settings import given_values
 from support import ORIBI, ROOT, wait_until
 
 CLEAN = """\
@@ -44,7 +45,7 @@ def jobs_of(text):
 
 def settings_of(job):
     agent, env, network, run = commands.read_run("train", job.words)
-    return agent._given() | network._given() | commands.RunSettings(**run)._given() | {"env": env}
+    return given_values(agent) | given_values(network) | given_values(commands.RunSettings(**run)) | {"env": env}
 
 
 def test_a_sweep_is_every_combination_with_seeds_last():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.envs.backends.pool import envs as pool
-from oribi.envs.source import find_env
+from oribi.envs.backends.pool import source as pool_source
+from oribi.envs.lookup import find_env
 from support import train
 from toy_envs import Counter
 
@@ -76,6 +76,6 @@ def test_registered_envs_render(env, backend):
 
 
 def test_a_renderer_that_ends_its_process_is_an_error_in_ours(monkeypatch):
-    monkeypatch.setattr(pool, "_RENDER_ONCE", "import os; os.write(2, b'no OpenGL'); os._exit(1)")
+    monkeypatch.setattr(pool_source, "_RENDER_ONCE", "import os; os.write(2, b'no OpenGL'); os._exit(1)")
     with pytest.raises(oribi.OribiError, match="cannot render HalfCheetah-v4 here: no OpenGL"):
         find_env("HalfCheetah-v4", {}).open_to_film({0: 0}, 1)

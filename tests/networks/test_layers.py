@@ -60,6 +60,18 @@ def test_a_mixed_distribution_agrees_with_scipy_and_with_its_own_samples():
     assert_allclose(policy.mode()[0], [1, 0, 0.3])
 
 
+@pytest.mark.parametrize(("log_std", "edge"), [(-9.0, -5.0), (4.0, 2.0)])
+def test_a_log_std_outside_its_clip_acts_as_at_the_edge_and_has_the_edges_gradient(log_std, edge):
+    def measures(log_std):
+        policy = ActionDistribution(describe_spaces(UNIT, spaces.Box(-1, 1, (1,)), {}), jnp.stack([0.0, log_std]))
+        return jnp.stack([policy.entropy(), policy.log_prob(jnp.array([0.02]))])
+
+    gaussian = stats.norm(0, np.exp(edge))
+    assert_allclose(measures(log_std), [gaussian.entropy(), gaussian.logpdf(0.02)], rtol=1e-5)
+    for derivative in (jax.jacrev, jax.jacfwd):
+        assert_allclose(derivative(measures)(log_std), [1, (0.02 / np.exp(edge)) ** 2 - 1], rtol=1e-5)
+
+
 def test_running_moments_are_exact_far_from_zero_and_skip_excluded_rows():
     rng, moments = np.random.default_rng(0), normalizer.initial_moments((2,))
     values, included = rng.normal(1000, 0.5, (10, 50, 2)).astype(np.float32), rng.random((10, 50)) > 0.3
@@ -68,5 +80,5 @@ def test_running_moments_are_exact_far_from_zero_and_skip_excluded_rows():
         moments = normalizer.update_moments(moments, jnp.asarray(batch), jnp.asarray(rows), lambda x: x)
     assert_allclose(moments["mean"], values[included].mean(0, np.float64), rtol=1e-6)
     assert_allclose(moments["variance"], values[included].var(0, np.float64), rtol=1e-3)
-    standardized = normalizer.standardize(moments, values[included])
+    standardized = normalizer.standardize_vectors(moments, values[included])
     assert_allclose([standardized.mean(0), standardized.std(0)], 1, atol=0.01)

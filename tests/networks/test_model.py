@@ -9,13 +9,24 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from custom_modules import CountingCell, Head, Torso
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.networks import Model, normalizer, torsos
-from support import AGENTS, blueprint, collect, collect_batch, flat, raw_gradient, small_network, with_plain_descent
+from oribi.networks import torsos
+from oribi.networks.built_model import BuiltModel
+from support import (
+    AGENTS,
+    blueprint,
+    collect,
+    collect_batch,
+    flat,
+    raw_gradient,
+    small_network,
+    train,
+    with_plain_descent,
+)
 from toy_envs import UNIT, Sampler
 
 
 def model_for(space, **settings):
-    return Model(oribi.Network(**settings), describe_spaces(space, spaces.Discrete(3), {}), "policy")
+    return BuiltModel(oribi.Network(**settings), describe_spaces(space, spaces.Discrete(3), {}), "policy")
 
 
 def pixels(*shape):
@@ -23,7 +34,7 @@ def pixels(*shape):
 
 
 def count(model):
-    return sum(x.size for x in jax.tree.leaves(model._shapes["weights"]))
+    return sum(x.size for x in jax.tree.leaves(model.param_shapes["weights"]))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +52,7 @@ def count(model):
 )
 def test_any_image_gets_a_fitting_torso(shape, layout, seen):
     model = model_for(pixels(*shape), image_layout=layout)
-    assert seen in torsos.describe_encoder(model._spec.observation, model._network)
+    assert seen in torsos.describe_encoder(model.spec.observation, model.network)
     assert count(model) < 2_000_000
 
 
@@ -57,9 +68,9 @@ def test_both_layouts_of_one_image_give_the_same_outputs(settings):
     values = []
     for observation in (image, image.transpose(0, 2, 3, 1)):
         model = model_for(pixels(*observation.shape[1:]), dense=(8,), **settings)
-        step = model._spec.blank_step(1)._replace(observation=observation)
+        step = model.spec.blank_step(1)._replace(observation=observation)
         value_of = jax.jit(
-            lambda step, model=model: model._step(model._init(jax.random.key(0)), step, {"shared": None})[0].value
+            lambda step, model=model: model.step(model.init(jax.random.key(0)), step, {"shared": None})[0].value
         )
         values.append(np.asarray(value_of(step)))
     assert values[0].dtype == np.float32
@@ -101,6 +112,18 @@ def test_a_value_with_a_last_axis_of_one_has_the_same_gradient():
     assert abs(gradients[0]).max() > 0.01
 
 
+def test_the_built_in_log_std_stops_at_its_clip_and_comes_back():
+    class ThereAndBack(oribi.Agent):
+        def loss(self, model, params, state, batch, context):
+            entropy = model.unroll(params, batch.steps, batch.memory)[0][:-1].policy.entropy()
+            return oribi.agents.Loss(jnp.where(context.progress < 0.75, -entropy, entropy), {"entropy": entropy})
+
+    agent = ThereAndBack(unroll_length=4, batch_size=4, learning_rate=0.5, anneal_learning_rate=False)
+    run = train(agent.replace(optimizer="rmsprop"), Sampler, 400, env_kwargs={"action_space": spaces.Box(-1, 1, (1,))})
+    log_stds = [report["entropy"] - 0.5 * np.log(2 * np.pi * np.e) for report in run.metrics if "entropy" in report]
+    assert max(log_stds) == pytest.approx(2) and log_stds[-1] < 0
+
+
 class Inline(nn.Module):
     function: object
 
@@ -140,9 +163,8 @@ def test_normalised_images_lose_their_background_and_keep_what_moves():
     frames = np.random.default_rng(0).integers(200, size=(1, 2, 20, 20), dtype=np.uint8).repeat(20, 0)
     frames[np.arange(20), 0, np.arange(20), 5] += 50
     model = model_for(pixels(2, 20, 20), normalize_images=True)
-    start = {"normalizer": {"0": normalizer.initial_moments((2, 20, 20))}}
-    moments = model._updated_normalizer(start, frames[None], np.ones((1, 20), bool), lambda x: x)
-    step = model._spec.blank_step(20)._replace(observation=frames)
+    start = model.normalizer.initial_moments()
+    moments = model.normalizer.update(start, frames[None], np.ones((1, 20), bool), lambda x: x)
     deviation = np.sqrt(frames.var(0).mean() + (0.02 * 255) ** 2)
-    assert_allclose(model._inputs(moments, step)[0], (frames - frames.mean(0)) / deviation, atol=1e-4)
-    assert not model._inputs(start["normalizer"], step)[0].any()
+    assert_allclose(model.normalizer.standardize(moments, frames), (frames - frames.mean(0)) / deviation, atol=1e-4)
+    assert not model.normalizer.standardize(start, frames).any()

@@ -128,7 +128,7 @@ def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(PoolEnvs, "step", None)
         scanned = unrolls()
-    monkeypatch.setattr(PoolEnvs, "traceable", False)
+    monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)
     stepped = unrolls()
     assert_allclose(flat(scanned), flat(stepped), atol=1e-4)
     assert_array_equal(stepped[0].steps.observation[-1], stepped[1].steps.observation[0])

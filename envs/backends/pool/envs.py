@@ -1,73 +1,56 @@
 """envpool's envs, which step in C++ threads."""
 
 import dataclasses
-import subprocess
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from oribi.envs.backends.pool.registry import family_of
-from oribi.envs.batched import BatchedEnv, EnvEvents
+from oribi.envs.backends.pool.registry import family_of, is_cheap
+from oribi.envs.batched import BatchedEnv, EnvEvents, TracedEnvs
 from oribi.envs.spaces.describe import BABYAI_MISSION_WORDS, MISSION_WORDS, describe_spaces, text_leaf
 from oribi.envs.spaces.observations import encode_mask, encode_observation
 from oribi.errors import OribiError, suggestion
-from oribi.specs import Leaf
+from oribi.specs import Leaf, Spec
 from oribi.steps import Array, TimeStep
 from oribi.trees import Tree, leaves, map_tree
 
-ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
-    name: {"repeat_action_probability": sticky, "noop_max": noops, "episodic_life": lives, "full_action_space": full}
-    for name, (sticky, noops, lives, full) in {
-        "impala": (0.0, 30, True, False),
-        "r2d2": (0.0, 30, False, True),
-        "machado": (0.25, 1, False, True),
-        "envpool": (0.0, 30, False, False),
-    }.items()
-}
-_CHEAP_FAMILIES = ("classic_control", "toy_text", "minigrid")  # A second thread costs these more than it gains.
 _FRAMES_PER_SECOND = {"atari": 15.0, "minigrid": 5.0, "toy_text": 5.0}
-_RENDER_ONCE = (
-    "import envpool, sys; e = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); e.reset(); e.render()"
-)
-_WITHOUT_VIDEO = "Leave out the video or, if gymnasium has this env too, set backend=gymnasium."
+WITHOUT_VIDEO = "Leave out the video or, if gymnasium has this env too, set backend=gymnasium."
 _SET_BY_ORIBI = {"num_envs": "num_envs", "batch_size": "num_envs", "num_threads": "workers", "seed": "seed"}
 
 
 class PoolEnvs(BatchedEnv):
+    """One pool, with an env for each index and seed in `seeds`."""
+
     def __init__(
         self, env_id: str, kwargs: dict[str, Any], seeds: dict[int, int], threads: int, info_keys: tuple[str, ...]
     ) -> None:
         self.num_envs, self.events = len(seeds), EnvEvents()
         self._name, self._indices, self._info_keys = env_id, list(seeds), info_keys
         self._family = family_of(env_id) or ""
-        self.frames_per_second = _FRAMES_PER_SECOND.get(self._family, self.frames_per_second)
-        threads = threads or 1
         self._pool = _make_pool(env_id, kwargs, list(seeds.values()), min(threads, self.num_envs))
         if self._pool.config["max_num_players"] > 1:
             raise OribiError(f"{env_id} has several players, and Oribi trains single agents. Choose another env.")
         with warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
-            spaces = self._pool.observation_space, self._pool.action_space
+            self._spaces = self._pool.observation_space, self._pool.action_space
+        # Only a reset shows what `info` holds. The first call of reset() returns this one.
         self._unused_start = self._pool.reset()
-        info = self._unused_start[1]
+        _, info = self._unused_start
         self._raw_dtypes = [np.asarray(array).dtype for array in leaves(self._unused_start)]
         for key in info_keys:
             if np.shape(info.get(key)) != (self.num_envs,):
                 raise OribiError(f"The info of {env_id} has no number {key!r}.{suggestion(key, info)}")
-        self.spec = describe_spaces(*spaces, info, frames=self._pool.config.get("stack_num", 1))
-        observation, action = map_tree(_mend_bounds, (self.spec.observation, self.spec.action))
-        self.spec = dataclasses.replace(self.spec, observation=observation, action=action)
-        if self._family == "minigrid":
-            mission = text_leaf(BABYAI_MISSION_WORDS if env_id.startswith("BabyAI") else MISSION_WORDS)
-            self.spec = dataclasses.replace(self.spec, observation=self.spec.observation | {"mission": mission})
+        self.spec = self._describe(info)
+        self.shifting_frames = self.spec.observation.frames if isinstance(self.spec.observation, Leaf) else 1
+        self.frames_per_second = _FRAMES_PER_SECOND.get(self._family, self.frames_per_second)
         self._ended = np.zeros(self.num_envs, bool)
         self._steps_taken = 0
 
     def reset(self) -> TimeStep:
-        (observation, info), self._unused_start = self._unused_start or self._pool.reset(), None
+        observation, info = self._unused_start or self._pool.reset()
+        self._unused_start = None
         self._ended = np.zeros(self.num_envs, bool)
         return self.spec.blank_step(self.num_envs)._replace(**self._encode(observation, info))
 
@@ -97,42 +80,55 @@ class PoolEnvs(BatchedEnv):
         try:
             return self._pool.render()[0]
         except RuntimeError as error:
-            raise OribiError(f"envpool cannot render {self._name}: {error}. {_WITHOUT_VIDEO}") from None
+            raise OribiError(f"envpool cannot render {self._name}: {error}. {WITHOUT_VIDEO}") from None
 
     def close(self) -> None:
         self._pool = None  # Only dropping the pool stops its threads.
 
-    @property
-    def traceable(self) -> bool:
-        """Whether `traced_step` works here and pays: cheap envs with plain 32-bit arrays, on Linux."""
-        leaf = self.spec.observation
-        needs_no_encoding = isinstance(leaf, Leaf) and self._raw_dtypes[0] == leaf.encoded_dtype
-        return (
-            needs_no_encoding
-            and not (self.spec.mask_source or self._info_keys or (leaf.kind == "discrete" and leaf.low.any()))
-            and all(dtype.itemsize <= 4 for dtype in self._raw_dtypes)  # JAX would give 64-bit arrays half the room.
-            and is_cheap(self._name)
-            and sys.platform == "linux"
-        )
-
-    def traced_step(self) -> tuple[Array, Callable[[Array, TimeStep, Tree], tuple[Array, TimeStep]]]:
-        """A handle, and `step` as a function of (handle, previous step, actions) that JAX can compile."""
+    def traced(self) -> TracedEnvs | None:
+        if not self._can_be_traced():
+            return None
         handle, _, _, pool_step = self._pool.xla()
 
         def step(handle: Array, previous: TimeStep, actions: Tree) -> tuple[Array, TimeStep]:
             handle, (observation, reward, terminated, truncated, _) = pool_step(handle, actions)
-            first = previous.terminated | previous.truncated
             return handle, TimeStep(
-                observation, reward, first, terminated, truncated, terminated | truncated, None, None
+                observation=observation,
+                reward=reward,
+                first=previous.terminated | previous.truncated,
+                terminated=terminated,
+                truncated=truncated,
+                game_over=terminated | truncated,
+                action_mask=None,
+                previous_action=None,
             )
 
-        return handle, step
+        return TracedEnvs(handle, step)
+
+    def _can_be_traced(self) -> bool:
+        """envpool's XLA interface needs Linux, pays only for cheap envs, and leaves no room to encode anything."""
+        leaf = self.spec.observation
+        if sys.platform != "linux" or not is_cheap(self._name) or not isinstance(leaf, Leaf):
+            return False
+        has_offset = leaf.kind == "discrete" and leaf.low.any()
+        needs_encoding = has_offset or self._raw_dtypes[0] != leaf.encoded_dtype
+        needs_info = self.spec.mask_source or self._info_keys
+        has_64_bits = any(dtype.itemsize > 4 for dtype in self._raw_dtypes)  # JAX would give those half the room.
+        return not (needs_encoding or needs_info or has_64_bits)
+
+    def _describe(self, info: dict[str, Any]) -> Spec:
+        spec = describe_spaces(*self._spaces, info, frames=self._pool.config.get("stack_num", 1))
+        observation, action = map_tree(_mend_bounds, (spec.observation, spec.action))
+        if self._family == "minigrid":  # envpool declares its missions as arrays of bytes.
+            words = BABYAI_MISSION_WORDS if self._name.startswith("BabyAI") else MISSION_WORDS
+            observation["mission"] = text_leaf(words)
+        return dataclasses.replace(spec, observation=observation, action=action)
 
     def _encode(self, observation: Tree, info: dict[str, Any]) -> dict[str, Any]:
         leading = (self.num_envs,)
         try:
             encoded = encode_observation(self.spec.observation, observation, leading)
-        except OribiError:
+        except OribiError:  # Look for the env that is at fault.
             for row in range(self.num_envs):
                 try:
                     encode_observation(self.spec.observation, map_tree(lambda x, row=row: x[row], observation))
@@ -143,28 +139,6 @@ class PoolEnvs(BatchedEnv):
 
     def _fault(self, row: int, cause: str) -> OribiError:
         return OribiError(f"{self._name} (env {self._indices[row]}, step {self._steps_taken}): {cause}")
-
-
-def check_rendering(env_id: str) -> None:
-    """Tries MuJoCo's renderer in another process, because without OpenGL it ends the one that it runs in."""
-    if str(family_of(env_id)).startswith("mujoco"):
-        with tempfile.TemporaryDirectory() as scratch:  # for the log that MuJoCo leaves
-            command = [sys.executable, "-c", _RENDER_ONCE, env_id]
-            trial = subprocess.run(command, cwd=scratch, input="", capture_output=True, text=True)
-        if trial.returncode:
-            cause = (trial.stderr.strip() or trial.stdout.strip()).rpartition("\n")[2]
-            raise OribiError(
-                f"envpool cannot render {env_id} here: {cause}. MuJoCo needs OpenGL, which without a display "
-                f"takes envpool 1.2.7 and EGL. {_WITHOUT_VIDEO}"
-            )
-
-
-def default_threads(env_id: str, cores: int) -> int:
-    return 1 if is_cheap(env_id) else cores
-
-
-def is_cheap(env_id: str) -> bool:
-    return family_of(env_id) in _CHEAP_FAMILIES
 
 
 def _mend_bounds(leaf: Leaf) -> Leaf:

@@ -6,6 +6,7 @@ import types
 
 _ALL_FAMILIES = "envpool.entry"
 _COMMON_FAMILIES = ("classic_control", "toy_text", "atari", "minigrid", "mujoco.gym")
+_CHEAP_FAMILIES = ("classic_control", "toy_text", "minigrid")
 _POSTPONED = types.ModuleType(_ALL_FAMILIES)
 
 
@@ -15,6 +16,7 @@ def postpone_families() -> None:
 
 
 def stop_postponing() -> None:
+    """Lets envpool register all its families, as it usually does."""
     if sys.modules.get(_ALL_FAMILIES) is _POSTPONED:
         del sys.modules[_ALL_FAMILIES]
         if "envpool" in sys.modules:
@@ -33,7 +35,13 @@ def family_of(env_id: str) -> str | None:
     return registry.specs[env_id][0].removeprefix("envpool.") if env_id in registry.specs else None
 
 
+def is_cheap(env_id: str) -> bool:
+    """Whether a step of this env takes less time than handing it to another thread would."""
+    return family_of(env_id) in _CHEAP_FAMILIES
+
+
 def all_ids() -> list[str]:
+    """Every id of every family."""
     import envpool
 
     stop_postponing()

@@ -24,8 +24,8 @@ def construct(factory: Callable[..., Any], index: int, kwargs: dict[str, Any], t
     if config_name and config_name not in kwargs:
         named = {name: value for name, value in kwargs.items() if name in parameters}
         config = {name: value for name, value in kwargs.items() if name not in parameters}
-        wants_config = config or parameters[config_name].default in (inspect.Parameter.empty, None)
-        kwargs = named | {config_name: config} if wants_config else named
+        has_own_default = parameters[config_name].default not in (inspect.Parameter.empty, None)
+        kwargs = named if has_own_default and not config else named | {config_name: config}
     kwargs = {name: index for name in _INDEX_NAMES if name in parameters} | kwargs
     if to_film and takes_keyword(factory, "render_mode"):
         kwargs |= {"render_mode": "rgb_array"}
@@ -37,6 +37,7 @@ def construct(factory: Callable[..., Any], index: int, kwargs: dict[str, Any], t
 
 
 def takes_keyword(function: Callable[..., Any], name: str) -> bool:
+    """Whether it can be called with that keyword."""
     parameters = inspect.signature(function).parameters
     return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
 
@@ -55,20 +56,26 @@ class PythonEnv:
         self._takes_seed = takes_keyword(env.reset, "seed")
 
     def describe(self, info: dict[str, Any]) -> Spec:
+        """The env's spaces, given the `info` of a reset."""
         env = self._env
         stacked = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("stack_size")
         frames = env.get_wrapper_attr("stack_size") if stacked else 1
         return describe_spaces(env.observation_space, env.action_space, info, frames)
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
+        """The first observation and info of a new episode."""
         seed, self._seed = self._seed, None
         if seed is not None:
-            seeded = [self._env.observation_space, self._env.action_space] + [self._env] * (not self._takes_seed)
-            for offset, owner in enumerate(reversed(seeded)):
-                if callable(getattr(owner, "seed", None)):
-                    owner.seed(seed + offset)
+            self._call_seed_methods(seed)
         result = self._env.reset(seed=seed) if seed is not None and self._takes_seed else self._env.reset()
         return (result[0], dict(result[1])) if self._includes_info(result) else (result, {})
+
+    def _call_seed_methods(self, seed: int) -> None:
+        """Seeds the spaces and, on the old API, the env."""
+        spaces = [self._env.action_space, self._env.observation_space]
+        for offset, owner in enumerate(spaces if self._takes_seed else [self._env, *spaces]):
+            if callable(getattr(owner, "seed", None)):
+                owner.seed(seed + offset)
 
     def _includes_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
@@ -79,6 +86,7 @@ class PythonEnv:
         return not (isinstance(second, Mapping) and set(second) == set(result[1]))
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """The observation, reward, terminated, truncated and info."""
         result = self._env.step(action)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise OribiError(
@@ -88,16 +96,20 @@ class PythonEnv:
         info = {} if info is None else info
         if not isinstance(info, Mapping):
             raise OribiError(f"the last value that step returned is a {type(info).__name__}, not the info dict.")
-        if len(flags) == 1:
-            timed_out = info.get("TimeLimit.truncated", False)
-            flags = [flags[0] and not timed_out, flags[0] and timed_out]
-        return observation, reward, flags[0], flags[1], dict(info)
+        if len(flags) == 2:
+            terminated, truncated = flags
+        else:
+            done, timed_out = flags[0], info.get("TimeLimit.truncated", False)
+            terminated, truncated = done and not timed_out, done and timed_out
+        return observation, reward, terminated, truncated, dict(info)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
+        """The env's own, if it has any."""
         return getattr(self._env, "metadata", None) or {}
 
     def render(self) -> np.ndarray:
+        """A uint8 picture `[H, W, 3]`."""
         try:
             render: Any = getattr(self._env, "render", lambda: None)
             picture = render(mode="rgb_array") if "mode" in inspect.signature(render).parameters else render()
@@ -114,5 +126,6 @@ class PythonEnv:
         return picture[..., :3]
 
     def close(self) -> None:
+        """Closes the env, if it has a way to."""
         if hasattr(self._env, "close"):
             self._env.close()

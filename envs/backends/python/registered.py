@@ -47,6 +47,7 @@ def _creator(env_spec: Any) -> Any:
 
 
 def is_ale(env_spec: Any) -> bool:
+    """Whether this registry entry is one of ale-py's Atari games."""
     return str(env_spec.entry_point).startswith("ale_py")
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from oribi.envs.backends.python.adapter import PythonEnv
-from oribi.envs.batched import BatchedEnv, EnvEvents
+from oribi.envs.batched import BatchedEnv, EnvEvents, EnvOptions
 from oribi.envs.spaces.actions import single_action
 from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar, has_mask
 from oribi.errors import OribiError
+from oribi.process import importing_from
 from oribi.steps import TimeStep
 from oribi.trees import Tree, map_tree
 
@@ -24,10 +25,11 @@ class EnvGroup:
     name: str
     make: Callable[[int], Any]  # from an env's index over the whole run
     seeds: dict[int, int]  # by index
-    info_keys: tuple[str, ...] = ()
-    restart: bool = False  # whether an env that raises is replaced
+    options: EnvOptions
+    import_folders: tuple[str, ...]
 
     def reseeded(self) -> "EnvGroup":
+        """The same envs with new seeds, so that replacements do not run into the same fault."""
         return dataclasses.replace(self, seeds={index: _next_seed(seed) for index, seed in self.seeds.items()})
 
 
@@ -40,6 +42,8 @@ class _EnvRaised(OribiError):
 
 
 class SerialEnvs(BatchedEnv):
+    """A row of each step belongs to each env of the group."""
+
     may_hang = True
 
     def __init__(self, group: EnvGroup) -> None:
@@ -49,11 +53,14 @@ class SerialEnvs(BatchedEnv):
         self._steps_taken = [0] * self.num_envs
         self._ended = np.zeros(self.num_envs, bool)
         self._envs: dict[int, PythonEnv] = {}
+        self._imports = contextlib.ExitStack()
+        self._imports.enter_context(importing_from(*group.import_folders))
         try:
             # Only a reset shows whether `info` carries a mask. The first call of reset() returns these.
             self._unused_starts = [self._start(row) for row in range(self.num_envs)]
+            _, info = self._unused_starts[0]
             with self._blaming(0):
-                self.spec = self._envs[0].describe(self._unused_starts[0][1])
+                self.spec = self._envs[0].describe(info)
                 self.frames_per_second = self._envs[0].metadata.get("render_fps") or self.frames_per_second
         except BaseException:
             self.close()
@@ -75,7 +82,7 @@ class SerialEnvs(BatchedEnv):
                 with self._blaming(row):
                     self._step_one(step, row, actions)
             except _EnvRaised as fault:
-                if not self._group.restart:
+                if not self._group.options.restart:
                     raise
                 self._restart(step, row, str(fault))
         self._ended = step.terminated | step.truncated
@@ -88,6 +95,7 @@ class SerialEnvs(BatchedEnv):
     def close(self) -> None:
         for row in list(self._envs):
             self._discard(row)
+        self._imports.close()
 
     def _step_one(self, step: TimeStep, row: int, actions: Tree) -> None:
         env = self._envs[row]
@@ -101,7 +109,7 @@ class SerialEnvs(BatchedEnv):
         step.terminated[row] = encode_scalar(terminated, "terminated")
         step.truncated[row] = encode_scalar(truncated, "truncated") and not step.terminated[row]
         self._write_observation(step, row, observation, info)
-        for key in self._group.info_keys:
+        for key in self._group.options.info_keys:
             if key in info:
                 self.events.info[key].append(float(encode_scalar(info[key], f"info[{key!r}]")))
 

@@ -44,6 +44,7 @@ def _serve(connection: Connection) -> None:
 
 
 def main() -> None:
+    """Its arguments are the connection's file descriptor and the trainer's process id."""
     # Schedulers signal every process of a job. The trainer saves, and then closes this connection.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)

@@ -23,10 +23,12 @@ from oribi.trees import Tree, map_tree
 
 
 class _WorkerLost(OribiError):
-    pass
+    """The process died or hung, which a new one may cure."""
 
 
 class _Worker:
+    """One process and the connection to it. A message of None asks for a reset, and any other is actions."""
+
     def __init__(self, group: EnvGroup, interrupted: threading.Event) -> None:
         try:
             pickled_group = cloudpickle.dumps(group)
@@ -46,7 +48,7 @@ class _Worker:
             env={"OMP_NUM_THREADS": "1", **os.environ},  # The workers already fill the cores.
         )
         theirs.close()
-        self.send((sys.path, pickled_group))
+        self.send(([*sys.path, *group.import_folders], pickled_group))
 
     def send(self, message: Any) -> None:
         self._asked_at = time.monotonic()
@@ -89,9 +91,11 @@ class _Worker:
 
 
 class WorkerEnvs(BatchedEnv):
-    def __init__(self, group: EnvGroup, workers: int, timeout: float) -> None:
+    """The group's envs, divided evenly among up to `workers` processes."""
+
+    def __init__(self, group: EnvGroup, workers: int) -> None:
         self.num_envs, self.events = len(group.seeds), EnvEvents()
-        self._timeout = timeout
+        self._timeout = group.options.timeout
         self._interrupted = threading.Event()
         self._rows = np.array_split(np.arange(self.num_envs), min(workers, self.num_envs))
         self._workers: list[_Worker] = []
@@ -104,7 +108,8 @@ class WorkerEnvs(BatchedEnv):
         except BaseException:
             self.close()
             raise
-        self._start_timeout = timeout + 10 * (time.monotonic() - began)
+        # A replacement may take ten times as long to start as these did.
+        self._start_timeout = self._timeout + 10 * (time.monotonic() - began)
 
     def reset(self) -> TimeStep:
         for worker in self._workers:
@@ -132,7 +137,7 @@ class WorkerEnvs(BatchedEnv):
             try:
                 step, events = worker.receive(timeout)
             except _WorkerLost as fault:
-                if not worker.group.restart:
+                if not worker.group.options.restart:
                     raise
                 self.events.faults.append(str(fault))
                 step, events = self._replace(position)

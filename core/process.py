@@ -1,0 +1,45 @@
+"""Changes to the user's process, which are put back. Their blocks may overlap in any order, as open trainers do."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+
+class SharedChange:
+    """A change that is made when its first holder comes, and undone when its last one leaves."""
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._change = change
+        self._undo = contextlib.ExitStack()
+        self._holders = 0
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """A block throughout which the change is in force."""
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(self._change())
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+
+@contextlib.contextmanager
+def importing_from(*folders: str) -> Iterator[None]:
+    """A block in which those folders are at the end of `sys.path`."""
+    sys.path.extend(folders)
+    try:
+        yield
+    finally:
+        for folder in folders:
+            # By identity, so that an equal entry of the user's own stays where it is.
+            places = [index for index, entry in enumerate(sys.path) if entry is folder]
+            if places:
+                del sys.path[places[-1]]

@@ -1,0 +1,21 @@
+"""Modules that the user names as text, which may lie in the working directory."""
+
+import importlib
+import os
+from types import ModuleType
+
+from oribi.envs.backends.pool import registry
+from oribi.errors import OribiError
+from oribi.process import importing_from
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Imports it, or says how to make it importable."""
+    registry.stop_postponing()  # The user's code may use any of envpool's families.
+    try:
+        with importing_from(os.getcwd()):
+            return importlib.import_module(name)
+    except (ImportError, TypeError, ValueError) as error:
+        raise OribiError(
+            f"The module {name!r} cannot be imported: {error}. Run from its folder, or add that to PYTHONPATH."
+        ) from None
