@@ -29,15 +29,17 @@ def main():
     from oribi.experiments import cli
 
     cli.prepare_process()
-    from oribi.experiments.cli import commands
+    from oribi.experiments.cli import allocator, train
+    from oribi.settings import given_values
 
     words = WORKLOADS[workload].split() + [f"--{name}={value}" for name, value in given.items()]
     if not meter.solve:
         words += ["--steps", "1e9", "--report-every", "10000" if workload == "cartpole" else "1"]
-    agent, env, network, settings = commands.read_run("train", words)
+    env, (agent, network, settings) = train.read_run("train", words)
+    allocator.tune_for_env(env, settings.backend)
     with (
         tempfile.TemporaryDirectory() as out,
-        oribi.Trainer(agent, env, network=network, out=out, **settings) as trainer,
+        oribi.Trainer(agent, env, network=network, out=out, **given_values(settings)) as trainer,
     ):
         for report in trainer:
             mean = report["episode_return"] if report["episodes"] >= 100 else None

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from oribi.experiments.reports import figures, tables
-from oribi.experiments.reports.results import read_cells
+from oribi.experiments.reports.results import read_results
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 METRIC = "evaluation_return"
@@ -15,20 +15,22 @@ TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "HalfChe
 TARGETS |= {"MiniGrid-DoorKey-6x6-v0": 0.9, "popgym-PositionOnlyCartPoleEasy-v0": 0.9}
 
 
-def row(cell):
-    shown, target = tables.shown_row(cell, METRIC), TARGETS[cell.task.env]
-    verdict = f"{target:,}: {'met' if cell.finished and cell.scores.mean() >= target else 'MISSED'}"
+def row(result):
+    shown, target = tables.shown_row(result, METRIC), TARGETS[result.task.env]
+    verdict = f"{target:,}: {'met' if result.finished and result.scores.mean() >= target else 'MISSED'}"
     return {name: shown[name] for name in ("task", "method", "seeds", "steps", "seconds")} | {
-        "mean": tables.show_number(cell.scores.mean()),
-        "each seed": "; ".join(map(tables.show_number, cell.scores)),
-        "target": "none" if "memory=none" in cell.method else verdict,
+        "mean": tables.show_number(result.scores.mean()),
+        "each seed": "; ".join(map(tables.show_number, result.scores)),
+        "target": "none" if "memory=none" in result.method else verdict,
     }
 
 
-def rows_without_target(cells):
-    methods, scores = sorted({cell.method for cell in cells}), {}
-    for cell in cells:
-        scores.setdefault(cell.title, dict.fromkeys(methods, ""))[cell.method] = tables.show_number(cell.scores.mean())
+def rows_without_target(results):
+    methods, scores = sorted({result.method for result in results}), {}
+    for result in results:
+        scores.setdefault(result.title, dict.fromkeys(methods, ""))[result.method] = tables.show_number(
+            result.scores.mean()
+        )
     return [{"env": title} | by_method for title, by_method in scores.items()]
 
 
@@ -38,10 +40,10 @@ def replace_table(rows):
     page.write_text(re.sub(old_table, lambda _: tables.markdown_table(rows) + "\n", page.read_text(), flags=re.M))
 
 
-cells = read_cells([Path(sys.argv[1])], METRIC)
-with_target = [cell for cell in cells if cell.task.env in TARGETS]
-replace_table([row(cell) for cell in with_target])
-replace_table(rows_without_target([cell for cell in cells if cell.task.env not in TARGETS]))
+results = read_results([Path(sys.argv[1])], METRIC)
+with_target = [result for result in results if result.task.env in TARGETS]
+replace_table([row(result) for result in with_target])
+replace_table(rows_without_target([result for result in results if result.task.env not in TARGETS]))
 with tempfile.TemporaryDirectory() as scratch:
     for axis in ("steps", "seconds"):
         figures.draw_curves(with_target, METRIC, axis, Path(scratch, axis))

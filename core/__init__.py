@@ -10,7 +10,8 @@ from oribi.errors import OribiError
 
 if TYPE_CHECKING:
     from oribi.agents import A3C, PPO, R2D2, Agent, Impala
-    from oribi.experiments.evaluation.games import Evaluation, evaluate
+    from oribi.experiments.evaluation.evaluate import evaluate
+    from oribi.experiments.evaluation.games import Evaluation
     from oribi.experiments.storage.loading import load
     from oribi.experiments.training.trainer import Run, Trainer, train
     from oribi.networks import Network
@@ -36,7 +37,8 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(["A3C", "PPO", "R2D2", "Agent", "Impala"], "agents"),
-    **dict.fromkeys(["Evaluation", "evaluate"], "experiments.evaluation.games"),
+    "Evaluation": "experiments.evaluation.games",
+    "evaluate": "experiments.evaluation.evaluate",
     **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
     "load": "experiments.storage.loading",
     "Network": "networks",

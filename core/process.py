@@ -1,6 +1,7 @@
 """Changes to the user's process, which are put back. Their blocks may overlap in any order, as open trainers do."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -43,3 +44,16 @@ def importing_from(*folders: str) -> Iterator[None]:
             places = [index for index, entry in enumerate(sys.path) if entry is folder]
             if places:
                 del sys.path[places[-1]]
+
+
+@contextlib.contextmanager
+def default_variable(name: str, value: str) -> Iterator[None]:
+    """A block in which an environment variable has that value, unless the user has set it."""
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import oribi
-from oribi.experiments.evaluation.games import EvaluationSettings
+from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.run import RunSettings
 
 INTRODUCTION = """\

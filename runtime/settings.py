@@ -1,11 +1,13 @@
 """How a run is laid out over envs, threads, devices and hosts."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from oribi.settings import Count, Positive, PositiveCount, Settings
+from oribi.settings import Count, DefaultAtMost, Positive, PositiveCount, Settings
 
 
 class RuntimeSettings(Settings):
+    """Those settings of a run that the runtime reads."""
+
     steps: PositiveCount = 1_000_000
     """Agent steps over all envs and hosts. Resets do not count."""
     seed: Count = 0
@@ -14,7 +16,7 @@ class RuntimeSettings(Settings):
     """Envs over all actors and hosts."""
     workers: Count | None = None
     """Processes for Python envs, or threads for envpool, on each host. 0 steps Python envs in this process."""
-    actors: PositiveCount | None = None
+    actors: Annotated[PositiveCount | None, DefaultAtMost("num_envs")] = None
     """Actor threads on each host. By default 1 on a CPU and 2 for each accelerator that acts."""
     devices: PositiveCount | None = None
     """Learner devices on each host. By default, all that actors do not have to themselves."""

@@ -1,5 +1,8 @@
 """Shortcuts that many tests share."""
 
+import contextlib
+import functools
+import math
 import subprocess
 import sys
 import time
@@ -11,9 +14,12 @@ import optax
 
 import oribi
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.plan import make_plan
-from oribi.runtime import columns
-from oribi.runtime.system import System
+from oribi.experiments.training.setup import set_up
+from oribi.runtime import trajectories
+from oribi.runtime.acting.act import compile_act
+from oribi.runtime.acting.actor_threads import ActorThreads
+from oribi.runtime.learning.learn import WholeBatch
+from oribi.runtime.monitoring.progress import ZERO_CLOCK
 from oribi.settings import given_values
 
 ROOT = Path(__file__).parent.parent
@@ -37,43 +43,54 @@ def train(agent, env, steps=100, network=None, **settings):
     return oribi.train(agent, env, steps=steps, network=network or small_network(), **SMALL | settings)
 
 
-def blueprint(agent, env, network=None, **settings):
-    built = make_plan(agent, env, network or small_network(), RunSettings(**SMALL | settings)).blueprint
-    built.learner.initialize(seed=0)
+RECURRENT = small_network(memory="lstm", previous_action=True, previous_reward=True)
+
+
+def experiment(agent, env, network=None, **settings):
+    """A run that is set up and has its first state, but is not started."""
+    built = set_up(agent, env, network or small_network(), RunSettings(**SMALL | settings))
+    built.components.learner.initialize(seed=0)
     return built
 
 
-def collect(built, unrolls=1):
-    """The first unrolls of a run's first actor, all at the initial parameters."""
-    built.settings = built.settings.replace(lag=unrolls - 1)
-    system = System(built)
-    try:
-        system.start()
-        return [system._actors.receive(bool)[0].trajectory for _ in range(unrolls)]
-    finally:
-        system.close()
+def collect(built, unrolls=1, collector=None):
+    """The first unrolls of a run's first actor, all at the learner's current parameters."""
+    snapshot, collected = built.components.learner.snapshot(ZERO_CLOCK), []
+    with contextlib.closing(collector or built.components.collector) as collector:
+        collector.start(snapshot, first_step=0)
+        for _ in range(unrolls):
+            collected.append(collector.collect(give_up=bool)[0].trajectory)
+            collector.publish(snapshot)
+    return collected
 
 
-def collect_batch(built, width):
+def collect_batch(built, size):
     """A batch of real steps, as long as the learner wants them."""
-    built.actor_unroll_length = built.batch_length
-    return columns.take(columns.join(collect(built, -(-width // built.local_envs))), slice(width))
+    act, length = compile_act(built.config.agent, built.model), built.components.batch_source.batch_length
+    collector = ActorThreads(built.source, built.model, act, built.layout, built.config.run, unroll_length=length)
+    unrolls = collect(built, math.ceil(size / built.layout.num_envs), collector)
+    return trajectories.take(trajectories.join(unrolls), slice(size))
 
 
 def with_plain_descent(agent):
     """The same agent, whose update is minus its raw gradient."""
-    plain = type(type(agent).__name__, (type(agent),), {"make_optimizer": lambda self, context: optax.sgd(1.0)})
-    return plain(**given_values(agent))
+    return _descending(type(agent))(**given_values(agent))
 
 
-def weights_of(learner):
-    return learner.export()["params"]["weights"]
+@functools.cache
+def _descending(kind):
+    return type(kind.__name__, (kind,), {"make_optimizer": lambda self, context: optax.sgd(1.0)})
 
 
-def raw_gradient(learner, batch, **options):
-    before = weights_of(learner)
-    learner.update(learner.prepare(batch), np.zeros(2), **options)
-    return jax.tree.map(np.subtract, before, weights_of(learner))
+def learner_state(built):
+    return built.components.learner.get_state().arrays
+
+
+def raw_gradient(built, batch, weights=1.0, acting_params=None):
+    """What learning from the batch takes off the weights, as one vector."""
+    before = flat(learner_state(built)["params"]["weights"])
+    built.components.learner.learn(WholeBatch(batch, weights, acting_params), ZERO_CLOCK)
+    return before - flat(learner_state(built)["params"]["weights"])
 
 
 def flat(tree):

@@ -12,8 +12,7 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.cli import sweep_worker
-from oribi.experiments.sweeps import scheduler as sweep
+from oribi.experiments.cli import sweep, sweep_worker
 from oribi.experiments.training.trainer import Trainer
 from support import ROOT
 
@@ -53,7 +52,7 @@ def test_the_code_of_a_page_runs(page, monkeypatch):
     start = Trainer.__init__
     monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": 1200, "devices": 1}))
     # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
-    monkeypatch.setattr(sweep, "_run_all", lambda jobs, _: sweep_worker.train(jobs[0].folder, jobs[0].words))
+    monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))
     monkeypatch.syspath_prepend(Path.cwd())
     names = {}
     for language, file_name, text in blocks(page):

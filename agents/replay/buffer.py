@@ -1,18 +1,16 @@
 """Prioritised replay of overlapping sequences, in which each step is stored once."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from oribi.agents.data import Replay
 from oribi.agents.replay.frame_store import FrameStore
+from oribi.agents.replay.sizes import ReplaySizes
 from oribi.agents.replay.sum_tree import SumTree
-from oribi.errors import OribiError
-from oribi.specs import Leaf, Spec
 from oribi.steps import Trajectory
+from oribi.trees import Tree
 
 _LEAST_PRIORITY = 1e-6
 
@@ -24,62 +22,26 @@ class Keys(NamedTuple):
     numbers: np.ndarray
 
 
-class ReplayLayout:
-    """The sizes of one host's replay, known before anything is allocated."""
-
-    def __init__(self, settings: Replay, unroll_length: int, spec: Spec, blank: Trajectory, envs: int, hosts: int):
-        self.settings, self.spec, self.blank, self.num_envs = settings, spec, blank, envs
-        self.length = settings.burn_in + unroll_length + 1  # steps in a sequence
-        self.span = math.ceil(self.length / settings.period)  # periods that a sequence touches
-        self.slots = settings.capacity // (hosts * envs * settings.period)  # periods kept for each env
-        if settings.period > unroll_length:
-            raise OribiError(
-                f"A sequence every {settings.period} steps with unroll_length={unroll_length} would leave steps "
-                "that are never trained on. Shorten the period."
-            )
-        least = self.span + 1  # An older sequence must stay while the newest waits for its priority.
-        if self.slots < least:
-            raise OribiError(
-                f"A replay of {settings.capacity:,} steps cannot hold a sequence for each of {hosts * envs} envs. "
-                f"Raise its capacity to {least * settings.period * envs * hosts:,} or more, or lower num_envs."
-            )
-        self.rows = self.slots * settings.period
-        self.stacked = isinstance(spec.observation, Leaf) and spec.observation.frames > 1
-        self.frame_sizes = (spec.observation, self.rows, envs, least * settings.period)
-        steps = blank.steps._replace(observation=np.zeros((1, 1), np.int64)) if self.stacked else blank.steps
-        self.stored = (steps, blank.extras)
-
-    @property
-    def bytes(self) -> int:
-        total = sum(x[0, 0].nbytes for x in jax.tree.leaves(self.stored)) * self.rows * self.num_envs
-        total += (sum(x[0].nbytes for x in jax.tree.leaves(self.blank.memory)) + 8) * self.slots * self.num_envs
-        if self.stacked:
-            total += math.prod(FrameStore.shape(*self.frame_sizes)) * self.spec.observation.encoded_dtype.itemsize
-        return total
-
-
 class ReplayBuffer:
     """A ring of steps for each env, written a period at a time. Sequence n of an env starts at its period n.
 
-    Sequences run across episode ends, and each env's ring starts with a burn-in of padding, so that the first
-    steps of every episode are trained on.
+    Each step has a row, and each period a slot for the memory before it and for its sequence's priority. Sequences run
+    across episode ends, and each ring starts with a burn-in of padding, so that every episode's first steps are
+    trained on.
     """
 
-    def __init__(self, layout: ReplayLayout, rng: np.random.Generator) -> None:
-        self._layout, self._rng, self._period = layout, rng, layout.settings.period
-        envs = layout.num_envs
-        self._steps, self._extras = jax.tree.map(
-            lambda x: np.zeros((envs * layout.rows, *x.shape[2:]), x.dtype), layout.stored
-        )
+    def __init__(self, sizes: ReplaySizes) -> None:
+        self._sizes, self._replay, self._period = sizes, sizes.replay, sizes.replay.period
+        rows, self._num_slots = sizes.num_envs * sizes.steps_per_env, sizes.num_envs * sizes.periods_per_env
+        timed = sizes.stored_steps, sizes.blank.extras
+        self._steps, self._extras = jax.tree.map(lambda x: np.zeros((rows, *x.shape[2:]), x.dtype), timed)
         self._steps.first[:] = True
-        self._memory = jax.tree.map(
-            lambda x: np.zeros((envs * layout.slots, *x.shape[1:]), x.dtype), layout.blank.memory
-        )
-        self._frames = FrameStore(*layout.frame_sizes) if layout.stacked else None
-        self._padding = math.ceil(layout.settings.burn_in / self._period)
-        self._written = np.full(envs, self._padding, np.int64)  # in periods
-        self._oldest = np.zeros(envs, np.int64)  # the number of each env's oldest live sequence
-        self._tree = SumTree(envs * layout.slots)
+        self._memory = jax.tree.map(lambda x: np.zeros((self._num_slots, *x.shape[1:]), x.dtype), sizes.blank.memory)
+        self._frames = FrameStore(sizes.stack, sizes.frames_shape) if sizes.stack else None
+        self._padding = math.ceil(self._replay.burn_in / self._period)  # in periods
+        self._written = np.full(sizes.num_envs, self._padding, np.int64)  # in periods
+        self._oldest = np.zeros(sizes.num_envs, np.int64)  # the number of each env's oldest live sequence
+        self._tree = SumTree(self._num_slots)
         self._highest_priority = np.ones(())
 
     @property
@@ -97,82 +59,91 @@ class ReplayBuffer:
 
         The unroll's last step is left for the next one, which begins with it.
         """
-        layout = self._layout
         steps = jax.tree.map(lambda x: x[:-1], unroll.steps)
         if self._frames:
             steps = steps._replace(observation=self._frames.add(envs, steps.observation))
         self._drop_overwritten(envs)
         new = Keys(envs, self._written[envs])
-        rows, slots = self._rows(new, self._period), self._slots(new)
-        jax.tree.map(lambda ring, x: ring.__setitem__(rows, x), (self._steps, self._extras), (steps, unroll.extras))
-        jax.tree.map(lambda ring, x: ring.__setitem__(slots, x), self._memory, unroll.memory)
+        _write((self._steps, self._extras), self._rows(new, self._period), (steps, unroll.extras))
+        _write(self._memory, self._slots(new), unroll.memory)
         self._written[envs] += 1
-        completed = Keys(envs, self._written[envs] - layout.span)
+        completed = Keys(envs, self._written[envs] - self._sizes.sequence_periods)
         return completed if (completed.numbers >= 0).all() else None
 
-    def sample(self, count: int) -> tuple[Trajectory, np.ndarray, Keys]:
+    def sample(self, count: int, rng: np.random.Generator) -> tuple[Trajectory, np.ndarray, Keys]:
         """Sequences, their importance weights before division by the largest, and their keys."""
-        slots = self._tree.find((np.arange(count) + self._rng.random(count)) / count)
-        envs, place = np.divmod(slots, self._layout.slots)
-        keys = Keys(envs, self._oldest[envs] + (place - self._oldest[envs]) % self._layout.slots)
-        weights = (self._tree[slots] / self._tree.total) ** -self._layout.settings.importance_exponent
-        return self.gather(keys), weights.astype(np.float32), keys
-
-    def set_priorities(self, keys: Keys, priorities: np.ndarray | None) -> None:
-        """None gives the highest so far. Sequences that have left replay since they were named are passed over."""
-        priorities = np.full(len(keys.envs), np.nan) if priorities is None else np.asarray(priorities, np.float64)
-        priorities = np.where(np.isfinite(priorities), np.maximum(priorities, _LEAST_PRIORITY), self._highest_priority)
-        live = keys.numbers >= self._oldest[keys.envs]
-        self._highest_priority[...] = priorities.max(initial=float(self._highest_priority))
-        self._tree[self._slots(keys)[live]] = priorities[live] ** self._layout.settings.priority_exponent
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The whole state, by name. All but the priorities are the live arrays, not copies."""
-        state = {
-            "steps": self._steps._asdict(),
-            "extras": self._extras,
-            "memory": self._memory,
-            "frames": self._frames.arrays if self._frames else None,
-            "written": self._written,
-            "oldest": self._oldest,
-            "highest_priority": self._highest_priority,
-            "priorities": self._tree[: self._layout.num_envs * self._layout.slots].copy(),
-        }
-        named = jax.tree.leaves_with_path(state)
-        return {jax.tree_util.keystr(path, simple=True, separator="."): array for path, array in named}
-
-    def restore(self, read_into: Callable[[str, np.ndarray], None]) -> None:
-        arrays = self.arrays()
-        for name, array in arrays.items():
-            read_into(name, array)
-        self._tree[np.arange(len(arrays["priorities"]))] = arrays["priorities"]
-
-    def _drop_overwritten(self, envs: np.ndarray) -> None:
-        """Retires sequences that lose their first period to the next one, or have lost their first frames."""
-        while len(envs):
-            oldest = Keys(envs, self._oldest[envs])
-            gone = oldest.numbers <= self._written[envs] - self._layout.slots
-            if self._frames:
-                lost = ~self._frames.holds(envs, self._steps.observation[self._rows(oldest, 1)[0]])
-                gone |= lost & (oldest.numbers < self._written[envs])
-            envs = envs[gone]
-            self._tree[self._slots(oldest)[gone]] = 0.0
-            self._oldest[envs] += 1
-            if not self._frames:
-                break
-
-    def _slots(self, keys: Keys) -> np.ndarray:
-        return keys.envs * self._layout.slots + keys.numbers % self._layout.slots
-
-    def _rows(self, keys: Keys, length: int) -> np.ndarray:
-        times = keys.numbers[None] * self._period + np.arange(length)[:, None]
-        return keys.envs[None] * self._layout.rows + times % self._layout.rows
+        one_from_each_stratum = (np.arange(count) + rng.random(count)) / count
+        slots = self._tree.find(one_from_each_stratum)
+        envs, places = np.divmod(slots, self._sizes.periods_per_env)
+        after_oldest = (places - self._oldest[envs]) % self._sizes.periods_per_env
+        keys = Keys(envs, self._oldest[envs] + after_oldest)
+        importance_weights = (self._tree[slots] / self._tree.total) ** -self._replay.importance_exponent
+        return self.gather(keys), importance_weights.astype(np.float32), keys
 
     def gather(self, keys: Keys, observations: bool = True) -> Trajectory:
-        rows, slots = self._rows(keys, self._layout.length), self._slots(keys)
+        """Those sequences, with or without their observations."""
+        rows, slots = self._rows(keys, self._sizes.sequence_steps), self._slots(keys)
         stored = self._steps if observations else self._steps._replace(observation=None)
         steps = jax.tree.map(lambda ring: ring.take(rows, axis=0), stored)
         if self._frames and observations:
             steps = steps._replace(observation=self._frames.get(keys.envs, steps.observation))
         extras = {name: ring.take(rows[:-1], axis=0) for name, ring in self._extras.items()}
         return Trajectory(steps, extras, jax.tree.map(lambda ring: ring.take(slots, axis=0), self._memory))
+
+    def set_priorities(self, keys: Keys, priorities: np.ndarray | None) -> None:
+        """None gives the highest so far, as does a priority that is not finite. Retired sequences are passed over."""
+        priorities = np.full(len(keys.envs), np.nan) if priorities is None else np.asarray(priorities, np.float64)
+        priorities = np.where(np.isfinite(priorities), np.maximum(priorities, _LEAST_PRIORITY), self._highest_priority)
+        live = keys.numbers >= self._oldest[keys.envs]
+        self._highest_priority[...] = priorities.max(initial=float(self._highest_priority))
+        self._tree[self._slots(keys)[live]] = priorities[live] ** self._replay.priority_exponent
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """The whole state, by the names that stored runs use. All but the priorities are the live arrays."""
+        state = {
+            "steps": self._steps._asdict(),
+            "extras": self._extras,
+            "memory": self._memory,
+            "frames": self._frames.get_state() if self._frames else None,
+            "written": self._written,
+            "oldest": self._oldest,
+            "highest_priority": self._highest_priority,
+            "priorities": self._tree[: self._num_slots].copy(),
+        }
+        named = jax.tree.leaves_with_path(state)
+        return {jax.tree_util.keystr(path, simple=True, separator="."): array for path, array in named}
+
+    def set_state(self, state: dict[str, np.ndarray]) -> None:
+        """Takes on such a state. To save memory, it may be this buffer's own arrays, overwritten in place."""
+        for name, array in self.get_state().items():
+            if array is not state[name]:
+                np.copyto(array, state[name])
+        self._tree[np.arange(self._num_slots)] = state["priorities"]
+
+    def _drop_overwritten(self, envs: np.ndarray) -> None:
+        """Retires sequences that lose their first period to the next one, or have lost their first frames."""
+        while len(envs):
+            oldest = Keys(envs, self._oldest[envs])
+            gone = oldest.numbers <= self._written[envs] - self._sizes.periods_per_env
+            if self._frames:
+                (first_rows,) = self._rows(oldest, 1)
+                lost_frames = ~self._frames.holds(envs, self._steps.observation[first_rows])
+                gone |= lost_frames & (oldest.numbers < self._written[envs])
+            envs = envs[gone]
+            self._tree[self._slots(oldest)[gone]] = 0.0
+            self._oldest[envs] += 1
+            if not self._frames:  # Only new frames can overwrite more than one period at a time.
+                break
+
+    def _slots(self, keys: Keys) -> np.ndarray:
+        return keys.envs * self._sizes.periods_per_env + keys.numbers % self._sizes.periods_per_env
+
+    def _rows(self, keys: Keys, length: int) -> np.ndarray:
+        """`[length, B]`: the rows of those sequences' first steps."""
+        times = keys.numbers[None] * self._period + np.arange(length)[:, None]
+        return keys.envs[None] * self._sizes.steps_per_env + times % self._sizes.steps_per_env
+
+
+def _write(rings: Tree, places: np.ndarray, values: Tree) -> None:
+    for ring, value in zip(jax.tree.leaves(rings), jax.tree.leaves(values), strict=True):
+        ring[places] = value

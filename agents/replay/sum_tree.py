@@ -1,19 +1,24 @@
 """Sampling in proportion to weights, and changing them, in O(log n) for a whole batch at once."""
 
+import math
+
 import numpy as np
 
 _BRANCHES = 32  # A wide tree has few levels, and each level costs a round of NumPy calls.
 
 
 class SumTree:
+    """An array of weights, with a tree of their partial sums above it."""
+
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # leaves first
         while not self._levels or size > 1:
-            size = -(-size // _BRANCHES)
+            size = math.ceil(size / _BRANCHES)
             self._levels.append(np.zeros((size, _BRANCHES)))
 
     @property
     def total(self) -> float:
+        """The sum of all weights."""
         return float(self._levels[-1].sum())
 
     def __getitem__(self, indices: np.ndarray | slice) -> np.ndarray:

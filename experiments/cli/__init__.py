@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import oribi
-from oribi.envs.backends.pool import registry as pool_registry
+from oribi.envs.backends.pool import registry
 from oribi.errors import OribiError, RunFailed, suggestion
+from oribi.experiments import signals
 from oribi.experiments.cli import allocator
-from oribi.experiments.training import signals
 
+# Each has a file here with its name, and in it a function `run(words)`.
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
     "eval": "Play whole games with a run's policy, and film one.",
@@ -49,11 +50,11 @@ def run(words: list[str]) -> int:
 def _dispatch(command: str, words: list[str]) -> None:
     if command not in COMMANDS:
         raise OribiError(f"There is no command {command!r}.{suggestion(command, COMMANDS)} See oribi --help.")
-    home = {"sweep": "sweeps.scheduler", "report": "reports.report"}.get(command, "cli.commands")
-    getattr(importlib.import_module(f"oribi.experiments.{home}"), f"run_{command}")(words)
+    importlib.import_module(f"{__name__}.{command}").run(words)
 
 
 def exit_code_of(action: Callable[[], None]) -> int:
+    """Does it, and turns a refusal, a failure or an interrupt into one line on standard error and an exit code."""
     try:
         action()
         sys.stdout.flush()
@@ -74,7 +75,7 @@ def prepare_process() -> None:
     signals.exit_at_once_on_stop()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
     allocator.keep_freed_memory()
-    pool_registry.postpone_families()
+    registry.postpone_families()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
@@ -83,11 +84,13 @@ def prepare_process() -> None:
 
 
 def main() -> None:
+    """The program."""
     prepare_process()
     leave(run(sys.argv[1:]))
 
 
 def leave(code: int) -> NoReturn:
+    """Ends the process."""
     if code == signals.EXIT_FAILED:
         # All is saved and closed. On the way out JAX would wait for hosts that may be gone.
         sys.stdout.flush()

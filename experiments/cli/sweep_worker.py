@@ -1,6 +1,9 @@
-"""One run of a sweep. As a program, it saves and stops when its standard input closes, so it ends with the sweep."""
+"""One run of a sweep, as a program: `python -m` this with CORES FOLDER WORDS...
 
-import json
+It saves and stops when its standard input closes, so it ends with the sweep.
+"""
+
+import importlib
 import os
 import signal
 import sys
@@ -8,19 +11,14 @@ import threading
 from pathlib import Path
 
 from oribi.experiments import cli
-
-_FINISHED = ".finished"  # holds the command, so that a run whose settings were edited is not taken for finished
-
-
-def train(folder: Path, words: list[str]) -> None:
-    from oribi.experiments.cli import commands
-
-    commands.run_train([*words, f"--out={folder}"])
-    (folder / _FINISHED).write_text(json.dumps(words))
+from oribi.experiments.sweeps.jobs import Job
 
 
-def is_finished(folder: Path, words: list[str]) -> bool:
-    return (folder / _FINISHED).is_file() and (folder / _FINISHED).read_text() == json.dumps(words)
+def train(job: Job) -> None:
+    """Trains the run in this process, and marks it as finished."""
+    command = importlib.import_module("oribi.experiments.cli.train")  # JAX must not load before the cores are set.
+    command.run(job.all_words())
+    job.mark_finished()
 
 
 def _stop_with_the_sweep() -> None:
@@ -29,8 +27,9 @@ def _stop_with_the_sweep() -> None:
 
 
 if __name__ == "__main__":
+    cores, folder, *words = sys.argv[1:]
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, map(int, sys.argv[1].split(",")))
+        os.sched_setaffinity(0, map(int, cores.split(",")))
     cli.prepare_process()
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    cli.leave(cli.exit_code_of(lambda: train(Path(sys.argv[2]), sys.argv[3:])))
+    cli.leave(cli.exit_code_of(lambda: train(Job(Path(folder), words))))

@@ -1,148 +1,106 @@
 """Unbiased, capped evaluation on raw whole-game returns."""
 
-import contextlib
 import dataclasses
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
-import pydantic
 
 from oribi.envs.batched import BatchedEnv
-from oribi.envs.lookup import find_env
-from oribi.envs.source import env_seeds
+from oribi.envs.source import EnvSource, env_seeds
 from oribi.envs.spaces.actions import clip_to_space
-from oribi.errors import OribiError
-from oribi.experiments.evaluation.video import filming
-from oribi.runtime.acting.policy import Policy
-from oribi.runtime.placement import usable_cores
-from oribi.settings import Count, Positive, PositiveCount, Settings
-from oribi.trees import map_tree
+from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.acting.player import Player
+from oribi.runtime.keys import Stream
+from oribi.trees import Tree, map_tree
 
-MAX_STEPS = 30_000  # just above Atari's own limit of 27,000
-_STREAM = 4  # apart from every stream of training
-_MOST_ENVS = {"envpool": 50, "gymnasium": 10}
 _log = logging.getLogger("oribi")
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` returns.
+
+    Attributes:
+        returns: the raw score of each game.
+        lengths: the steps of each game.
+        capped: how many games were stopped at `max_steps`.
+    """
+
     returns: list[float]
     lengths: list[int]
-    capped: int  # how many episodes were stopped at max_steps
+    capped: int
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(np.mean(self.returns))
 
 
-class EvaluationSettings(Settings):
-    episodes: PositiveCount = 20
-    """Games to play."""
-    greedy: bool = False
-    """Take the most likely action instead of sampling."""
-    seed: Count = 0
-    """Seed of the envs and of sampling."""
-    max_steps: PositiveCount = MAX_STEPS
-    """Steps after which a game is stopped."""
-    env_kwargs: dict[str, Any] | None = None
-    """Arguments for the env."""
-    backend: Literal["auto", "envpool", "gymnasium"] | None = None
-    """Who runs an id. By default, as in training."""
-    atari_protocol: str | None = None
-    """By default, as in training."""
-    video: Path | None = None
-    """Film the first game to this .gif or .mp4 file."""
-    video_frames: PositiveCount = 3_000
-    """Frames after which the video stops. A GIF's frames are all held in memory."""
-    video_fps: Positive | None = None
-    """Frames a second. By default, the env's own rate."""
-
-    @pydantic.field_validator("video")
-    @classmethod
-    def _known_format(cls, path: Path | None) -> Path | None:
-        if path and (path.suffix.lower() not in (".gif", ".mp4") or path.expanduser().is_dir()):
-            raise ValueError("it should name a file that ends in .gif or .mp4")
-        return path
-
-    @classmethod
-    def _title(cls) -> str:
-        return "Evaluation"
-
-
-def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Any) -> Evaluation:
-    """Plays whole games. docs/settings.md lists the settings, such as greedy, seed, env_kwargs and video."""
-    if not isinstance(policy, Policy):
-        raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
-    options = EvaluationSettings(episodes=episodes, **settings)
-    trained = policy._env
-    backend = options.backend or (trained["backend"] if env == trained["name"] else "auto")
-    source = find_env(env, options.env_kwargs or {}, backend, options.atari_protocol)
-    if source.backend == trained["backend"] and source.atari_protocol and not options.atari_protocol:
-        source = dataclasses.replace(source, atari_protocol=trained["atari_protocol"] or source.atari_protocol)
-    workers = source.default_workers(usable_cores()) if source.backend == "envpool" else 0
-    seeds = evaluation_seeds(options.episodes, source.backend, options.seed)
-    with contextlib.closing(
-        source.open_to_film(seeds, workers) if options.video else source.open(seeds, workers)
-    ) as envs:
-        if differences := policy._spec.differences(envs.spec):
-            raise OribiError(f"The policy was trained for other spaces than {source.name}'s: {'; '.join(differences)}.")
-        if not options.video:
-            return play(policy, envs, options)
-        with filming(envs, options.video, options.video_frames, options.video_fps) as film:
-            return play(policy, envs, options, watch=film.shoot)
-
-
-def evaluation_seeds(episodes: int, backend: str, *stream: int) -> dict[int, int]:
-    waves = math.ceil(episodes / _MOST_ENVS[backend])
-    return env_seeds(range(math.ceil(episodes / waves)), stream[0], _STREAM, *stream[1:])
+def evaluation_seeds(source: EnvSource, episodes: int, seed: int, *entropy: int) -> dict[int, int]:
+    """Seeds for as many envs as play those games in the fewest waves of equal size. Training never uses them."""
+    waves = math.ceil(episodes / source.most_evaluation_envs)
+    return env_seeds(range(math.ceil(episodes / waves)), seed, Stream.EVALUATION, *entropy)
 
 
 def play(
-    policy: Policy,
+    model: BuiltModel,
+    params: Tree,
     envs: BatchedEnv,
-    options: EvaluationSettings,
-    give_up: Callable[[], Any] = bool,
-    watch: Callable[[], Any] = bool,
+    settings: EvaluationSettings,
+    give_up: Callable[[], object] = lambda: False,
+    watch: Callable[[], object] = lambda: None,
 ) -> Evaluation:
     """Plays in waves, one game in each env. Taking the first games to finish instead would favour short ones.
 
-    `watch` is called at each moment of the first game.
+    It raises InterruptedError once `give_up` says so. `watch` is called at each moment of the first game.
     """
-    player = Policy(policy._model, policy.params, policy._env, options.seed)
+    player = Player(model, params, settings.seed)
     returns: list[float] = []
     lengths: list[int] = []
     capped = 0
-    while len(returns) < options.episodes:
-        wanted = np.arange(envs.num_envs) < options.episodes - len(returns)
-        playing, scores, counts = wanted.copy(), np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
-        player.reset()
-        step = envs.reset()
-        if not returns:
-            watch()
-        while (playing & (counts < options.max_steps)).any():
-            if give_up():
-                raise InterruptedError
-            ended = step.terminated | step.truncated
-            player.reset(step.first)
-            mask = step.action_mask if policy._spec.mask_source else None
-            actions = player._act(step._replace(action_mask=mask), options.greedy)
-            step = envs.step(map_tree(clip_to_space, envs.spec.action, actions))
-            counted = playing & ~step.first & (counts < options.max_steps)
-            scores, counts = scores + step.reward * counted, counts + counted
-            if counted[0] and not returns:
-                watch()
-            restarted = playing & step.first & ~ended
-            scores[restarted] = counts[restarted] = 0
-            playing &= ~(step.game_over & counted)
-        returns += scores[wanted].tolist()
-        lengths += counts[wanted].tolist()
-        capped += int(playing.sum())
+    while len(returns) < settings.episodes:
+        games = min(envs.num_envs, settings.episodes - len(returns))
+        wave = _play_wave(player, envs, games, settings, give_up, watch if not returns else lambda: None)
+        returns += wave.returns
+        lengths += wave.lengths
+        capped += wave.capped
     if capped:
         _log.warning(
-            f"{capped} of {options.episodes} episodes were stopped at the cap of max_steps={options.max_steps:,}."
+            f"{capped} of {settings.episodes} episodes were stopped at the cap of max_steps={settings.max_steps:,}."
         )
     return Evaluation(returns, lengths, capped)
+
+
+def _play_wave(
+    player: Player,
+    envs: BatchedEnv,
+    games: int,
+    settings: EvaluationSettings,
+    give_up: Callable[[], object],
+    watch: Callable[[], object],
+) -> Evaluation:
+    """One game in each of the first `games` envs."""
+    playing = np.arange(envs.num_envs) < games
+    scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+    player.reset()
+    step = envs.reset()
+    watch()
+    while (playing & (lengths < settings.max_steps)).any():
+        if give_up():
+            raise InterruptedError
+        had_ended = step.terminated | step.truncated
+        player.reset(step.first)
+        # This env's bounds may be narrower than those that the policy was trained with.
+        step = envs.step(map_tree(clip_to_space, envs.spec.action, player.act(step, settings.greedy)))
+        counted = playing & ~step.first & (lengths < settings.max_steps)
+        scores += step.reward * counted
+        lengths += counted
+        if counted[0]:
+            watch()
+        restarted = playing & step.first & ~had_ended
+        scores[restarted] = lengths[restarted] = 0
+        playing &= ~(step.game_over & counted)
+    return Evaluation(scores[:games].tolist(), lengths[:games].tolist(), int(playing.sum()))

@@ -5,47 +5,67 @@ import sys
 import time
 from typing import Any
 
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.reporting import Listener, Report
+
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-class Display:
+class Display(Listener):
+    """For a run of `total` steps that is now at `start`. A quiet one shows nothing."""
+
     def __init__(self, total: int, start: int, quiet: bool) -> None:
         self._total, self._quiet = total, quiet
         self._status, self._last_line = "", 0.0
         self._bar: Any = None
         if not quiet and sys.stderr.isatty():
-            from rich import console, progress
-
-            columns = progress.BarColumn(), "{task.completed:,.0f}/{task.total:,} steps", "{task.description}"
-            self._bar = progress.Progress(
-                *columns,
-                progress.TimeRemainingColumn(),
-                "left",
-                console=console.Console(stderr=True),
-                refresh_per_second=4,
-                redirect_stdout=False,
-            )
+            self._bar = _make_bar()
             self._task = self._bar.add_task("", total=total, completed=start)
 
     def say(self, text: str) -> None:
+        """Prints a message."""
         if not self._quiet:
             print(text, file=sys.stderr, flush=True)
 
-    def advance(self, step: int) -> None:
+    def on_round(self, steps: int) -> None:
         if self._bar:
             self._bar.start()
-            self._bar.update(self._task, completed=step, description=self._status)
+            self._bar.update(self._task, completed=steps, description=self._status)
 
-    def report(self, report: dict[str, Any]) -> None:
+    def on_report(self, report: Report, hosts: Hosts) -> None:
+        step, rate = report["step"], report["steps_per_second"]
         score = f"{report['episode_return']:,.2f}" if "episode_return" in report else "-"
-        self._status = f"return {score}  {report['steps_per_second']:,.0f} steps/s"
-        step = report["step"]
-        self.advance(step)
+        self._status = f"return {score}  {rate:,.0f} steps/s"
+        self.on_round(step)
         if not self._bar and (step == self._total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
-            left = datetime.timedelta(seconds=round((self._total - step) / max(report["steps_per_second"], 1e-3)))
+            left = datetime.timedelta(seconds=round((self._total - step) / max(rate, 1e-3)))
             self.say(f"step {step:,}/{self._total:,}  {self._status}  {left} left")
+
+    def on_stop(self, last_report: Report) -> None:
+        self.close()  # so that what later listeners print comes below the bar
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+def _make_bar() -> Any:
+    from rich import console, progress
+
+    return progress.Progress(
+        progress.BarColumn(),
+        "{task.completed:,.0f}/{task.total:,} steps",
+        "{task.description}",
+        progress.TimeRemainingColumn(),
+        "left",
+        console=console.Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+
+
+def format_rows(rows: dict[str, str]) -> str:
+    """Lines of a label and its text, in two columns."""
+    indent = max(12, *map(len, rows))
+    return "\n".join(f"{label:<{indent}}  {text}" for label, text in rows.items())

@@ -8,30 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from oribi.errors import RunFailed
-from oribi.experiments.storage.run_folder import replacing
+from oribi.experiments.storage.run_folder import METRICS_FILE, replacing
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.reporting import Listener, Report
 
 
-def read_reports(run: Path) -> list[dict[str, Any]]:
-    """Every whole line of metrics.jsonl. A killed run may have left half of one."""
-    reports = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (run / "metrics.jsonl").read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                reports.append(json.loads(line))
-    return reports
+class MetricsLog(Listener):
+    """It goes on after the reports in `kept`, and drops any later ones, whose steps will be taken again."""
 
-
-class MetricsLog:
-    def __init__(self, run: Path, kept: list[dict[str, Any]]) -> None:
-        """Continues after the reports in `kept`. Any later ones are from steps that will be taken again."""
-        self._run, self._path = run, run / "metrics.jsonl"
+    def __init__(self, run: Path, kept: list[Report]) -> None:
+        self._run, self._path = run, run / METRICS_FILE
         with replacing(self._path) as file:
             file.write("".join(json.dumps(report) + "\n" for report in kept).encode())
         self._purge_from = kept[-1]["step"] + 1 if kept else 0
         self._events: Any = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-tensorboard")
 
-    def write(self, report: dict[str, Any]) -> None:
+    def on_report(self, report: Report, hosts: Hosts) -> None:
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps(report) + "\n")
@@ -45,7 +38,7 @@ class MetricsLog:
             with contextlib.suppress(OSError):
                 self._events.close()
 
-    def _write_events(self, report: dict[str, Any]) -> None:
+    def _write_events(self, report: Report) -> None:
         # tensorboardX's SummaryWriter would add a multiprocessing queue, and an event for each scalar.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto import event_pb2, summary_pb2

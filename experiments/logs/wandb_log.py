@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from oribi.errors import OribiError
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.reporting import Listener, Report
 
 _log = logging.getLogger("oribi")
 
 
 def require_wandb() -> None:
-    # A folder named wandb, which it leaves wherever it has run, would pass for a package without an origin.
+    """Raises if it is not installed."""
+    # wandb leaves a folder of its own name wherever it has run. That would pass for a package, but has no origin.
     if not getattr(importlib.util.find_spec("wandb"), "origin", None):
         raise OribiError("wandb_project needs Weights & Biases, which is not installed: pip install wandb.")
 
 
-class WandbLog:
+class WandbLog(Listener):
     """A resumed run goes on under the same id. The account and the mode come from wandb's own variables."""
 
     def __init__(self, project: str, record: dict[str, Any], folder: Path | None) -> None:
@@ -42,7 +45,7 @@ class WandbLog:
                 f"Weights & Biases did not start: {error} Run wandb login, or set WANDB_MODE=offline."
             ) from None
 
-    def write(self, report: dict[str, Any]) -> None:
+    def on_report(self, report: Report, hosts: Hosts) -> None:
         if self._run is None:
             return
         try:

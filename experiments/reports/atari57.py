@@ -14,6 +14,8 @@ CLEANBA_PROTOCOL = "machado"
 
 
 class Reference(NamedTuple):
+    """The published scores for one game."""
+
     random: float
     human: float
     cleanba: float

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from oribi.experiments.reports import aggregates, statistics
 from oribi.experiments.reports.aggregates import Pool
-from oribi.experiments.reports.results import Cell
+from oribi.experiments.reports.results import Result
 
 Axis = Literal["steps", "seconds"]
 _POINTS = 200
@@ -37,9 +37,9 @@ _STYLE: dict[Any, Any] = {
 
 
 @matplotlib.rc_context(_STYLE)
-def draw_curves(cells: list[Cell], metric: str, axis: Axis, stem: Path) -> None:
+def draw_curves(results: list[Result], metric: str, axis: Axis, stem: Path) -> None:
     """A panel for each task, and a line for each method."""
-    tasks, styles = list(dict.fromkeys(cell.task for cell in cells)), _styles(cells)
+    tasks, styles = list(dict.fromkeys(result.task for result in results)), _styles(results)
     columns = len(tasks) if len(tasks) <= 3 else math.ceil(math.sqrt(len(tasks)))
     rows, width = math.ceil(len(tasks) / columns), max(3.3 * columns, 5.5)
     if aggregates.is_score(metric) and any(aggregates.cleanba_score(task) is not None for task in tasks):
@@ -49,14 +49,15 @@ def draw_curves(cells: list[Cell], metric: str, axis: Axis, stem: Path) -> None:
     figure = Figure((width, height), layout="constrained")
     for index, task in enumerate(tasks):
         axes = figure.add_subplot(rows, columns, index + 1)
-        rivals = [cell for cell in cells if cell.task == task]
-        unit, size = _unit(axis, max(getattr(curve, axis)[-1] for cell in rivals for curve in cell.curves))
-        for cell in rivals:
-            _draw_cell(axes, cell, axis, size, styles[cell.method])
+        rivals = [result for result in results if result.task == task]
+        unit, size = _unit(axis, max(getattr(curve, axis)[-1] for result in rivals for curve in result.curves))
+        for result in rivals:
+            _draw_result(axes, result, axis, size, styles[result.method])
         if aggregates.CLEANBA in styles and (published := aggregates.cleanba_score(task)) is not None:
             axes.axhline(published, **_CLEANBA_STYLE)
         axes.set_title(textwrap.fill(rivals[0].title, int(12 * width / columns)))
-        axes.set(xlabel=unit, ylabel=metric.replace("_", " ") * (index % columns == 0), xlim=(0, None))
+        leftmost = index % columns == 0
+        axes.set(xlabel=unit, ylabel=metric.replace("_", " ") if leftmost else "", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(_short_number))
         axes.grid()
@@ -66,8 +67,9 @@ def draw_curves(cells: list[Cell], metric: str, axis: Axis, stem: Path) -> None:
 
 
 @matplotlib.rc_context(_STYLE)
-def draw_aggregates(pools: list[Pool], cells: list[Cell], stem: Path) -> None:
-    styles = _styles(cells) | {aggregates.CLEANBA: _CLEANBA_STYLE}
+def draw_aggregates(pools: list[Pool], results: list[Result], stem: Path) -> None:
+    """A row of panels for each pool, with each method's interquartile mean and median."""
+    styles = _styles(results) | {aggregates.CLEANBA: _CLEANBA_STYLE}
     heights = [0.9 + 0.28 * len(pool.aggregates) for pool in pools]
     longest = max(len(row.method) for pool in pools for row in pool.aggregates)
     figure = Figure((6.5 + 0.07 * longest, sum(heights)), layout="constrained")
@@ -84,30 +86,31 @@ def draw_aggregates(pools: list[Pool], cells: list[Cell], stem: Path) -> None:
             axes.set(xlabel=name.replace("_", " "), ylim=(len(pool.aggregates) - 0.4, -0.6))
             axes.xaxis.set_major_locator(MaxNLocator(5))
             axes.grid(axis="x")
-        names = [row.method + " (unfinished)" * (not row.finished) for row in pool.aggregates]
+        names = [row.label for row in pool.aggregates]
         pair[0].set_yticks(range(len(names)), names)
         pair[0].set_title(pool.title, loc="left")
     _save(figure, stem)
 
 
-def _draw_cell(axes: Any, cell: Cell, axis: Axis, size: float, style: dict[str, Any]) -> None:
+def _draw_result(axes: Any, result: Result, axis: Axis, size: float, style: dict[str, Any]) -> None:
     """The mean and its interval where all counted seeds have values, and each seed faintly where they do not."""
-    xs = [getattr(curve, axis) / size for curve in cell.counted]
+    xs = [getattr(curve, axis) / size for curve in result.counted]
     # A finished seed keeps its score while slower ones catch up.
-    start, stop = max(x[0] for x in xs), (max if cell.finished else min)(x[-1] for x in xs)
+    start, ends = max(x[0] for x in xs), [x[-1] for x in xs]
+    stop = max(ends) if result.finished else min(ends)
     if start <= stop:
         grid = np.linspace(start, stop, _POINTS)
-        values = np.array([np.interp(grid, x, curve.values) for x, curve in zip(xs, cell.counted, strict=True)])
-        axes.plot(grid, values.mean(0), marker="o" * bool(start == stop), linewidth=1.4, **style)
+        values = np.array([np.interp(grid, x, curve.values) for x, curve in zip(xs, result.counted, strict=True)])
+        axes.plot(grid, values.mean(0), marker="o" if start == stop else "", linewidth=1.4, **style)
         axes.fill_between(grid, *statistics.band(values), color=style["color"], alpha=0.18, linewidth=0)
-    for curve in cell.curves if len(cell.curves) > 1 else ():
+    for curve in result.curves if len(result.curves) > 1 else ():
         if not curve.finished:
             axes.plot(getattr(curve, axis) / size, curve.values, linewidth=0.6, alpha=0.6, **style)
 
 
-def _styles(cells: list[Cell]) -> dict[str, dict[str, Any]]:
+def _styles(results: list[Result]) -> dict[str, dict[str, Any]]:
     """Variants of an algorithm share its colour where a few algorithms are compared. Otherwise colours come first."""
-    methods = sorted({cell.method for cell in cells})
+    methods = sorted({result.method for result in results})
     families = [list(group) for _, group in itertools.groupby(methods, lambda method: method.split()[0])]
     if not (1 < len(families) <= len(_COLOURS) and max(map(len, families)) <= 3):
         families = [methods[index :: len(_COLOURS)] for index in range(len(_COLOURS))]
@@ -121,12 +124,16 @@ def _styles(cells: list[Cell]) -> dict[str, dict[str, Any]]:
 def _unit(axis: Axis, longest: float) -> tuple[str, float]:
     if axis == "steps":
         return "steps", 1
-    return ("hours", 3600) if longest > 3 * 3600 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    if longest > 3 * 3600:
+        return "hours", 3600
+    return ("minutes", 60) if longest > 300 else ("seconds", 1)
 
 
 def _short_number(value: float, _: int) -> str:
-    size, suffix = next((pair for pair in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, ""))
-    return f"{value / size:g}{suffix}"
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
 
 
 def _save(figure: Figure, stem: Path) -> None:

@@ -1,4 +1,4 @@
-"""Stored runs, sorted into cells: the seeds of one method on one task."""
+"""Stored runs, sorted into results: the seeds of one method on one task."""
 
 import collections
 import dataclasses
@@ -12,10 +12,10 @@ import numpy as np
 
 import oribi
 from oribi.errors import OribiError, suggestion
-from oribi.experiments.logs.metrics_log import read_reports
 from oribi.experiments.reports import statistics
+from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN
-from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, read_reports
 
 _RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")
 _WHEN_REPORTED = {
@@ -36,6 +36,8 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
+    """One metric of one run, with an entry for each report that has it."""
+
     folder: Path
     record: dict[str, Any]
     finished: bool
@@ -45,22 +47,27 @@ class Curve:
 
     @property
     def algorithm(self) -> str:
+        """The name of the agent's class."""
         return self.record["algorithm"]
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """What decides how the run learns. Built-in settings that are newer than it count at their defaults."""
-        defaults = {
-            name: field.default
-            for kind in (oribi.Network, getattr(oribi, self.algorithm, None))
-            for name, field in getattr(kind, "model_fields", {}).items()
-        }
+        agent = _defaults(getattr(oribi, self.algorithm, None)) | self.record["agent"]
+        network = _defaults(oribi.Network) | self.record["network"]
         run = {name: self.record["run"][name] for name in _RUN_SETTINGS_OF_A_METHOD}
-        return json.loads(json.dumps(defaults)) | self.record["agent"] | self.record["network"] | run
+        return flatten({"agent": agent, "network": network, "run": run}, agent)
+
+
+def _defaults(kind: Any) -> dict[str, Any]:
+    """As a record would hold them, with lists for tuples."""
+    return json.loads(json.dumps({name: field.default for name, field in getattr(kind, "model_fields", {}).items()}))
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class Result:
+    """The seeds of one method on one task."""
+
     task: Task
     title: str  # the env, and whatever tells this task from others on it
     method: str
@@ -73,6 +80,7 @@ class Cell:
 
     @property
     def finished(self) -> bool:
+        """Whether the counted seeds are."""
         return self.counted[0].finished
 
     @property
@@ -82,45 +90,55 @@ class Cell:
 
     @property
     def scores(self) -> np.ndarray:
+        """Each counted seed's value at that step."""
         return np.array([np.interp(self.step, curve.steps, curve.values) for curve in self.counted])
 
     @functools.cached_property
     def score(self) -> statistics.Estimate:
+        """Their mean, with its interval."""
         return statistics.estimate(statistics.mean, [self.scores])
 
 
-def read_cells(paths: list[Path], metric: str) -> list[Cell]:
+def read_results(paths: list[Path], metric: str) -> list[Result]:
     """Every run in or below `paths` that has reported `metric`."""
+    by_task = _group(_read_curves(paths, metric))
+    examples = {task: [curves[0] for curves in methods] for task, methods in by_task.items()}
+    distinguishing: dict[str, set[str]] = collections.defaultdict(set)  # the settings that tell methods apart
+    for rivals in examples.values():
+        for curve in rivals:  # Each task has its own budget of steps, which should not split a method.
+            distinguishing[curve.algorithm] |= _differences(curve, rivals) - {"steps"}
+    results = [
+        Result(task, _title(task, list(by_task)), method, curves)
+        for task, methods in by_task.items()
+        for method, curves in zip(_labels(examples[task], distinguishing), methods, strict=True)
+    ]
+    return sorted(results, key=lambda result: (result.title.lower(), result.method.lower()))
+
+
+def _group(curves: list[Curve]) -> dict[Task, list[list[Curve]]]:
+    """For each task, each method's curves in the order of their seeds. Of two with one seed, the longer is kept."""
     by_task: dict[Task, dict[str, dict[int, Curve]]] = collections.defaultdict(dict)
-    for curve in sorted(_read_curves(paths, metric), key=lambda curve: -curve.steps[-1]):
-        env = curve.record["env"]
+    for curve in sorted(curves, key=lambda curve: curve.steps[-1], reverse=True):
+        env, seed = curve.record["env"], curve.record["run"]["seed"]
         task = Task(env["name"], env["backend"], env["atari_protocol"] or "", _pairs(curve.record["env_kwargs"]))
-        seeds = by_task[task].setdefault(json.dumps([curve.algorithm, curve.settings], sort_keys=True), {})
-        if (kept := seeds.setdefault(curve.record["run"]["seed"], curve)) is not curve:
-            _log.warning(f"{curve.folder} is left out: it has the same settings and seed as {kept.folder}.")
-    groups = {
+        method = json.dumps([curve.algorithm, curve.settings], sort_keys=True)
+        seeds = by_task[task].setdefault(method, {})
+        if seed in seeds:
+            _log.warning(f"{curve.folder} is left out: it has the same settings and seed as {seeds[seed].folder}.")
+        else:
+            seeds[seed] = curve
+    return {
         task: [[seeds[seed] for seed in sorted(seeds)] for seeds in methods.values()]
         for task, methods in by_task.items()
     }
-    firsts = {task: [curves[0] for curves in methods] for task, methods in groups.items()}
-    telling: dict[str, set[str]] = collections.defaultdict(set)
-    for rivals in firsts.values():
-        for curve in rivals:  # Each task has its own budget of steps, which should not split a method.
-            telling[curve.algorithm] |= _differences(curve, rivals) - {"steps"}
-    cells = [
-        Cell(task, _title(task, list(groups)), method, curves)
-        for task, methods in groups.items()
-        for method, curves in zip(_labels(firsts[task], telling), methods, strict=True)
-    ]
-    return sorted(cells, key=lambda cell: (cell.title.lower(), cell.method.lower()))
 
 
 def _read_curves(paths: list[Path], metric: str) -> list[Curve]:
     for path in paths:
         if not path.is_dir():
             raise OribiError(f"{path} is not a folder. Give the folder of a run, or one that holds runs.")
-    # Editors and other tools leave files named settings.json too.
-    folders = sorted({found.parent.resolve() for path in paths for found in path.rglob("metrics.jsonl")})
+    # Runs are found by their metrics, because editors and other tools leave files named settings.json too.
+    folders = sorted({found.parent.resolve() for path in paths for found in path.rglob(METRICS_FILE)})
     curves, silent, metrics = [], [], set()
     for folder in folders:
         try:
@@ -149,15 +167,18 @@ def _differences(curve: Curve, rivals: list[Curve]) -> set[str]:
     return {name for name, value in curve.settings.items() if any(other.get(name) != value for other in others)}
 
 
-def _labels(rivals: list[Curve], telling: dict[str, set[str]]) -> list[str]:
-    """Names each by the telling settings that its user gave, so that a method keeps its name from task to task."""
+def _labels(rivals: list[Curve], distinguishing: dict[str, set[str]]) -> list[str]:
+    """Names each method by the distinguishing settings that its user gave, so that it keeps its name from task to task.
+
+    Methods that would then share a name show all their differences instead.
+    """
 
     def label(curve: Curve, names: set[str]) -> str:
         algorithm = {"Impala": "IMPALA"}.get(curve.algorithm, curve.algorithm)
         shown = {name: value for name, value in curve.settings.items() if name in names}
         return f"{algorithm} {_pairs(shown)}".strip()
 
-    short = [label(curve, telling[curve.algorithm].intersection(curve.record.get("given", ()))) for curve in rivals]
+    short = [label(curve, distinguishing[curve.algorithm] & set(curve.record.get("given", ()))) for curve in rivals]
     return [
         label(curve, _differences(curve, rivals)) if short.count(name) > 1 else name
         for name, curve in zip(short, rivals, strict=True)
@@ -166,12 +187,14 @@ def _labels(rivals: list[Curve], telling: dict[str, set[str]]) -> list[str]:
 
 def _title(task: Task, tasks: list[Task]) -> str:
     backends = {other.backend for other in tasks if other.env == task.env}
-    notes = [task.backend * (len(backends) > 1), task.protocol and f"{task.protocol} protocol", task.env_kwargs]
+    backend = task.backend if len(backends) > 1 else ""
+    protocol = f"{task.protocol} protocol" if task.protocol else ""
+    notes = [backend, protocol, task.env_kwargs]
     return f"{task.env} ({', '.join(filter(None, notes))})" if any(notes) else task.env
 
 
 def _pairs(settings: dict[str, Any]) -> str:
-    return " ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for name, value in sorted(settings.items())
-    )
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+    return " ".join(f"{name}={text(value)}" for name, value in sorted(settings.items()))

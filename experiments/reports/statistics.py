@@ -20,6 +20,7 @@ class Estimate(NamedTuple):
 
 
 def mean(tasks: list[np.ndarray]) -> np.ndarray:
+    """Over the tasks' means."""
     return np.mean([scores.mean(-1) for scores in tasks], axis=0)
 
 
@@ -33,8 +34,10 @@ def interquartile_mean(tasks: list[np.ndarray]) -> np.ndarray:
     scores = np.concatenate(tasks, axis=-1)
     weights = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(tasks)) for task in tasks])
     order = scores.argsort(-1)
+    # In order, each run covers a stretch of [0, 1] as long as its weight, and counts for the part in the middle half.
     ends = weights[order].cumsum(-1)
-    inside = ends.clip(0.25, 0.75) - (ends - weights[order]).clip(0.25, 0.75)
+    starts = ends - weights[order]
+    inside = ends.clip(0.25, 0.75) - starts.clip(0.25, 0.75)
     return 2 * (np.take_along_axis(scores, order, -1) * inside).sum(-1)
 
 

@@ -9,35 +9,37 @@ import numpy as np
 
 from oribi.experiments.reports import aggregates
 from oribi.experiments.reports.aggregates import Pool
-from oribi.experiments.reports.results import Cell
+from oribi.experiments.reports.results import Result
 from oribi.experiments.reports.statistics import Estimate
 
 Row = dict[str, Any]
 
 
-def score_row(cell: Cell, metric: str) -> Row:
-    normalized = aggregates.human_normalized(cell.task, cell.scores) if aggregates.is_score(metric) else None
+def score_row(result: Result, metric: str) -> Row:
+    """A line of scores.csv."""
+    normalized = aggregates.human_normalized(result.task, result.scores) if aggregates.is_score(metric) else None
     return {
-        "task": cell.title,
-        "method": cell.method,
-        "seeds": len(cell.counted),
-        "unfinished_seeds": sum(not curve.finished for curve in cell.curves),
-        "step": cell.step,
-        "seconds": float(np.mean([np.interp(cell.step, c.steps, c.seconds) for c in cell.counted])),
-        "score": cell.score,
+        "task": result.title,
+        "method": result.method,
+        "seeds": len(result.counted),
+        "unfinished_seeds": sum(not curve.finished for curve in result.curves),
+        "step": result.step,
+        "seconds": float(np.mean([np.interp(result.step, c.steps, c.seconds) for c in result.counted])),
+        "score": result.score,
         "human_normalized": None if normalized is None else float(normalized.mean()),
-        "cleanba_200m_frames": aggregates.cleanba_score(cell.task) if aggregates.is_score(metric) else None,
+        "cleanba_200m_frames": aggregates.cleanba_score(result.task) if aggregates.is_score(metric) else None,
     }
 
 
-def write_csv_files(cells: list[Cell], pools: list[Pool], metric: str, out: Path) -> None:
-    _write_csv(out / "scores.csv", [score_row(cell, metric) for cell in cells])
+def write_csv_files(results: list[Result], pools: list[Pool], metric: str, out: Path) -> None:
+    """A file of results, one of single runs and, if there are pools, one of aggregates."""
+    _write_csv(out / "scores.csv", [score_row(result, metric) for result in results])
     runs = [
-        {"task": cell.title, "method": cell.method, "seed": curve.record["run"]["seed"], "finished": curve.finished}
+        {"task": result.title, "method": result.method, "seed": curve.record["run"]["seed"], "finished": curve.finished}
         | {"step": int(curve.steps[-1]), "seconds": curve.seconds[-1], "score": curve.values[-1]}
         | {"folder": str(curve.folder)}
-        for cell in cells
-        for curve in cell.curves
+        for result in results
+        for curve in result.curves
     ]
     _write_csv(out / "runs.csv", runs)
     if pools:
@@ -45,18 +47,24 @@ def write_csv_files(cells: list[Cell], pools: list[Pool], metric: str, out: Path
         _write_csv(out / "aggregates.csv", rows)
 
 
-def scores_as_markdown(cells: list[Cell], metric: str) -> str:
-    return markdown_table([shown_row(cell, metric) for cell in cells])
+def scores_as_markdown(results: list[Result], metric: str) -> str:
+    """A table with a line for each result."""
+    return markdown_table([shown_row(result, metric) for result in results])
 
 
-def shown_row(cell: Cell, metric: str) -> dict[str, str]:
-    row = score_row(cell, metric)
-    unfinished = f" (+{row['unfinished_seeds']} unfinished)" * bool(row["unfinished_seeds"])
+def shown_row(result: Result, metric: str) -> dict[str, str]:
+    """A result as text, by its column's heading."""
+    row = score_row(result, metric)
+    seeds = str(row["seeds"])
+    if not result.finished:
+        seeds += ", unfinished"
+    elif row["unfinished_seeds"]:
+        seeds += f" (+{row['unfinished_seeds']} unfinished)"
     human, cleanba = row["human_normalized"], row["cleanba_200m_frames"]
     return {
-        "task": cell.title,
-        "method": cell.method,
-        "seeds": f"{row['seeds']}{unfinished if cell.finished else ', unfinished'}",
+        "task": result.title,
+        "method": result.method,
+        "seeds": seeds,
         "steps": f"{row['step']:,}",
         "seconds": f"{row['seconds']:,.0f}",
         metric.replace("_", " "): _show(row["score"]),
@@ -66,9 +74,10 @@ def shown_row(cell: Cell, metric: str) -> dict[str, str]:
 
 
 def pool_as_markdown(pool: Pool) -> str:
+    """A section with the pool's tasks and a table of its methods."""
     rows = [
         {
-            "method": row.method + " (unfinished)" * (not row.finished),
+            "method": row.label,
             "interquartile mean": _show(row.interquartile_mean),
             "median": _show(row.median),
         }
@@ -95,6 +104,7 @@ def _show(estimate: Estimate) -> str:
 
 
 def show_number(value: float) -> str:
+    """At least three significant digits."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

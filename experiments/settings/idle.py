@@ -5,34 +5,55 @@ A comparison often leaves one in place while it switches a part off, so they are
 
 import logging
 
-from oribi.experiments.settings.run import RunSettings
-from oribi.networks import torsos
-from oribi.runtime.blueprint import Blueprint
+from oribi.experiments.settings.owners import Config
+from oribi.networks import Network, torsos
+from oribi.specs import Spec
 from oribi.trees import leaves
 
+Rule = tuple[object, str, list[str]]  # if this is true, then for this reason, these settings have no effect
 _log = logging.getLogger("oribi")
 
 
-def warn_of_idle_settings(blueprint: Blueprint, settings: RunSettings, named: set[str]) -> None:
-    network, source = blueprint.model.network, blueprint.source
-    own_torso = not isinstance(network.torso, str)
-    convolves = any(torsos.is_convolved(leaf, network) for leaf in leaves(blueprint.model.spec.observation))
-    scheduled = any(value is not None for name, value in blueprint.agent if name.startswith("epsilon_"))
-    reasons = [
-        (network.memory not in ("lstm", "gru"), "without the built-in LSTM or GRU", "memory_size"),
-        (network.memory == "none", "without memory", "burn_in stored_state"),
-        (own_torso, "on a torso of your own", "dense compute_dtype"),
-        (own_torso and not network.head_dense, "on a torso of your own", "activation"),
-        (own_torso or not convolves, "without built-in convolutions", "convolution_activation image_layout"),
-        (network.head is not None, "on a head of your own", "head_dense initial_log_std"),
-        (not blueprint.model.spec.continuous_size, "without continuous actions", "initial_log_std"),
-        (scheduled, "beside an epsilon schedule", "ladder_base ladder_spread"),
-        (not settings.evaluate_every, "without evaluate_every", "evaluation_episodes"),
-        (not settings.out, "without out", "checkpoint_seconds"),
-        (not (settings.out and blueprint.replay), "without out and an agent with replay", "checkpoint_replay"),
-        (source.backend == "envpool", "on envpool's envs", "max_restarts"),
-        (source.backend == "envpool" or not blueprint.workers, "without worker processes", "env_timeout"),
+def warn_of_idle_settings(given: Config, config: Config, spec: Spec, idle_for_the_env: dict[str, str]) -> None:
+    """`config` is `given` once resolved, and `idle_for_the_env` has the reasons of the env's backend."""
+    env_rules: list[Rule] = [(True, reason, [name]) for name, reason in idle_for_the_env.items()]
+    for settings, rules in (
+        (given.agent, _agent_rules(config)),
+        (given.network, _network_rules(config.network, spec)),
+        (given.run, _run_rules(config) + env_rules),
+    ):
+        for idle, reason, names in rules:
+            for name in names:
+                if idle and name in settings.model_fields_set:
+                    _log.warning(f"{name} has no effect {reason}.")
+
+
+def _agent_rules(config: Config) -> list[Rule]:
+    scheduled = any(value is not None for name, value in config.agent if name.startswith("epsilon_"))
+    return [
+        (config.network.memory == "none", "without memory", ["burn_in", "stored_state"]),
+        (scheduled, "beside an epsilon schedule", ["ladder_base", "ladder_spread"]),
     ]
-    for idle, reason, names in reasons:
-        for name in sorted(named.intersection(names.split())) if idle else ():
-            _log.warning(f"{name} has no effect {reason}.")
+
+
+def _network_rules(network: Network, spec: Spec) -> list[Rule]:
+    own_torso = not isinstance(network.torso, str)
+    built_in_memory = isinstance(network.memory, str) and network.memory != "none"
+    convolves = not own_torso and any(torsos.is_convolved(leaf, network) for leaf in leaves(spec.observation))
+    return [
+        (not built_in_memory, "without a built-in memory", ["memory_size"]),
+        (own_torso, "on a torso of your own", ["compute_dtype", "dense"]),
+        (own_torso and not network.head_dense, "on a torso of your own", ["activation"]),
+        (not convolves, "without built-in convolutions", ["convolution_activation", "image_layout"]),
+        (network.head is not None, "on a head of your own", ["head_dense", "initial_log_std"]),
+        (not spec.continuous_size, "without continuous actions", ["initial_log_std"]),
+    ]
+
+
+def _run_rules(config: Config) -> list[Rule]:
+    run = config.run
+    return [
+        (not run.evaluate_every, "without evaluate_every", ["evaluation_episodes"]),
+        (not run.out, "without out", ["checkpoint_seconds"]),
+        (not (run.out and config.agent.replay()), "without out and an agent with replay", ["checkpoint_replay"]),
+    ]

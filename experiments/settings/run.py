@@ -1,24 +1,27 @@
 """The settings of a run, beside those of its agent and its network."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
+from oribi.experiments.settings.keywords import AtariProtocol, Backend
 from oribi.runtime.settings import RuntimeSettings
 from oribi.settings import NonNegative, PositiveCount
 
 
 class RunSettings(RuntimeSettings):
+    """The keywords of `train`. A new one is also listed in `RunKeywords`."""
+
     out: Path | None = None
     """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
     preset: str | None = None
     """Where settings that are left out come from: an env family, atari_small or paper. By default, the env's family."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments for the env."""
-    backend: Literal["auto", "envpool", "gymnasium"] = "auto"
+    backend: Backend = "auto"
     """Who runs an id. auto prefers envpool."""
-    atari_protocol: Literal["impala", "r2d2", "machado", "envpool", "ale"] | None = None
+    atari_protocol: AtariProtocol | None = None
     """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
     init_from: Path | None = None
     """Another run, whose weights a new run starts from."""

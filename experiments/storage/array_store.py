@@ -14,7 +14,10 @@ import orbax.checkpoint as ocp
 
 
 class _Handler(ocp.type_handlers.NumpyHandler):
-    """When one array fails, orbax abandons the others in flight, and each prints a traceback later. This does not."""
+    """When one array fails, orbax abandons the others in flight, and each prints a traceback later. This does not.
+
+    orbax has no public hook for a single write, so this overrides a private one. A test fails if that changes.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +38,7 @@ class _Handler(ocp.type_handlers.NumpyHandler):
 
 
 def _checkpointer(handler: _Handler) -> ocp.Checkpointer:
-    """It involves no other host, since the state is the same on all."""
+    """One that waits for no other host. The state is the same on all, so any can write or read it alone."""
     rank = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
     handlers = ocp.type_handlers.create_type_handler_registry(
@@ -70,5 +73,6 @@ def save(folder: Path, arrays: dict[str, np.ndarray]) -> None:
 
 @_plain_os_errors()
 def restore(folder: Path) -> dict[str, np.ndarray]:
+    """The arrays that `save` wrote there."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # A notebook's event loop would be in orbax's way.
         return thread.submit(lambda: _checkpointer(_Handler()).restore(folder)).result()

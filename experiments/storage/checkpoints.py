@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from oribi.errors import OribiError
+from oribi.errors import OribiError, first_line
 from oribi.experiments.storage.run_folder import PARTIAL
 from oribi.trees import Tree
 
@@ -22,6 +22,8 @@ _log = logging.getLogger("oribi")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """The contents of progress.json, and the arrays by their path."""
+
     progress: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
@@ -38,12 +40,14 @@ class Checkpoint:
 
         filled = jax.tree.map_with_path(stored, shapes)
         used = name_arrays(filled)
-        if extra := [name for name in self.arrays if name.partition(":")[0] in shapes and name not in used]:
+        asked_for = [name for name in self.arrays if name.partition(":")[0] in shapes]
+        if extra := [name for name in asked_for if name not in used]:
             raise OribiError(f"{whose} does not fit this network, which has no place for its {extra[0]}.")
         return filled
 
 
 def name_arrays(tree: Tree) -> dict[str, np.ndarray]:
+    """The tree's arrays by their path. Empty ones are left out, because orbax cannot store them."""
     return {_name(path): array for path, array in jax.tree.leaves_with_path(tree) if array.size}
 
 
@@ -56,6 +60,8 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 
 class Checkpoints:
+    """Those of one run."""
+
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
 
@@ -64,6 +70,7 @@ class Checkpoints:
         return sorted((int(found.name) for found in self._folder.glob("*") if found.name.isdigit()), reverse=True)
 
     def best_step(self) -> int | None:
+        """That of the highest score. Any evaluation counts above any return from training."""
         scores = {}
         for step in self.steps():
             try:
@@ -75,6 +82,7 @@ class Checkpoints:
         return max(scores, key=scores.__getitem__, default=None)
 
     def read(self, step: int) -> Checkpoint:
+        """Raises if it is damaged."""
         from oribi.experiments.storage import array_store
 
         try:
@@ -83,8 +91,7 @@ class Checkpoints:
             if _checksum(arrays) != progress["checksum"]:
                 raise ValueError("its checksum does not match")
         except Exception as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise OribiError(f"The checkpoint {self._folder / str(step)} is damaged: {cause}.") from error
+            raise OribiError(f"The checkpoint {self._folder / str(step)} is damaged: {first_line(error)}.") from error
         return Checkpoint(progress, arrays)
 
     def read_latest(self) -> Checkpoint | None:
@@ -106,6 +113,7 @@ class Checkpoints:
             (self._folder / str(later)).rename(self._folder / f"{later}.damaged")
 
     def write(self, checkpoint: Checkpoint) -> None:
+        """Adds it, and removes all but the latest and the best."""
         from oribi.experiments.storage import array_store
 
         step = checkpoint.progress["step"]
@@ -122,7 +130,8 @@ class Checkpoints:
                     os.fsync(opened.fileno())
             partial.rename(self._folder / str(step))
             for old in set(self.steps()[_KEPT_LATEST:]) - {self.best_step()}:
-                (self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}")  # Half a checkpoint is never seen.
+                # Renaming it first means that no reader meets a checkpoint that is half removed.
+                (self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}")
         finally:
             self._remove_partial()
 

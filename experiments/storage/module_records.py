@@ -17,6 +17,7 @@ _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16
 
 
 def describe_value(value: Any) -> Any:
+    """A module, or one of its fields, as JSON. What is not data is marked as unstorable."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, np.generic):
@@ -37,6 +38,7 @@ def describe_value(value: Any) -> Any:
 
 
 def rebuild_value(stored: Any) -> Any:
+    """The inverse of `describe_value`. It raises at anything unstorable."""
     match stored:
         case {"module": str(path), "fields": dict(fields)}:
             return _module_class(path)(**{name: rebuild_value(field) for name, field in fields.items()})

@@ -12,6 +12,7 @@ import filelock
 from oribi.errors import OribiError
 
 FORMAT_VERSION = 1
+METRICS_FILE = "metrics.jsonl"
 PARTIAL = ".partial"
 
 
@@ -46,12 +47,25 @@ def locked(folder: Path, owner: str) -> Iterator[None]:
         lock.release()
 
 
+def read_reports(run: Path) -> list[dict[str, Any]]:
+    """Every whole line of metrics.jsonl. A killed run may have left half of one."""
+    reports = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (run / METRICS_FILE).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                reports.append(json.loads(line))
+    return reports
+
+
 class RunFolder:
+    """The folder's settings.json."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self._settings_file = self.path / "settings.json"
 
     def read(self) -> dict[str, Any]:
+        """The run's record. Raises if there is none, or it cannot be used."""
         if not self._settings_file.is_file():
             inside = sorted(found.parent.name for found in self.path.glob("*/settings.json"))
             hint = f"It holds these runs: {', '.join(inside[:5])}." if inside else "Give the out folder of a run."
@@ -80,5 +94,6 @@ class RunFolder:
         return None
 
     def write(self, record: dict[str, Any]) -> None:
+        """Replaces the record."""
         with replacing(self._settings_file) as file:
             file.write(json.dumps(record, indent=2).encode() + b"\n")

@@ -1,21 +1,22 @@
 """From a sweep file to a list of `oribi train` commands, each with a folder of its own."""
 
-import dataclasses
 import hashlib
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oribi.envs.lookup import find_env
 from oribi.errors import OribiError, suggestion
-from oribi.experiments.cli.commands import build_agent_and_network, setting_groups
 from oribi.experiments.reports import atari57
-from oribi.experiments.settings import arguments
+from oribi.experiments.settings.flags import as_flag, as_text
+from oribi.experiments.settings.groups import Groups, by_full_name, by_owner, overlay, read_toml, settings_of
+from oribi.experiments.settings.named import build_config, groups_for
+from oribi.experiments.settings.owners import flatten, full_name
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.sweeps.jobs import Job
 
 SUITES = {
     "atari-57": list(atari57.references()),
@@ -26,25 +27,27 @@ SUITES = {
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
 _OWN_KEYS = ("agents", "envs", "seeds", "vary", "name")
-_NOT_FOR_ONE_RUN = {
-    "agent": "Write agents = [...].",
-    "env": "Write envs = [...].",
+_IN_THE_SINGULAR = {"agent": "Write agents = [...].", "env": "Write envs = [...]."}
+_SET_BY_THE_SWEEP = {
     "seed": "Write seeds = [...].",
     "out": "Set it once, at the top of the file.",
     **dict.fromkeys(("coordinator", "num_hosts", "rank"), "Each run of a sweep has one host."),
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    seed: int
-    folder: Path
-    words: list[str]  # what follows `oribi train`, apart from --out
+class _Method(NamedTuple):
+    """An agent with one choice of the varied settings."""
+
+    agent: str
+    folder_name: str
+    flags: list[str]
+    run: RunSettings
+    seed_name: str  # the full name of the run's seed
 
 
 def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
     """The sweep's folder and its runs, in an order that depends on the file alone. All settings are checked."""
-    top = arguments.read_config(path)
+    top = read_toml(path)
     try:
         own_out = top.pop("out", f"runs/{Path(path).stem}")
         if not isinstance(own_out, str):
@@ -52,45 +55,44 @@ def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
         root, groups = Path(out or own_out).expanduser(), top.pop("group", [{}])
         if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
             raise OribiError("Begin each group with [[group]], in double brackets.")
-        jobs: dict[str, Job] = {}
+        by_folder: dict[str, tuple[int, Job]] = {}
         for group in groups:
-            for job in _expand(root, top, group, MOST_RUNS - len(jobs)):
-                if jobs.setdefault(str(job.folder).casefold(), job) is not job:
+            for seed, job in _expand(root, top, group, room=MOST_RUNS - len(by_folder)):
+                folder = str(job.folder).casefold()  # as some file systems see it
+                if folder in by_folder:
                     raise OribiError(
                         f'Two runs would share {job.folder}. Remove the repeat, or give its group a name = "...".'
                     )
+                by_folder[folder] = seed, job
     except OribiError as error:
         raise OribiError(f"{path}: {error}") from None
-    # Seeds come last, so that an unfinished sweep has something to say about every cell.
-    return root, sorted(jobs.values(), key=lambda job: job.seed)
+    # Seed by seed, so that an unfinished sweep has something to say about every method on every env.
+    return root, [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
 
 
-def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -> Iterator[Job]:
+def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -> Iterator[tuple[int, Job]]:
+    """Every run of one group, with its seed."""
     merged = top | group
     agents = _names(merged, "agents", "impala")
     envs = [env for name in _names(merged, "envs", "CartPole-v1") for env in SUITES.get(name.lower(), [name])]
     seeds, varied = _seeds(merged.get("seeds", [0])), _varied(top, group)
     if len(agents) * len(envs) * len(seeds) * math.prod(map(len, varied.values())) > room:
         raise OribiError(f"A sweep may have up to {MOST_RUNS:,} runs. Split this one.")
-    variants = []
-    for agent, values in itertools.product(agents, itertools.product(*varied.values())):
-        choice = dict(zip(varied, values, strict=True))
-        settings, checked = _settings(agent, [top, group, choice])
-        parts = [agent.lower(), *([merged["name"]] if "name" in merged else [])]
-        parts += [f"{name}={_as_text(settings[name])}" for name in sorted(choice)]
-        variants.append((agent, _folder_name(",".join(map(str, parts))), _flags(settings)))
-        for env in envs:
-            _check_env(env, checked)
-    for seed, env, (agent, label, flags) in itertools.product(seeds, envs, variants):
-        folder = root / _folder_name(env) / label / f"seed{seed}"
-        yield Job(seed, folder, [agent, f"--env={env}", f"--seed={seed}", *flags])
+    choices = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
+    methods = [_method(agent, top, group, choice) for agent in agents for choice in choices]
+    for method, env in itertools.product(methods, envs):
+        _check_env(env, method.run)
+    for seed, env, method in itertools.product(seeds, envs, methods):
+        folder = root / _folder_name(env) / method.folder_name / f"seed{seed}"
+        yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *method.flags])
 
 
 def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
     names = [table[key]] if isinstance(table.get(key), str) else table.get(key)
     if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        near = [found for found in table if suggestion(found, [key]) and found not in _OWN_KEYS]
-        raise OribiError(f'List the {key}, as in {key} = ["{example}"]{f", rather than {near[0]}" if near else ""}.')
+        misspelt = [found for found in table if suggestion(found, [key]) and found not in _OWN_KEYS]
+        instead = f", rather than {misspelt[0]}" if misspelt else ""
+        raise OribiError(f'List the {key}, as in {key} = ["{example}"]{instead}.')
     return names
 
 
@@ -119,61 +121,54 @@ def _varied(top: dict[str, Any], group: dict[str, Any]) -> dict[str, list[Any]]:
     return varied
 
 
-def _settings(agent: str, layers: list[dict[str, Any]]) -> tuple[dict[str, Any], RunSettings]:
-    """Later layers win. Values come back as validated, so that 1e6 and 1000000 name the same run."""
-    groups = setting_groups(agent)
-    settings: dict[str, Any] = {}
-    for layer in layers:
-        own = {key: value for key, value in layer.items() if key not in _OWN_KEYS}
-        _refuse_reserved({key: value for key, value in own.items() if not isinstance(value, dict)})
-        for values in arguments.sort_into_groups(own, groups, others=(*_OWN_KEYS, "group")).values():
-            _refuse_reserved(values)
-            if all(isinstance(table.get("env_kwargs"), dict) for table in (settings, values)):
-                values["env_kwargs"] = settings["env_kwargs"] | values["env_kwargs"]
-            settings |= values
-    for name, value in settings.items():
-        if isinstance(value, list) and not arguments.takes_a_list(name, groups):
+def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict[str, Any]) -> _Method:
+    groups = groups_for(agent)
+    known, agents_names = settings_of(groups), groups["agent"].model_fields
+    typed = overlay(groups, *(_settings_in(table, groups) for table in (top, group, choice)))
+    for name, value in typed.items():
+        if isinstance(value, list) and not known[name].takes(tuple):
             raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
-    grouped = arguments.sort_into_groups(settings, groups)
-    built, network = build_agent_and_network(groups, grouped["agent"], grouped["network"])
-    checked = RunSettings(**grouped["run"])
-    validated = dict(checked) | dict(network) | dict(built)
-    as_typed = {name: value for name, value in settings.items() if isinstance(value, str) and ":" in value}
-    return {name: validated[name] for name in settings} | as_typed, checked
+    config = build_config(typed, groups)
+    # Validated values make 1e6 and 1000000 name the same run. A module stays the text that names it.
+    validated = flatten({owner: dict(settings) for owner, settings in config._asdict().items()}, agents_names)
+    values = {
+        name: value if isinstance(value, str) and ":" in value else validated[name] for name, value in typed.items()
+    }
+
+    labels = [agent.lower()]
+    if "name" in top | group:
+        labels.append(str((top | group)["name"]))
+    labels += [f"{name}={as_text(values[name])}" for name in sorted(choice)]
+    flags = [as_flag(name, values[name]) for name in sorted(values)]
+    return _Method(agent, _folder_name(",".join(labels)), flags, config.run, full_name("run", "seed", agents_names))
 
 
-def _refuse_reserved(settings: dict[str, Any]) -> None:
-    for name in settings.keys() & _NOT_FOR_ONE_RUN.keys():
-        raise OribiError(f"{name} does not belong there. {_NOT_FOR_ONE_RUN[name]}")
+def _settings_in(table: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    """The settings of a run among the table's entries, by their full names."""
+    entries = {key: value for key, value in table.items() if key not in _OWN_KEYS}
+    _refuse_any({key for key, value in entries.items() if not isinstance(value, dict)}, _IN_THE_SINGULAR)
+    values = by_full_name(entries, groups, others=(*_OWN_KEYS, "group"))
+    _refuse_any(set(by_owner(values, groups)["run"]), _SET_BY_THE_SWEEP)
+    return values
+
+
+def _refuse_any(names: set[str], remedies: dict[str, str]) -> None:
+    for name, remedy in remedies.items():
+        if name in names:
+            raise OribiError(f"{name} does not belong there. {remedy}")
 
 
 def _check_env(env: str, settings: RunSettings) -> None:
     try:
         find_env(env, settings.env_kwargs, settings.backend, settings.atari_protocol)
     except OribiError as error:
-        raise OribiError(f"{error} The suites are {', '.join(SUITES)}." if suggestion(env, SUITES) else error) from None
-
-
-def _flags(settings: dict[str, Any]) -> list[str]:
-    return [
-        arguments.flag(name if value else f"no_{name}")
-        if isinstance(value, bool)
-        else f"{arguments.flag(name)}={_as_text(value)}"
-        for name, value in sorted(settings.items())
-    ]
-
-
-def _as_text(value: Any) -> str:
-    if value is None or isinstance(value, str | Path):
-        return "none" if value is None else str(value)
-    try:
-        return json.dumps(value, separators=(",", ":"), sort_keys=True)
-    except TypeError:
-        raise OribiError(f"{value!r} cannot be handed to a run. Put dates and times in quotes.") from None
+        if suggestion(env, SUITES):
+            raise OribiError(f"{error} The suites are {', '.join(SUITES)}.") from None
+        raise
 
 
 def _folder_name(text: str) -> str:
-    """Safe in a path and in a shell. A digest keeps apart the texts that would otherwise become alike."""
+    """Safe in a path and in a shell. A digest keeps apart texts that would otherwise get one name."""
     plain = re.sub(r"[^\w.,=+-]+", "-", text).strip(".-")
     if plain == text and 0 < len(text.encode()) <= _LONGEST_NAME:
         return text

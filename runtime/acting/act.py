@@ -1,7 +1,8 @@
 """The agent's choice of actions for a batch of envs, as one pure function."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,55 +11,57 @@ import numpy as np
 from oribi.agents import Agent, Context
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
+from oribi.runtime.keys import make_key, wrap_key
+from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
 from oribi.steps import Array, TimeStep, Trajectory
 from oribi.trees import Tree
 
 
-class Briefing(NamedTuple):
-    """What stays the same throughout an unroll."""
+class Behaviour(NamedTuple):
+    """The behaviour policy: what decides an actor's actions throughout one unroll."""
 
     params: Tree
-    clock: Array  # steps and progress
-    env_position: Array
+    clock: Clock
+    env_position: Array  # [N]
 
 
-Act = Callable[[Briefing, TimeStep, Tree, Array], tuple[Array, dict[str, Array], Tree, Array]]
+class ActorState(NamedTuple):
+    """What an actor carries from one step to the next."""
+
+    memory: Tree  # [N, ...]
+    key: Array  # raw key data
 
 
-def make_key(*stream: int) -> np.ndarray:
-    """Raw key data for one of a run's random streams. It needs no compilation."""
-    return np.random.SeedSequence(stream).generate_state(2)
+Extras = dict[str, Array]
+Act = Callable[[Behaviour, ActorState, TimeStep], tuple[Array, Extras, ActorState]]
 
 
-def wrap_key(key_data: Array) -> jax.Array:
-    return jax.random.wrap_key_data(key_data, impl="threefry2x32")
+def act(
+    agent: Agent, model: BuiltModel, behaviour: Behaviour, state: ActorState, step: TimeStep
+) -> tuple[Array, Extras, ActorState]:
+    """Actions `[N, A]` for the steps `[N]`, what the agent records beside them, and the actor's next state."""
+    key, next_key = jax.random.split(wrap_key(state.key))
+    prediction, memory = model.step(behaviour.params, step, state.memory)
+    context = Context(behaviour.clock.steps, behaviour.clock.progress, key, behaviour.env_position)
+    action, extras = agent.act(prediction, context)
+    envs, action_size = step.previous_action.shape
+    if action.shape not in ((envs, action_size), (envs * action_size,)):
+        raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(envs, action_size)}.")
+    if any(x.shape[:1] != (envs,) for x in extras.values()):
+        raise OribiError(f"Each extra that {type(agent).__name__}.act returns needs a leading axis of {envs}.")
+    action = action.reshape(envs, action_size).astype(jnp.float32)
+    return action, extras, ActorState(memory, jax.random.key_data(next_key))
 
 
-def make_act(agent: Agent, model: BuiltModel) -> Act:
-    def act(briefing: Briefing, step: TimeStep, memory: Tree, key_data: Array) -> Any:
-        key, next_key = jax.random.split(wrap_key(key_data))
-        prediction, memory = model.step(briefing.params, step, memory)
-        action, extras = agent.act(
-            prediction, Context(briefing.clock[0], briefing.clock[1], key, briefing.env_position)
-        )
-        rows, width = step.previous_action.shape
-        if action.shape not in ((rows, width), (rows * width,)):
-            raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(rows, width)}.")
-        if any(x.shape[:1] != (rows,) for x in extras.values()):
-            raise OribiError(f"Each extra that {type(agent).__name__}.act returns needs a leading axis of {rows}.")
-        return action.reshape(rows, width).astype(jnp.float32), extras, memory, jax.random.key_data(next_key)
-
-    return jax.jit(act)
+def compile_act(agent: Agent, model: BuiltModel) -> Act:
+    """`act` for this agent and model, under `jax.jit`."""
+    return jax.jit(functools.partial(act, agent, model))
 
 
-def blank_trajectory(act: Act, model: BuiltModel, envs: int) -> Trajectory:
-    """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes it gives."""
-    briefing = Briefing(model.param_shapes, np.zeros(2, np.float32), np.zeros(envs, np.float32))
-    _, extras, memory, _ = jax.eval_shape(
-        act, briefing, model.spec.blank_step(envs), model.blank_memory(envs), make_key(0)
-    )
-    return Trajectory(
-        model.spec.blank_step(2, 1),
-        {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()},
-        jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), memory),
-    )
+def trace_act(act: Act, model: BuiltModel, envs: int) -> Trajectory:
+    """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes that it gives."""
+    behaviour = Behaviour(model.param_shapes, ZERO_CLOCK, np.zeros(envs, np.float32))
+    state = ActorState(model.blank_memory(envs), make_key(0))
+    _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.blank_step(envs))
+    blank_extras = {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()}
+    return Trajectory(model.spec.blank_step(2, 1), blank_extras, model.blank_memory(1))

@@ -1,111 +1,134 @@
-"""Actor threads, and the tickets that bound how far they run ahead of the learner."""
+"""The collector that acts in threads of the learner's process."""
 
+import contextlib
 import queue
-import threading
-import time
+from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 
-from oribi.envs.batched import EnvEvents
-from oribi.runtime.acting.act import Briefing
-from oribi.runtime.acting.rollouts import SteppedRollout
+from oribi.envs.batched import BatchedEnv, EnvOptions
+from oribi.envs.source import EnvSource, env_seeds
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.acting.act import Act, ActorState
+from oribi.runtime.acting.actor import Actor, Outbox, Ticket
+from oribi.runtime.acting.collector import Collector, Snapshot, Unroll
+from oribi.runtime.acting.rollouts import Rollout, ScannedRollout, SteppedRollout
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.hardware.layout import Layout
+from oribi.runtime.keys import Stream, host_stream, make_key
+from oribi.runtime.monitoring.stopwatch import WaitingShare
 from oribi.runtime.settings import RuntimeSettings
-from oribi.steps import Trajectory
-from oribi.trees import Tree
 
-_STOPPING_SECONDS = 5.0
+_POLL_SECONDS = 0.05
 
 
-class Snapshot(NamedTuple):
-    """The learner at one moment."""
+class ActorThreads(Collector):
+    """An actor starts with `lag + 1` tickets, and gets one back whenever the learner has used an unroll of its own.
 
-    params: Tree  # replicated over the learner's devices
-    rewards: Tree  # their running moments
-    updates: int
-    clock: np.ndarray
-
-
-class Unroll(NamedTuple):
-    actor: int
-    trajectory: Trajectory
-    snapshot: Snapshot  # what it was collected with
-    events: EnvEvents
-
-
-class Actors:
-    """An actor spends a ticket on each unroll, and gets one back when the learner has used an unroll of its own.
-
-    With fixed pacing a ticket carries the parameters to act with, and the learner takes one unroll from each actor
-    in turn, so nothing depends on timing. With free pacing actors use the newest parameters and go unordered.
+    With fixed pacing a ticket carries the parameters to act with, and a round is one unroll from each actor in turn,
+    so nothing depends on timing. With free pacing actors use the newest parameters, and a round is whichever unroll
+    comes first. With `keep_on`, observations go to that device rather than back to the host.
     """
 
-    def __init__(self, rollouts: list[SteppedRollout], env_positions: list[np.ndarray], settings: RuntimeSettings):
-        self.rollouts, self._settings = rollouts, settings
+    def __init__(
+        self,
+        source: EnvSource,
+        model: BuiltModel,
+        act: Act,
+        layout: Layout,
+        settings: RuntimeSettings,
+        *,
+        unroll_length: int,
+        keep_on: Any = None,
+    ) -> None:
+        self._source, self._model, self._act = source, model, act
+        self._layout, self._settings = layout, settings
+        self._unroll_length, self._keep_on = unroll_length, keep_on
         self._free = settings.pacing == "free"
-        self._tickets: list[queue.SimpleQueue[Snapshot | None]] = [queue.SimpleQueue() for _ in rollouts]
-        # Not SimpleQueue: its get waits for ever if a signal's handler returns after the timeout has passed.
-        self._outboxes: list[queue.Queue[Unroll]] = [queue.Queue() for _ in range(1 if self._free else len(rollouts))]
-        self._error: BaseException | None = None
-        self._threads = [
-            threading.Thread(target=self._run, args=(index, position), name=f"oribi-actor-{index}", daemon=True)
-            for index, position in enumerate(env_positions)
-        ]
+        # Not SimpleQueue, whose `get` waits for ever if a signal's handler returns after the timeout has passed.
+        self._outboxes: list[Outbox] = [queue.Queue() for _ in range(1 if self._free else len(layout.actor_envs))]
+        self._actors: list[Actor] = []
+        self._in_last_round: list[Actor] = []
+        self._open_envs = contextlib.ExitStack()
+        self._waiting_share = WaitingShare()
 
-    def start(self, snapshot: Snapshot) -> None:
+    def start(self, snapshot: Snapshot, first_step: int) -> None:
         self._newest = snapshot
-        for tickets, thread in zip(self._tickets, self._threads, strict=True):
+        for number in range(len(self._layout.actor_envs)):
+            self._actors.append(self._make_actor(number, first_step))
+        for actor in self._actors:
             for _ in range(self._settings.lag + 1):
-                tickets.put(snapshot)
-            thread.start()
+                actor.give(self._ticket(snapshot))
+            actor.start()
 
-    def receive(self, give_up: Callable[[], bool]) -> list[Unroll]:
-        """The next round's unrolls, or none if `give_up` says so first. Raises any actor's error."""
+    def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
+        self._in_last_round = []
         unrolls: list[Unroll] = []
         while len(unrolls) < len(self._outboxes):
             try:
-                unrolls.append(self._outboxes[len(unrolls)].get(timeout=0.05))
+                actor, result = self._outboxes[len(unrolls)].get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                if self._error and (self._free or self._outboxes[len(unrolls)].empty()):
-                    raise self._error from self._error.__cause__
+                self._raise_any_error()  # The actor whose turn it is may never come.
                 if give_up():
                     return []
-        if self._error and self._free:  # The other actors would otherwise keep the queue full for ever.
-            raise self._error
+                continue
+            if isinstance(result, BaseException):
+                raise result
+            self._in_last_round.append(actor)
+            unrolls.append(result)
         return unrolls
 
-    def release(self, used: list[Unroll], snapshot: Snapshot) -> None:
+    def publish(self, snapshot: Snapshot) -> None:
         self._newest = snapshot
-        for unroll in used:
-            self._tickets[unroll.actor].put(snapshot)
+        for actor in self._in_last_round:
+            actor.give(self._ticket(snapshot))
 
-    def stop(self) -> None:
-        for rollout, tickets in zip(self.rollouts, self._tickets, strict=True):
-            rollout.stopping.set()
-            rollout.envs.interrupt()
-            tickets.put(None)
-        for rollout, thread in zip(self.rollouts, self._threads, strict=True):
-            # Compiled code always returns, and its pool must outlive it. Only an env in this process can be stuck.
-            deadline = time.monotonic() + _STOPPING_SECONDS
-            while thread.is_alive() and not (rollout.envs.may_hang and time.monotonic() > deadline):
-                thread.join(0.1)
+    def seconds(self) -> Counter[str]:
+        return sum((actor.rollout.stopwatch.seconds() for actor in self._actors), Counter())
 
-    def _run(self, index: int, env_position: np.ndarray) -> None:
-        rollout = self.rollouts[index]
-        try:
-            position = jax.device_put(env_position, rollout.device)
-            with jax.disable_jit(not self._settings.jit):
-                while (ticket := self._tickets[index].get()) and not rollout.stopping.is_set():
-                    snapshot = self._newest if self._free else ticket
-                    rollout.stopwatch.lap("wait")
-                    params = jax.tree.map(lambda x: x.addressable_data(0), snapshot.params)
-                    if jax.tree.leaves(params)[0].device != rollout.device:
-                        params = jax.device_put(params, rollout.device)
-                    clock = jax.device_put(snapshot.clock, rollout.device)
-                    trajectory = rollout.collect(Briefing(params, clock, position))
-                    unroll = Unroll(index, trajectory, snapshot, rollout.envs.take_events())
-                    self._outboxes[0 if self._free else index].put(unroll)
-        except BaseException as error:
-            self._error = self._error or error
+    def take_metrics(self, hosts: Hosts) -> dict[str, float]:
+        return {"actor_wait": self._waiting_share.take(self.seconds())}
+
+    def close(self) -> None:
+        with self._open_envs:
+            for actor in self._actors:
+                actor.interrupt()
+            for actor in self._actors:
+                actor.join()
+
+    def _raise_any_error(self) -> None:
+        for actor in self._actors:
+            if actor.error:
+                raise actor.error
+
+    def _ticket(self, snapshot: Snapshot) -> Ticket:
+        return (lambda: self._newest) if self._free else (lambda: snapshot)
+
+    def _make_actor(self, number: int, first_step: int) -> Actor:
+        layout, settings, rank = self._layout, self._settings, self._layout.hosts.rank
+        on_this_host = layout.actor_envs[number]
+        in_the_run = on_this_host + rank * layout.num_envs
+        env_stream = host_stream(settings.seed, Stream.ENVS, rank, first_step)
+        envs = self._open(number, env_seeds(range(in_the_run[0], in_the_run[-1] + 1), *env_stream))
+        key = make_key(*host_stream(settings.seed, Stream.ACTORS, rank, first_step), number)
+        state = ActorState(self._model.blank_memory(envs.num_envs), key)
+        rollout = self._make_rollout(envs, layout.placement.actors[number], state)
+        env_position = (in_the_run / max(1, settings.num_envs - 1)).astype(np.float32)
+        return Actor(rollout, on_this_host, env_position, self._outboxes[0 if self._free else number], settings.jit)
+
+    def _open(self, number: int, seeds: dict[int, int]) -> BatchedEnv:
+        """Workers are dealt out to the actors in turn. If there are any, each actor gets at least one."""
+        workers, settings = self._layout.workers, self._settings
+        dealt = len(range(number, workers, len(self._layout.actor_envs)))
+        options = EnvOptions(settings.info_keys, restart=settings.max_restarts > 0, timeout=settings.env_timeout)
+        envs = self._source.open(seeds, max(dealt, 1) if workers else 0, options)
+        self._open_envs.callback(envs.close)
+        return envs
+
+    def _make_rollout(self, envs: BatchedEnv, device: Any, state: ActorState) -> Rollout:
+        traced = envs.traced() if self._layout.placement.on_cpu and self._settings.jit else None
+        if traced:
+            return ScannedRollout(envs, device, self._act, state, self._unroll_length, traced)
+        return SteppedRollout(envs, device, self._act, state, self._unroll_length, self._keep_on)

@@ -1,89 +1,89 @@
 """A trained policy, in the env's own spaces."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from oribi.envs.spaces.actions import ActionDecoder, single_action
+from oribi.envs.spaces.actions import single_action
 from oribi.envs.spaces.describe import MASK_KEY
 from oribi.envs.spaces.observations import encode_mask, encode_observation
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.acting.act import make_key, wrap_key
+from oribi.runtime.acting.player import Player
 from oribi.specs import Leaf
-from oribi.steps import Array, TimeStep
 from oribi.trees import Tree
 
-_EVALUATION_EPSILON = 0.001  # as in the R2D2 paper
 
+class TrainedModel(NamedTuple):
+    """What a policy is made of."""
 
-@functools.partial(jax.jit, static_argnames=("model", "greedy"))
-def _choose(model: BuiltModel, greedy: bool, params: Tree, step: TimeStep, memory: Tree, key_data: Array) -> Tree:
-    key, next_key = jax.random.split(wrap_key(key_data))
-    prediction, memory = model.step(params, step, memory)
-    if model.outputs == "policy":
-        action = prediction.policy.mode() if greedy else prediction.policy.sample(key)
-        seen = prediction.outputs, prediction.value
-    else:
-        action = prediction.epsilon_greedy(key, 0.0 if greedy else _EVALUATION_EPSILON)
-        seen = prediction.q_values, jnp.max(prediction.q_values, axis=-1)
-    return action, seen, memory, jax.random.key_data(next_key)
+    model: BuiltModel
+    params: Tree
+    env: dict[str, Any]  # the name, backend and atari_protocol that it was trained with
 
 
 class Policy:
-    """Acts on one observation or a batch, and keeps its own memory and previous action. Get one from a run."""
+    """Acts on one observation or a batch, and keeps its own memory and previous action.
 
-    def __init__(self, model: BuiltModel, params: Tree, env: dict[str, Any], seed: int = 0) -> None:
-        self._env = env  # the name, backend and protocol that it was trained with
-        self._model, self._spec = model, model.spec
-        self._params = jax.device_put(params)
-        self._decode = ActionDecoder(self._spec)
-        self._key = make_key(seed)
-        self._rows = 0
-        self.reset()
+    Get one from `run.policy`, `trainer.policy` or `oribi.load`. After acting on a batch of `N`, its `outputs`,
+    `value` and `memory` have a leading axis of `N`. Before the first action and after `reset()`, they are None.
+    """
+
+    def __init__(self, trained: TrainedModel, seed: int = 0) -> None:
+        self._trained = trained._replace(params=jax.device_put(trained.params))
+        self._spec = trained.model.spec
+        self._player = Player(trained.model, self._trained.params, seed)
+        self._batched = False
 
     @property
     def params(self) -> Tree:
         """The weights and the normaliser's statistics."""
-        return self._params
+        return self._trained.params
 
     @property
     def outputs(self) -> np.ndarray | None:
-        """The distribution's parameters, or the Q-values, behind the last action."""
-        return self._show(self._seen[0])
+        """`[n]`: the distribution's parameters, or the Q-values, behind the last action."""
+        last = self._player.last
+        return None if last is None else self._show(last.outputs)
 
     @property
     def value(self) -> np.ndarray | None:
         """The value of the last observation, on the scale that the agent learned it on."""
-        return self._show(self._seen[1])
+        last = self._player.last
+        return None if last is None else self._show(last.value)
 
     @property
     def memory(self) -> Tree:
         """The memory's state after the last action. With separate_value, a dict of "policy" and "value"."""
-        return self._show(self._memory.get("shared", self._memory)) if self._seen[0] is not None else None
+        last = self._player.last
+        return None if last is None else self._show(last.memory.get("shared", last.memory))
 
     def reset(self, where: Any = None, *, seed: int | None = None) -> None:
-        """Begins new episodes: in all rows, or in the rows of a batch `where` it is true. `seed` reseeds sampling."""
+        """Begins new episodes.
+
+        Args:
+            where: `[N]` booleans, to begin them only in those rows of a batch. By default, in all.
+            seed: starts sampling anew from this seed.
+        """
         if seed is not None:
-            self._key = make_key(seed)
-        if where is None:
-            self._first: np.ndarray | None = None
-            self._seen: Tree = None, None
-        elif self._first is not None:
-            if np.size(where) != self._rows:
-                raise OribiError(f"reset needs one boolean for each of the {self._rows} rows, not {np.size(where)}.")
-            self._first = self._first | np.asarray(where, bool).reshape(-1)
+            self._player.reseed(seed)
+        self._player.reset(where)
 
     def act(self, observation: Any, reward: Any = 0.0, greedy: bool = False, *, action_mask: Any = None) -> Any:
-        """An action in the env's space. `reward` is the one that came with the observation.
+        """Chooses an action.
 
-        For a batch, give every leaf a leading axis, as gymnasium's vector envs do. `action_mask` is needed only
-        for envs that give their mask in `info`.
+        Args:
+            observation: one from the env, or a batch with a leading axis of `N` on every leaf, as gymnasium's
+                vector envs give.
+            reward: the one that came with the observation, or `[N]` of them.
+            greedy: take the most likely action instead of sampling.
+            action_mask: `[choices]` or `[N, choices]`, only for envs that give their mask in `info`.
+
+        Returns:
+            An action in the env's space, or a batch of them.
         """
-        self._leading = leading = _batch_axis(self._spec.observation, observation)
+        leading = _batch_axis(self._spec.observation, observation)
         rows = leading[0] if leading else 1
         if self._spec.mask_source == "info" and action_mask is None:
             raise OribiError(f"This policy was trained with masks. Pass action_mask=info[{MASK_KEY!r}].")
@@ -97,28 +97,17 @@ class Policy:
             encoded, mask = jax.tree.map(lambda x: x[None], (encoded, mask))
         step = self._spec.blank_step(rows)._replace(observation=encoded, action_mask=mask)
         step.reward[:] = np.ravel(reward)
-        actions = self._act(step, greedy)
-        return actions if leading else single_action(actions, 0)
-
-    def _act(self, step: TimeStep, greedy: bool) -> Tree:
-        rows = len(step.reward)
-        stateful = self._model.network.memory != "none" or self._model.network.previous_action
-        if self._first is not None and rows != self._rows and stateful:
-            raise OribiError(f"The policy remembers {self._rows} episode(s) but got {rows}. Call reset() first.")
-        if rows != self._rows:
-            self._rows, self._first = rows, None
-            self._memory = self._model.blank_memory(rows)
-            self._previous_action = self._spec.blank_step(rows).previous_action
-        first = np.ones(rows, bool) if self._first is None else self._first
-        step = step._replace(first=first, previous_action=self._previous_action)
-        action, self._seen, self._memory, self._key = _choose(
-            self._model, bool(greedy), self._params, step, self._memory, self._key
-        )
-        self._first, self._previous_action = np.zeros(rows, bool), np.asarray(action)
-        return self._decode(self._previous_action)
+        actions = self._player.act(step, greedy)
+        self._batched = bool(leading)
+        return actions if self._batched else single_action(actions, 0)
 
     def _show(self, tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: np.asarray(x) if self._leading else np.asarray(x)[0], tree)
+        return jax.tree.map(lambda x: np.asarray(x) if self._batched else np.asarray(x)[0], tree)
+
+
+def trained_model_of(policy: Policy) -> TrainedModel:
+    """This is a function because every member of `Policy` without an underscore is public for good."""
+    return policy._trained  # noqa: SLF001
 
 
 def _batch_axis(spec: Tree, value: Any) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
-"""Two ways to collect unrolls from a batch of envs. They give the same trajectories."""
+"""Two ways for one actor to collect unrolls from its envs. They give the same trajectories."""
 
+import abc
+import functools
 import threading
 from typing import Any
 
@@ -10,37 +12,54 @@ import numpy as np
 from oribi.envs.batched import BatchedEnv, TracedEnvs
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.errors import OribiError
-from oribi.networks.built_model import BuiltModel
-from oribi.runtime.acting.act import Act, Briefing
+from oribi.runtime.acting.act import Act, ActorState, Behaviour
+from oribi.runtime.acting.unroll import UnrollState, unroll
 from oribi.runtime.acting.uploads import Uploader
-from oribi.runtime.stopwatch import Stopwatch
-from oribi.steps import Array, TimeStep, Trajectory
+from oribi.runtime.monitoring.stopwatch import Stopwatch
+from oribi.steps import TimeStep, Trajectory
 from oribi.trees import Tree
 
-_stack_on_device = jax.jit(lambda parts: jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts))
+
+class Rollout(abc.ABC):
+    """A batch of envs, and the device on which their actions are chosen."""
+
+    def __init__(self, envs: BatchedEnv, device: Any) -> None:
+        self.envs, self.device = envs, device
+        self.stopwatch = Stopwatch()
+        self._decoder = ActionDecoder(envs.spec)
+        self._interrupted = threading.Event()
+
+    @abc.abstractmethod
+    def collect(self, behaviour: Behaviour) -> Trajectory:
+        """The next unroll of every env."""
+
+    def interrupt(self) -> None:
+        """Makes `collect` give up as soon as it can. Another thread calls this."""
+        self._interrupted.set()
+        self.envs.interrupt()
 
 
-class SteppedRollout:
-    """Alternates between the network and the envs. It serves every env."""
+class SteppedRollout(Rollout):
+    """Alternates between the network and the envs. It serves every env.
+
+    With `keep_on`, observations cross to `device` once, and move from there to that device without coming back.
+    """
 
     def __init__(
-        self, envs: BatchedEnv, model: BuiltModel, act: Act, length: int, key: Array, device: Any, keep_on: Any = None
+        self, envs: BatchedEnv, device: Any, act: Act, state: ActorState, length: int, keep_on: Any = None
     ) -> None:
-        """With `keep_on`, observations cross to `device` once, and move from there to that device."""
-        self.envs, self.device, self.stopwatch = envs, device, Stopwatch()
-        self.stopping = threading.Event()
+        super().__init__(envs, device)
         self._act, self._length, self._keep_on = act, length, keep_on
         self._upload = Uploader(device, envs.shifting_frames)
-        self._decoder = ActionDecoder(envs.spec)
-        self._memory, self._key = jax.device_put((model.blank_memory(envs.num_envs), key), device)
+        self._state = jax.device_put(state, device)
         self._step = self._place(envs.reset())
 
-    def collect(self, briefing: Briefing) -> Trajectory:
-        steps, extras, first_memory = [self._step], [], self._memory
+    def collect(self, behaviour: Behaviour) -> Trajectory:
+        steps, extras, first_memory = [self._step], [], self._state.memory
         for _ in range(self._length):
-            if self.stopping.is_set():
+            if self._interrupted.is_set():
                 raise InterruptedError
-            action, recorded, self._memory, self._key = self._act(briefing, self._step, self._memory, self._key)
+            action, recorded, self._state = self._act(behaviour, self._state, self._step)
             action = np.asarray(action)
             self.stopwatch.lap("inference")
             self._step = self._place(self.envs.step(self._decoder(action))._replace(previous_action=action))
@@ -59,32 +78,18 @@ class SteppedRollout:
         return _stack([step._replace(observation=None) for step in steps])._replace(observation=observations)
 
 
-class ScannedRollout(SteppedRollout):
-    """Runs a whole unroll in one compiled call through envpool's XLA interface, for envs cheaper than a dispatch."""
+class ScannedRollout(Rollout):
+    """Runs a whole unroll in one compiled call, for envs whose step is cheaper than a call into JAX."""
 
     def __init__(
-        self, traced: TracedEnvs, envs: BatchedEnv, model: BuiltModel, act: Act, length: int, key: Array, device: Any
+        self, envs: BatchedEnv, device: Any, act: Act, state: ActorState, length: int, traced: TracedEnvs
     ) -> None:
-        super().__init__(envs, model, act, length, key, device)
-        handle, step_envs = traced
-        self._carry = jax.device_put((handle, self._step, self._memory, self._key), device)
+        super().__init__(envs, device)
+        self._unroll = jax.jit(functools.partial(unroll, act, traced.step, self._decoder, length))
+        self._state = jax.device_put(UnrollState(traced.state, envs.reset(), state), device)
 
-        def unroll(briefing: Briefing, start: Tree) -> tuple[Tree, Trajectory]:
-            def advance(carry: Tree, _: None) -> tuple[Tree, Tree]:
-                handle, step, memory, key = carry
-                action, extras, memory, key = act(briefing, step, memory, key)
-                # Checks must wait for the host. Until then, decoding clips, and NaN is kept from envpool.
-                handle, following = step_envs(handle, step, self._decoder.decode(jnp.nan_to_num(action)))
-                return (handle, following._replace(previous_action=action), memory, key), (step, extras)
-
-            end, (steps, extras) = jax.lax.scan(advance, start, length=length)
-            steps = jax.tree.map(lambda earlier, last: jnp.concatenate([earlier, last[None]]), steps, end[1])
-            return end, Trajectory(steps, extras, start[2])
-
-        self._unroll = jax.jit(unroll)
-
-    def collect(self, briefing: Briefing) -> Trajectory:
-        self._carry, trajectory = self._unroll(briefing, self._carry)
+    def collect(self, behaviour: Behaviour) -> Trajectory:
+        trajectory, self._state = self._unroll(behaviour, self._state)
         trajectory = jax.tree.map(np.asarray, trajectory)
         self._decoder.check(trajectory.steps.previous_action)
         if not (np.isfinite(trajectory.steps.observation).all() and np.isfinite(trajectory.steps.reward).all()):
@@ -95,3 +100,8 @@ class ScannedRollout(SteppedRollout):
 
 def _stack(parts: list[Tree]) -> Tree:
     return jax.tree.map(lambda *arrays: np.stack(arrays), *parts)
+
+
+@jax.jit
+def _stack_on_device(parts: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts)

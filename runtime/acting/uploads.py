@@ -28,6 +28,7 @@ class Uploader:
         self._stacks: jax.Array | None = None
 
     def __call__(self, step: TimeStep) -> Tree:
+        """The step's observation on the device."""
         if self._frames == 1:
             return jax.device_put(step.observation, self._device)
         stacks = jax.device_put(step.observation, self._device) if self._stacks is None else self._stacks

@@ -13,12 +13,14 @@ from numpy.testing import assert_allclose
 import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.agent import make_batch
+from oribi.runtime.monitoring.progress import ZERO_CLOCK
 from oribi.steps import Trajectory
 from support import (
     AGENTS,
-    blueprint,
     collect_batch,
+    experiment,
     flat,
+    learner_state,
     raw_gradient,
     small_network,
     train,
@@ -30,10 +32,10 @@ CONTEXT = Context(jnp.zeros(()), jnp.zeros(()), jax.random.key(0))
 
 
 def loss_inputs(agent, env=Sampler, network=None, **settings):
-    built = blueprint(agent, env, network, **settings)
-    state = built.learner.export()
-    batch = make_batch(built.agent, jax.tree.map(jnp.asarray, collect_batch(built, 4)))
-    return built.agent, built.model, state["params"], state["agent"], batch
+    built = experiment(agent, env, network, **settings)
+    state = learner_state(built)
+    batch = make_batch(built.config.agent, jax.tree.map(jnp.asarray, collect_batch(built, 4)))
+    return built.config.agent, built.model, state["params"], state["agent"], batch
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -86,14 +88,15 @@ def test_the_limiter_fixes_trained_steps_for_each_new_step():
 
 
 def test_a3c_takes_its_gradient_at_the_stale_parameters_and_applies_it_to_the_current():
-    built = blueprint(
+    built = experiment(
         with_plain_descent(AGENTS["a3c"].replace(normalize_advantages=False, normalize_rewards=False)), Sampler
     )
-    learner, batch = built.learner, collect_batch(built, 2)
-    stale = learner.state.params
-    first = flat(raw_gradient(learner, batch, acting_params=stale))
-    assert_allclose(flat(raw_gradient(learner, batch, acting_params=stale)), first, atol=1e-5)
-    assert not np.allclose(flat(raw_gradient(learner, batch, acting_params=learner.state.params)), first, atol=1e-2)
+    learner, batch = built.components.learner, collect_batch(built, 2)
+    stale = learner.snapshot(ZERO_CLOCK).params
+    first = raw_gradient(built, batch, acting_params=stale)
+    assert_allclose(raw_gradient(built, batch, acting_params=stale), first, atol=1e-5)
+    current = learner.snapshot(ZERO_CLOCK).params
+    assert not np.allclose(raw_gradient(built, batch, acting_params=current), first, atol=1e-2)
 
 
 def test_a3c_is_on_policy_however_stale_its_workers_are():
@@ -127,8 +130,8 @@ def test_ppo_makes_every_pass_and_corrects_stale_data():
 
 def test_on_stale_data_ppos_baseline_adds_nothing_to_the_expected_gradient():
     """Both actions of a stale actor are in the batch, and their gradients are weighted by how often it takes them."""
-    built = blueprint(AGENTS["ppo"].replace(entropy_weight=0, value_weight=0), Corridor)
-    agent, model, params = built.agent, built.model, built.learner.export()["params"]
+    built = experiment(AGENTS["ppo"].replace(entropy_weight=0, value_weight=0), Corridor)
+    agent, model, params = built.config.agent, built.model, learner_state(built)["params"]
     steps, actor = model.spec.blank_step(2, 2), np.array([[0.9, 0.5]], np.float32)
     steps.first[1], steps.previous_action[1, 1] = False, 1
     stale = {"log_prob": np.log(actor)}  # Both are at least the learner's 0.5, so neither ratio is capped.

@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Replay
-from oribi.agents.replay.buffer import Keys, ReplayBuffer, ReplayLayout
+from oribi.agents.replay.buffer import Keys, ReplayBuffer
+from oribi.agents.replay.sizes import ReplaySizes
 from oribi.agents.replay.sum_tree import SumTree
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.steps import Trajectory
@@ -22,9 +23,9 @@ class Stream:
         self.spec = describe_spaces(spaces.Box(0, 255, (4, 20, 20), np.uint8), spaces.Discrete(2), {}, frames)
         settings = Replay(capacity=capacity, min_size=0, ratio=1, period=period, burn_in=burn_in, **exponents)
         blank = Trajectory(self.spec.blank_step(2, 1), {"time": np.zeros((1, 1))}, {"time": np.zeros(1)})
-        self.layout = ReplayLayout(settings, unroll, self.spec, blank, ENVS, 1)
+        self.sizes = ReplaySizes(settings, unroll, self.spec, blank, ENVS, 1)
         self.rng, self.period, self.restart_chance = np.random.default_rng(0), period, restart_chance
-        self.buffer = ReplayBuffer(self.layout, self.rng)
+        self.buffer = ReplayBuffer(self.sizes)
         self.stacks = [self.noise(4)]
 
     def noise(self, frames):
@@ -42,9 +43,9 @@ class Stream:
             self.buffer.set_priorities(keys, priorities)
 
     def check_sample(self, count):
-        batch, _, keys = self.buffer.sample(count)
-        padding = self.layout.settings.burn_in + -self.layout.settings.burn_in % self.period
-        times = keys.numbers[None] * self.period - padding + np.arange(self.layout.length)[:, None]
+        batch, _, keys = self.buffer.sample(count, self.rng)
+        padding = self.sizes.replay.burn_in + -self.sizes.replay.burn_in % self.period
+        times = keys.numbers[None] * self.period - padding + np.arange(self.sizes.sequence_steps)[:, None]
         assert_array_equal(batch.steps.reward, np.maximum(times + 1, 0))
         assert_array_equal(batch.steps.first, times <= 0)
         assert_array_equal(batch.extras["time"], np.maximum(times[:-1], 0))
@@ -90,7 +91,7 @@ def test_any_layout_returns_what_was_stored(seed):
         stream.add()
         if stream.buffer.has_seen(0):
             stream.check_sample(16)
-    assert 0 < stream.buffer.size <= stream.layout.settings.capacity
+    assert 0 < stream.buffer.size <= stream.sizes.replay.capacity
 
 
 def test_the_first_steps_are_trained_on():
@@ -105,17 +106,17 @@ def test_samples_follow_priorities_and_weights_undo_them():
     stream = Stream(burn_in=0, unroll=2, priority_exponent=0.5, importance_exponent=1.0)
     stream.add()
     stream.add(priorities=np.array([1.0, 4.0, 25.0]))
-    _, weights, keys = stream.buffer.sample(8000)
+    _, weights, keys = stream.buffer.sample(8000, stream.rng)
     assert_allclose(np.bincount(keys.envs), [1000, 2000, 5000], atol=2)
     assert_allclose(np.bincount(keys.envs, weights), 8000, rtol=0.01)
     stream.buffer.set_priorities(Keys(np.arange(3), np.zeros(3, int)), np.array([np.nan, 0.0, np.inf]))
-    assert np.isfinite(stream.buffer.sample(100)[1]).all()
+    assert np.isfinite(stream.buffer.sample(100, stream.rng)[1]).all()
 
 
 def test_the_stated_size_is_the_allocated_one_and_frames_are_stored_once():
     stream = Stream(capacity=30_000, frames=4)
-    allocated = sum(array.nbytes for array in stream.buffer.arrays().values())
-    assert allocated == pytest.approx(stream.layout.bytes, rel=0.001)
+    allocated = sum(array.nbytes for array in stream.buffer.get_state().values())
+    assert allocated == pytest.approx(stream.sizes.bytes, rel=0.001)
     assert allocated < 30_000 * 20 * 20 * 1.15
 
 
@@ -123,11 +124,11 @@ def test_a_restored_replay_samples_the_same():
     stream = Stream(frames=4, priority_exponent=1.0)
     for _ in range(70):
         stream.add(stream.rng.random(ENVS))
-    saved = {name: array.copy() for name, array in stream.buffer.arrays().items()}
-    stream.buffer = ReplayBuffer(stream.layout, stream.rng)
-    stream.buffer.restore(lambda name, array: np.copyto(array, saved[name]))
+    saved = {name: array.copy() for name, array in stream.buffer.get_state().items()}
+    stream.buffer = ReplayBuffer(stream.sizes)
+    stream.buffer.set_state(saved)
     stream.check_sample(50)
-    assert_array_equal(stream.buffer.arrays()["priorities"], saved["priorities"])
+    assert_array_equal(stream.buffer.get_state()["priorities"], saved["priorities"])
 
 
 @pytest.mark.parametrize(

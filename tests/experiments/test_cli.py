@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from oribi.experiments import cli
-from oribi.experiments.cli import commands
-from oribi.experiments.logs.metrics_log import read_reports
+from oribi.experiments.cli.train import read_run
 from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.run_folder import read_reports
+from oribi.settings import given_values
 from support import ORIBI, command, wait_until
 
 TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --devices 1 --workers 0"
@@ -86,8 +87,8 @@ CLEAN = 'env = "CartPole-v1"\nsteps = 1000000\n[agent]\nlearning_rate = 0.001\n[
 )
 def test_settings_mean_the_same_however_they_are_written(config, flags):
     Path("run.toml").write_bytes(config.encode())
-    agent, env, network, run = commands.read_run("train", f"ppo --config run.toml {flags}".split())
-    assert (agent.learning_rate, env, network.dense, commands.RunSettings(**run).steps) == (
+    env, (agent, network, run) = read_run("train", f"ppo --config run.toml {flags}".split())
+    assert (agent.learning_rate, env, network.dense, run.steps) == (
         0.001,
         "CartPole-v1",
         (8, 4),
@@ -100,10 +101,10 @@ def test_flags_of_every_kind():
         "impala --env E --max-gradient-norm none --no-normalize-rewards --convolutions 8,3,2 4,3,1,2 --memory none "
         "--head custom_modules:Head --env-kwargs a=1 b=x c=True --info-keys p q"
     )
-    agent, _, network, run = commands.read_run("train", line.split())
+    _, (agent, network, run) = read_run("train", line.split())
     assert (agent.max_gradient_norm, agent.normalize_rewards, network.head.__name__) == (None, False, "Head")
     assert (network.convolutions, network.memory) == (((8, 3, 2), (4, 3, 1, 2)), "none")
-    assert run == {"env_kwargs": {"a": 1, "b": "x", "c": True}, "info_keys": ["p", "q"]}
+    assert given_values(run) == {"env_kwargs": {"a": 1, "b": "x", "c": True}, "info_keys": ("p", "q")}
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ from tensorboardX.proto import event_pb2
 import oribi
 from custom_modules import CountingCell, Head, Torso
 from oribi.envs.lookup import find_env
-from oribi.experiments.presets import PRESETS, env_family
+from oribi.experiments.presets import PRESETS, env_family, read_preset
+from oribi.experiments.settings.run import RunSettings
 from oribi.settings import fill_in
-from support import AGENTS, blueprint, flat, small_network, train
+from support import AGENTS, experiment, flat, small_network, train
 from toy_envs import Counter, Sampler
 
 
@@ -157,8 +158,12 @@ def test_bad_input_gets_one_clear_message(attempt, message):
 
 
 def test_presets_fill_only_what_was_left_out():
-    built = blueprint(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
-    assert (built.agent.unroll_length, built.agent.clip_rewards, built.agent.optimizer) == (16, False, "rmsprop_tf")
+    built = experiment(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
+    assert (built.config.agent.unroll_length, built.config.agent.clip_rewards, built.config.agent.optimizer) == (
+        16,
+        False,
+        "rmsprop_tf",
+    )
     assert (built.model.network.torso, built.source.atari_protocol) == ("deep", "impala")
 
 
@@ -171,19 +176,18 @@ def test_an_envs_spaces_choose_its_preset(env, family):
     assert env_family(source, source.read_spec(in_process=True)) == family
 
 
-@pytest.mark.parametrize("memory", [False, True])
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_preset_holds_only_valid_settings(name, memory):
-    from oribi.experiments.presets import preset_values
-    from oribi.experiments.settings.run import RunSettings
-
-    for agent in AGENTS.values():
-        values = preset_values(name, agent, {"memory": memory, "images": True})
-        resolved = [fill_in(kind(), values) for kind in (type(agent), oribi.Network, RunSettings)]
-        assert set(values) == {setting for group in resolved for setting in group.model_fields_set}
+def test_every_table_of_a_preset_is_for_an_agent_and_holds_only_valid_settings(name):
+    tables = read_preset(name)
+    assert {"Agent", "ActorCritic", *(type(agent).__name__ for agent in AGENTS.values())} <= set(tables)
+    for title, table in tables.items():
+        agent, _, variant = title.partition(" ")
+        assert variant in ("", "with memory", "without images")
+        resolved = [fill_in(kind(), table) for kind in (getattr(oribi.agents, agent), oribi.Network, RunSettings)]
+        assert set(table) <= {setting for group in resolved for setting in group.model_fields_set}
 
 
 def test_a_setting_whose_part_is_switched_off_is_pointed_out(caplog):
-    blueprint(AGENTS["r2d2"].replace(burn_in=2), Sampler, small_network(memory_size=8))
+    experiment(AGENTS["r2d2"].replace(burn_in=2), Sampler, small_network(memory_size=8))
     assert "burn_in has no effect without memory" in caplog.text
     assert "memory_size has no effect" in caplog.text

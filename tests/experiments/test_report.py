@@ -12,7 +12,7 @@ from PIL import Image
 from oribi.experiments import cli
 from oribi.experiments.reports import atari57, statistics, tables
 from oribi.experiments.reports.aggregates import CLEANBA, make_pools
-from oribi.experiments.reports.results import read_cells
+from oribi.experiments.reports.results import read_results
 
 STORED = Path(__file__).parent.parent / "releases/stored_runs/1"
 
@@ -30,8 +30,8 @@ def store(score, env="CartPole-v1", seed=0, protocol=None, kwargs=None, until=10
     return folder
 
 
-def cells():
-    return read_cells([Path("runs")], "episode_return")
+def results():
+    return read_results([Path("runs")], "episode_return")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -64,14 +64,14 @@ def test_protocols_are_never_pooled_and_cleanba_stands_only_beside_its_own():
         for game in ("Pong-v5", "Alien-v5"):
             random, human, _ = atari57.references()[game]
             store(random + share * (human - random), game, protocol=protocol, kwargs=kwargs)
-    medians = {pool.title: {row.method: row.median.value for row in pool.aggregates} for pool in make_pools(cells())}
+    medians = {pool.title: {row.method: row.median.value for row in pool.aggregates} for pool in make_pools(results())}
     assert medians["Human-normalised, machado protocol, 2 tasks"].pop(CLEANBA) > 0
     assert medians == {
         "Human-normalised, machado protocol, 2 tasks": {"IMPALA": pytest.approx(1)},
         "Human-normalised, impala protocol, 2 tasks": {"IMPALA": pytest.approx(2)},
         "Human-normalised, machado protocol, frame_skip=2, 2 tasks": {"IMPALA": pytest.approx(3)},
     }
-    rows = [tables.score_row(cell, "episode_return") for cell in cells()]
+    rows = [tables.score_row(result, "episode_return") for result in results()]
     assert [row["human_normalized"] for row in rows if row["cleanba_200m_frames"]] == pytest.approx([1, 1])
 
 
@@ -79,7 +79,7 @@ def test_methods_are_compared_only_on_the_same_tasks():
     for algorithm, envs in (("impala", "ABC"), ("ppo", "AB"), ("a3c", "AB")):
         for env in envs:
             store(5 if algorithm == "a3c" else 10, env, algorithm=algorithm)
-    pools = {tuple(p.tasks): {row.method: row.median.value for row in p.aggregates} for p in make_pools(cells())}
+    pools = {tuple(p.tasks): {row.method: row.median.value for row in p.aggregates} for p in make_pools(results())}
     assert pools == {("A", "B"): {"A3C": 0.5, "PPO": 1}, ("A", "B", "C"): {"IMPALA": 1}}
 
 
@@ -87,7 +87,7 @@ def test_settings_that_differ_name_the_methods_and_a_copy_counts_once(caplog):
     for rate, env, seed in ((0.1, "A", 0), (0.1, "A", 1), (0.2, "A", 0), (0.1, "B", 0)):
         folder = store(seed, env, seed, learning_rate=rate, discount={"A": 0.9, "B": 0.5}[env])
     shutil.copytree(folder, "runs/copy")
-    assert [(cell.title, cell.method, len(cell.curves)) for cell in cells()] == [
+    assert [(result.title, result.method, len(result.curves)) for result in results()] == [
         ("A", "IMPALA learning_rate=0.1", 2),
         ("A", "IMPALA learning_rate=0.2", 1),
         ("B", "IMPALA learning_rate=0.1", 1),
@@ -97,23 +97,23 @@ def test_settings_that_differ_name_the_methods_and_a_copy_counts_once(caplog):
 
 def test_a_setting_that_tells_one_algorithms_runs_apart_does_not_name_anothers():
     store(1, learning_rate=0.1), store(1, learning_rate=0.2), store(1, algorithm="ppo", learning_rate=0.1)
-    assert [cell.method for cell in cells()] == ["IMPALA learning_rate=0.1", "IMPALA learning_rate=0.2", "PPO"]
+    assert [result.method for result in results()] == ["IMPALA learning_rate=0.1", "IMPALA learning_rate=0.2", "PPO"]
 
 
 def test_unfinished_seeds_are_compared_at_one_step_and_do_not_drag_finished_ones_down():
     store(100, seed=0, until=40), store(200, seed=1, until=70)
-    (cell,) = cells()
-    assert (cell.finished, cell.step, list(cell.scores)) == (False, 40, [40, 80])
+    (result,) = results()
+    assert (result.finished, result.step, list(result.scores)) == (False, 40, [40, 80])
     store(300, seed=2)
-    (cell,) = cells()
-    assert (cell.finished, cell.step, list(cell.scores)) == (True, 100, [300])
-    assert "1 (+2 unfinished)" in tables.scores_as_markdown([cell], "episode_return")
+    (result,) = results()
+    assert (result.finished, result.step, list(result.scores)) == (True, 100, [300])
+    assert "1 (+2 unfinished)" in tables.scores_as_markdown([result], "episode_return")
 
 
 def test_runs_of_every_stored_format_are_reported():
-    found = read_cells([STORED.parent], "episode_return")
-    assert sum(len(cell.curves) for cell in found) == len(list(STORED.parent.glob("*/*/")))
-    counting = {cell.method: list(cell.scores) for cell in found if cell.title == "toy_envs:Counter"}
+    found = read_results([STORED.parent], "episode_return")
+    assert sum(len(result.curves) for result in found) == len(list(STORED.parent.glob("*/*/")))
+    counting = {result.method: list(result.scores) for result in found if result.title == "toy_envs:Counter"}
     assert counting == {method: [3] for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 import subprocess
@@ -6,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_array_equal, assert_equal
 
 import oribi
-from oribi.experiments.logs.metrics_log import read_reports
 from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.run_folder import read_reports
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Sampler
 
@@ -37,12 +38,9 @@ def test_a_stopped_run_goes_on_from_its_whole_state_on_other_devices(name):
     with RUN.joinpath("metrics.jsonl").open("a") as log:
         log.write('{"step": 990}\n{"step": 99')  # as if killed some time after the checkpoint
     with trainer(name) as second:
-        before, after = first._system, second._system
         assert second.steps == first.steps
-        assert_array_equal(flat(after.learner.export()), flat(before.learner.export()))
-        assert_array_equal(after._clock(), before._clock())
-        if name == "r2d2":
-            assert_array_equal(flat(after.feed.buffer.arrays()), flat(before.feed.buffer.arrays()))
+        for before, after in zip(first._components, second._components, strict=True):
+            assert_equal(dataclasses.asdict(after.get_state()), dataclasses.asdict(before.get_state()))
         list(second)
     assert second.metrics == read_reports(RUN)
     assert second.metrics[: len(first.metrics)] == first.metrics

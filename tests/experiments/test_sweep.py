@@ -1,19 +1,18 @@
+import json
 import os
 import shlex
 import signal
 import subprocess
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.cli import commands
-from oribi.experiments.logs.metrics_log import read_reports
+from oribi.experiments.cli.train import read_run
 from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.run_folder import locked
-from oribi.experiments.sweeps import scheduler as sweep
+from oribi.experiments.storage.run_folder import locked, read_reports
+from oribi.experiments.sweeps.slots import share_out
 from oribi.experiments.sweeps.sweep_file import read_sweep
 from oribi.settings import given_values
 from support import ORIBI, ROOT, wait_until
@@ -44,8 +43,8 @@ def jobs_of(text):
 
 
 def settings_of(job):
-    agent, env, network, run = commands.read_run("train", job.words)
-    return given_values(agent) | given_values(network) | given_values(commands.RunSettings(**run)) | {"env": env}
+    env, (agent, network, run) = read_run("train", job.words)
+    return given_values(agent) | given_values(network) | given_values(run) | {"env": env}
 
 
 def test_a_sweep_is_every_combination_with_seeds_last():
@@ -86,7 +85,7 @@ def test_values_of_every_kind_reach_the_run():
 
 def test_groups_inherit_from_the_top_and_win_over_it():
     jobs = jobs_of(CLEAN + '[[group]]\nagents = "r2d2"\nn_step = 2\nsteps = 5\n[[group]]\nname = "../x"\nseeds = [1]')
-    assert [job.seed for job in jobs] == [0, 1, 1, 1, 1, 7]
+    assert [settings_of(job)["seed"] for job in jobs] == [0, 1, 1, 1, 1, 7]
     assert [settings_of(job) for job in jobs[::5]] == [
         {"env": "CartPole-v1", "seed": seed, "num_envs": 1000, "steps": 5, "n_step": 2} for seed in (0, 7)
     ]
@@ -99,10 +98,11 @@ def test_every_suite_names_real_envs():
     assert len(jobs_of('agents = "ppo"\nenvs = ["atari-5", "classic-control", "mujoco"]')) == 14
 
 
-def test_the_results_file_has_three_seeds_for_each_target_and_one_for_other_envs():
+def test_every_run_of_the_results_file_can_be_read_back_as_a_command():
     _, jobs = read_sweep(str(ROOT / "benchmarks/results.toml"))
-    seeds = Counter(job.folder.parent for job in jobs)
-    assert Counter(seeds.values()) == {3: 25, 1: 23}
+    runs = [(job.words[0], settings_of(job)) for job in jobs]
+    assert len(runs) > 1 and len({json.dumps(run, sort_keys=True) for run in runs}) == len(runs)
+    assert all(job.folder.name == f"seed{settings['seed']}" for job, (_, settings) in zip(jobs, runs, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_bad_file_is_refused_before_any_run(before, after, message, capsys):
 
 @pytest.mark.parametrize("count", range(1, 10))
 def test_slots_share_nothing_until_they_must(count):
-    slots = sweep.share_out([2, 3, 4, 5, 8, 9], ["a", "b", "c", "d"], count)
+    slots = share_out([2, 3, 4, 5, 8, 9], ["a", "b", "c", "d"], count)
     cores, gpus = ([item for slot in slots for item in getattr(slot, kind)] for kind in ("cores", "gpus"))
     assert (set(cores), len(cores)) == ({2, 3, 4, 5, 8, 9}, max(6, count))
     assert (set(gpus), len(gpus)) == (set("abcd"), max(4, count))

@@ -13,10 +13,10 @@ from oribi.networks import torsos
 from oribi.networks.built_model import BuiltModel
 from support import (
     AGENTS,
-    blueprint,
     collect,
     collect_batch,
-    flat,
+    experiment,
+    learner_state,
     raw_gradient,
     small_network,
     train,
@@ -81,8 +81,8 @@ def test_both_layouts_of_one_image_give_the_same_outputs(settings):
 @pytest.mark.parametrize("memory", ["lstm", "gru", CountingCell(), nn.OptimizedLSTMCell(4)], ids=str)
 def test_nothing_leaks_from_one_episode_into_the_next(memory):
     network = small_network(memory=memory, previous_action=True, previous_reward=True)
-    built = blueprint(AGENTS["impala"].replace(unroll_length=24), Sampler, network, num_envs=1)
-    (steps, _, memory), params = collect(built)[0], built.learner.export()["params"]
+    built = experiment(AGENTS["impala"].replace(unroll_length=24), Sampler, network, num_envs=1)
+    (steps, _, memory), params = collect(built)[0], learner_state(built)["params"]
     unroll = jax.jit(lambda steps, memory: built.model.unroll(params, steps, memory)[0].value)
     start = np.flatnonzero(steps.first)[2]
     past = np.arange(25)[:, None] < start
@@ -97,7 +97,7 @@ def test_nothing_leaks_from_one_episode_into_the_next(memory):
 
 
 def test_each_episode_starts_from_the_cells_own_state():
-    built = blueprint(AGENTS["impala"], Sampler, small_network(memory=CountingCell()), env_kwargs={"lengths": [5]})
+    built = experiment(AGENTS["impala"], Sampler, small_network(memory=CountingCell()), env_kwargs={"lengths": [5]})
     ages = [trajectory.memory["shared"]["age"][0] for trajectory in collect(built, 4)[1:]]
     assert ages == [104, 102, 106]  # after 4, 8 and 12 steps, with 6 from one start to the next
 
@@ -106,8 +106,8 @@ def test_a_value_with_a_last_axis_of_one_has_the_same_gradient():
     gradients = []
     for squeeze in (True, False):
         network = oribi.Network(torso=Torso(), head=lambda n, squeeze=squeeze: Head(n, squeeze=squeeze))
-        built = blueprint(with_plain_descent(AGENTS["impala"]), "Pendulum-v1", network)
-        gradients.append(flat(raw_gradient(built.learner, collect_batch(built, 4))))
+        built = experiment(with_plain_descent(AGENTS["impala"]), "Pendulum-v1", network)
+        gradients.append(raw_gradient(built, collect_batch(built, 4)))
     assert_allclose(*gradients, atol=1e-6)
     assert abs(gradients[0]).max() > 0.01
 

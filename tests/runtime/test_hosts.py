@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from oribi.experiments.logs.metrics_log import read_reports
 from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.run_folder import read_reports
 from support import wait_until
 
 HOST = """
 import sys, numpy as np, oribi, support, toy_envs
 from oribi.experiments import cli
-from oribi.experiments.cli import commands
-from oribi.runtime import hosts
+from oribi.experiments.cli import train as command
+from oribi.runtime.hardware import hosts
 
 def train(*arguments, **settings):
     with oribi.Trainer(*arguments, **settings) as trainer:
@@ -30,9 +30,9 @@ def train(*arguments, **settings):
     keep(trainer)
 
 def keep(trainer):
-    np.savez(f"host{trainer._settings.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
+    np.savez(f"host{trainer._hosts.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
 
-commands.train = train
+command.train = train
 hosts._HEARTBEAT_SECONDS = 10  # The survivor of a kill waits this long.
 cli.main()
 """

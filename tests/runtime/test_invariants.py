@@ -12,14 +12,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.envs.backends.pool.envs import PoolEnvs
-from oribi.runtime import columns
-from oribi.runtime.learning import learner
+from oribi.runtime import trajectories
+from oribi.runtime.learning import chunks
 from support import (
     AGENTS,
-    blueprint,
     collect,
     collect_batch,
+    experiment,
     flat,
+    learner_state,
     raw_gradient,
     small_network,
     train,
@@ -51,40 +52,40 @@ def test_every_agent_action_space_and_memory_trains_alike_on_one_and_two_devices
 
 @pytest.mark.parametrize(("name", "width"), [("impala", 8), *((name, 25) for name in AGENTS)])
 def test_raw_gradients_agree_on_1_2_and_4_devices(name, width):
-    changes = {"ppo": {"minibatches": 1}, "r2d2": {"burn_in": 2}}.get(name, {})
+    changes = {"ppo": {"epochs": 1, "minibatches": 1}, "r2d2": {"burn_in": 2}}.get(name, {})
     agent = with_plain_descent(AGENTS[name].replace(batch_size=width, **changes))
-    built = [blueprint(agent, Sampler, RECURRENT, devices=devices) for devices in (1, 2, 4)]
+    built = [experiment(agent, Sampler, RECURRENT, devices=devices) for devices in (1, 2, 4)]
     batch = collect_batch(built[0], width)
-    weights = np.random.default_rng(0).uniform(1, 9, width) if name == "r2d2" else None
-    one, *others = (flat(raw_gradient(each.learner, batch, weights=weights)) for each in built)
+    weights = np.random.default_rng(0).uniform(1, 9, width) if name == "r2d2" else 1.0
+    one, *others = (raw_gradient(each, batch, weights=weights) for each in built)
     assert abs(one).max() > 0.01
     for other in others:
         assert_allclose(other, one, atol=2e-6)
 
 
 def test_the_gradient_is_that_of_the_weighted_mean_over_valid_steps():
-    built = blueprint(with_plain_descent(AGENTS["r2d2"].replace(batch_size=5)), Sampler, devices=2)
-    batch, weights, state = collect_batch(built, 5), np.array([2.0, 1, 8, 4, 1]), built.learner.export()
+    built = experiment(with_plain_descent(AGENTS["r2d2"].replace(batch_size=5)), Sampler, devices=2)
+    batch, weights, state = collect_batch(built, 5), np.array([2.0, 1, 8, 4, 1]), learner_state(built)
 
     def loss(trainable):
-        whole = oribi.agents.agent.make_batch(built.agent, batch)
-        per_step = built.agent.loss(
+        whole = oribi.agents.agent.make_batch(built.config.agent, batch)
+        per_step = built.config.agent.loss(
             built.model, state["params"] | {"weights": trainable}, state["agent"], whole, None
         ).per_step
         return (per_step * weights[None] / 8).sum() / batch.valid.sum()
 
     expected = jax.jit(jax.grad(loss))(state["params"]["weights"])
     assert not batch.valid.all()
-    assert_allclose(flat(raw_gradient(built.learner, batch, weights=weights)), flat(expected), atol=2e-6)
+    assert_allclose(raw_gradient(built, batch, weights=weights), flat(expected), atol=2e-6)
 
 
 @pytest.mark.parametrize("name", ["impala", "ppo"])
 def test_cache_sized_chunks_give_the_whole_batchs_gradient(name, monkeypatch):
     gradients = []
     for pixels in (10**9, 1):
-        monkeypatch.setattr(learner, "_CACHED_PIXELS", pixels)
-        built = blueprint(with_plain_descent(AGENTS[name]), Sampler, RECURRENT, env_kwargs=IMAGES)
-        gradients.append(flat(raw_gradient(built.learner, collect_batch(built, 4))))
+        monkeypatch.setattr(chunks, "CPU_CHUNK_PIXELS", pixels)
+        built = experiment(with_plain_descent(AGENTS[name]), Sampler, RECURRENT, env_kwargs=IMAGES)
+        gradients.append(raw_gradient(built, collect_batch(built, 4)))
     assert_allclose(*gradients, atol=2e-6)
 
 
@@ -95,8 +96,8 @@ def test_actor_learner_and_reloaded_policy_agree_across_an_episode_end():
 
     kwargs = {"observation_space": spaces.Box(999, 1001, (3,)), "action_space": ACTION_SPACES["mixed"]}
     trained = train("impala", Sampler, 300, RECURRENT, env_kwargs=kwargs, out="run", devices=4).policy
-    built = blueprint(Recording(unroll_length=12, batch_size=4), Sampler, RECURRENT, env_kwargs=kwargs)
-    built.learner.initialize(0, trained.params)
+    built = experiment(Recording(unroll_length=12, batch_size=4), Sampler, RECURRENT, env_kwargs=kwargs)
+    built.components.learner.initialize(0, trained.params)
     unrolls = collect(built, 2)
     steps, extras, memory = unrolls[1]
     assert steps.first[1:-1].any() and not steps.first[0].all()
@@ -123,7 +124,7 @@ def test_actor_learner_and_reloaded_policy_agree_across_an_episode_end():
 def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
     def unrolls():
         agent = AGENTS["impala"].replace(unroll_length=16)
-        return collect(blueprint(agent, env_id, RECURRENT, env_kwargs={"max_episode_steps": 10}), 3)
+        return collect(experiment(agent, env_id, RECURRENT, env_kwargs={"max_episode_steps": 10}), 3)
 
     with monkeypatch.context() as patch:
         patch.setattr(PoolEnvs, "step", None)
@@ -154,8 +155,8 @@ def test_actors_on_devices_of_their_own_give_the_same_run(monkeypatch):
         agent = AGENTS["ppo"].replace(batch_size=6)
         return flat(train(agent, Sampler, 200, env_kwargs=IMAGES, actors=2, devices=2, **settings).policy.params)
 
-    shared, joined, join = params(), [], columns.join
-    monkeypatch.setattr(columns, "join", lambda parts: joined.extend(parts) or join(parts))
+    shared, joined, join = params(), [], trajectories.join
+    monkeypatch.setattr(trajectories, "join", lambda parts: joined.extend(parts) or join(parts))
     assert_array_equal(params(actor_devices=2), shared)
     assert all(isinstance(part.steps.observation, jax.Array) for part in joined)
     assert joined[0].steps.observation.dtype == np.uint8
@@ -186,7 +187,7 @@ def test_nothing_recompiles_or_piles_up_after_the_first_update(name, env, device
 def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs):
     def steps(**settings):
         agent, network = oribi.Impala(unroll_length=250, batch_size=2), small_network(convolutions=[(2, 8, 8)])
-        return collect(blueprint(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
+        return collect(experiment(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
 
     on_host, on_device = steps(), steps(actor_devices=1)
     assert isinstance(on_device.observation, jax.Array) and on_host.first[1:].any()

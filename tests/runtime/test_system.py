@@ -13,11 +13,10 @@ import pytest
 import oribi
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.experiments.settings.run import RunSettings
-from oribi.runtime.acting.actor_threads import Actors
-from oribi.runtime.episodes import Episodes
-from oribi.runtime.hosts import Cluster, find_cluster
+from oribi.runtime.hardware.hosts import Cluster, find_cluster
+from oribi.runtime.monitoring.episodes import Episodes
 from oribi.steps import Trajectory
-from support import AGENTS, SMALL, blueprint, flat, small_network, train
+from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import UNIT, Counter, Masked, Sampler
 
 
@@ -71,13 +70,13 @@ def poisoned(when):
 
 
 def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
-    actors, received = Actors([None], [None], RunSettings()), []
-    rescue = threading.Timer(5, actors._outboxes[0].put, ["an unroll at last"])
+    collector, received = experiment(AGENTS["impala"], Counter).components.collector, []  # No actor is started.
+    rescue = threading.Timer(5, collector._outboxes[0].put, [(None, "an unroll at last")])
     previous = signal.signal(signal.SIGALRM, lambda *_: received.append(time.sleep(0.2)))  # as on a busy machine
     try:
         rescue.start()
         signal.setitimer(signal.ITIMER_REAL, 0.02)
-        assert actors.receive(give_up=lambda: bool(received)) == []
+        assert collector.collect(give_up=lambda: bool(received)) == []
     finally:
         rescue.cancel()
         signal.signal(signal.SIGALRM, previous)
@@ -107,7 +106,9 @@ def test_three_lives_of_ten_points_are_one_game_of_thirty():
 def test_default_workers_follow_the_cores_that_the_process_may_use(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5, 6}, raising=False)
-    assert [blueprint(AGENTS["impala"], env, workers=None).workers for env in (Counter, "Ant-v4", "CartPole-v1")] == [
+    assert [
+        experiment(AGENTS["impala"], env, workers=None).layout.workers for env in (Counter, "Ant-v4", "CartPole-v1")
+    ] == [
         2,
         2,
         1,

@@ -16,8 +16,15 @@ _HEARTBEAT_SECONDS = 30  # how long the others may take to notice that a host ha
 
 @dataclasses.dataclass(frozen=True)
 class Hosts:
+    """The processes that train together, and this one's rank. By default it is alone."""
+
     count: int = 1
     rank: int = 0
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is rank 0, which writes the logs and checkpoints."""
+        return self.rank == 0
 
     def gather(self, **numbers: float) -> dict[str, np.ndarray]:
         """Every host's value of each number. All hosts must call this together."""
@@ -27,7 +34,12 @@ class Hosts:
             rows = np.array(multihost_utils.process_allgather(rows.view(np.uint32), tiled=True)).view(np.float64)
         return dict(zip(numbers, rows.T, strict=True))
 
+    def sum(self, number: float) -> float:
+        """The sum of every host's number. All hosts must call this together."""
+        return float(self.gather(number=number)["number"].sum())
+
     def share(self, total: int, name: str) -> int:
+        """One host's share of the setting `name`."""
         if total % self.count:
             raise OribiError(f"{name}={total} does not divide among {self.count} hosts. Use a multiple of that.")
         return total // self.count
@@ -35,6 +47,8 @@ class Hosts:
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
+    """What `jax.distributed` needs to know."""
+
     coordinator: str
     num_hosts: int
     rank: int
@@ -63,8 +77,10 @@ def find_cluster(settings: RuntimeSettings, environment: dict[str, str]) -> Clus
 
 
 def join_hosts(settings: RuntimeSettings) -> Hosts:
+    """Connects to the run's other hosts. JAX allows one such connection in a process, so it stays for later runs."""
     cluster = find_cluster(settings, dict(os.environ))
     if cluster and not jax.distributed.is_initialized():
+        preemption_service = jax.config.values["jax_enable_preemption_service"]
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
         loopback = cluster.coordinator.startswith(("127.", "localhost:"))
         try:
@@ -79,6 +95,8 @@ def join_hosts(settings: RuntimeSettings) -> Hosts:
             )
         except RuntimeError as error:
             raise OribiError(f"Cannot join the hosts at {cluster.coordinator}: {error}") from None
+        finally:
+            jax.config.update("jax_enable_preemption_service", preemption_service)
     return Hosts(jax.process_count(), jax.process_index())
 
 

@@ -1,0 +1,56 @@
+"""`oribi sweep`."""
+
+import shlex
+import sys
+
+from oribi.errors import OribiError
+from oribi.experiments.cli import COMMANDS, sweep_worker
+from oribi.experiments.settings.flags import Parser
+from oribi.experiments.storage.run_folder import locked
+from oribi.experiments.sweeps.jobs import Job
+from oribi.experiments.sweeps.scheduler import run_all
+from oribi.experiments.sweeps.sweep_file import SUITES, read_sweep
+from oribi.settings import Count, PositiveCount, Settings
+
+
+class SweepSettings(Settings):
+    """The command's own flags."""
+
+    jobs: PositiveCount | None = None
+    """Runs at a time. By default one for each GPU or, without any, for each core."""
+    index: Count | None = None
+    """Train only this run of the list, from 0, as one task of a SLURM array does."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "The sweep"
+
+
+def run(words: list[str]) -> None:
+    """Carries out the command."""
+    parser = Parser("sweep", COMMANDS["sweep"])
+    parser.epilog = f"Suites that may stand among the envs: {', '.join(SUITES)}."
+    parser.add_argument("file", help="A TOML file with agents, envs, seeds and any settings of oribi train.")
+    parser.add_argument("--out", help="The sweep's folder. By default, the file's out, or runs/NAME for NAME.toml.")
+    parser.add_argument("--list", action="store_true", help="Print each run's index, state and command, and stop.")
+    values = parser.read(words, {"sweep": SweepSettings})
+    file, out, only_list = (values.pop(name) for name in ("file", "out", "list"))
+    settings = SweepSettings(**values)
+    root, jobs = read_sweep(file, out)
+    if settings.index is not None and settings.index >= len(jobs):
+        raise OribiError(f"{file} has {len(jobs)} runs, so --index goes from 0 to {len(jobs) - 1}.")
+    if only_list:
+        for index, job in enumerate(jobs):
+            print(f"{index:<4} {_state(job):<9} {shlex.join(['oribi', 'train', *job.all_words()])}")
+    elif settings.index is not None:
+        sweep_worker.train(jobs[settings.index])
+    else:
+        with locked(root, "sweep"):
+            run_all(jobs, settings.jobs, worker=sweep_worker.__name__)
+        print(f"All {len(jobs)} runs are finished. Next: oribi report {shlex.quote(str(root))}", file=sys.stderr)
+
+
+def _state(job: Job) -> str:
+    if job.is_finished():
+        return "finished"
+    return "begun" if job.folder.exists() else "waiting"

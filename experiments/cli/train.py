@@ -1,0 +1,48 @@
+"""`oribi train`."""
+
+import re
+
+from oribi.errors import OribiError
+from oribi.experiments.cli import COMMANDS, allocator
+from oribi.experiments.settings.flags import Parser
+from oribi.experiments.settings.groups import by_full_name, overlay, read_toml
+from oribi.experiments.settings.named import AGENTS, build_config, groups_for
+from oribi.experiments.settings.owners import Config
+from oribi.experiments.training.trainer import train
+from oribi.settings import given_values
+
+
+def run(words: list[str]) -> None:
+    """Carries out the command."""
+    env, (agent, network, settings) = read_run("train", words)
+    label = re.sub(r"[^\w.-]+", "-", f"{type(agent).__name__.lower()}-{env}")
+    keywords = {"out": f"runs/{label}-seed{settings.seed}"} | given_values(settings)
+    allocator.tune_for_env(env, settings.backend)
+    train(agent, env, network=network, **keywords)  # type: ignore[arg-type]
+
+
+def read_run(command: str, words: list[str]) -> tuple[str, Config]:
+    """The env and the given settings, from the flags of `train` or `check` and any file that they name."""
+    parser = Parser(command, COMMANDS[command])
+    parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
+    parser.add_argument("agent", help=f"{', '.join(AGENTS)} or module:Class. With --help, it lists its own settings.")
+    parser.add_argument("--env", help="An id from envpool or gymnasium, module:Id-v0, or module:ClassOrFactory.")
+    parser.add_argument("--config", help="A TOML file of settings. Flags win over it.")
+    agent = words[0] if words and not words[0].startswith("-") else None
+    if agent is None and not {"-h", "--help"} & set(words):
+        parser.error(f"name an agent first: {', '.join(AGENTS)} or module:Class")
+    groups = groups_for(agent)
+    flags = parser.read(words, groups)
+    del flags["agent"]
+    env, path = flags.pop("env"), flags.pop("config")
+
+    tables = read_toml(path) if path else {}
+    env_in_file = tables.pop("env", None)
+    env = env or env_in_file
+    if not isinstance(env, str):
+        parser.error("name an env, as in --env CartPole-v1")
+    try:
+        from_file = by_full_name(tables, groups)
+    except OribiError as error:
+        raise OribiError(f"{path}: {error}") from None
+    return env, build_config(overlay(groups, from_file, flags), groups)

@@ -1,0 +1,47 @@
+"""What a user says about an evaluation."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from oribi.experiments.settings.keywords import Backend
+from oribi.settings import Count, Positive, PositiveCount, Settings
+
+MAX_STEPS = 30_000  # just above Atari's own limit of 27,000
+
+
+class EvaluationSettings(Settings):
+    """The keywords of `evaluate`, and the flags of `oribi eval`."""
+
+    episodes: PositiveCount = 20
+    """Games to play."""
+    greedy: bool = False
+    """Take the most likely action instead of sampling."""
+    seed: Count = 0
+    """Seed of the envs and of sampling."""
+    max_steps: PositiveCount = MAX_STEPS
+    """Steps after which a game is stopped."""
+    env_kwargs: dict[str, Any] | None = None
+    """Arguments for the env."""
+    backend: Backend | None = None
+    """Who runs an id. By default, as in training."""
+    atari_protocol: str | None = None
+    """By default, as in training."""
+    video: Path | None = None
+    """Film the first game to this .gif or .mp4 file."""
+    video_frames: PositiveCount = 3_000
+    """Frames after which the video stops. A GIF's frames are all held in memory."""
+    video_fps: Positive | None = None
+    """Frames a second. By default, the env's own rate."""
+
+    @pydantic.field_validator("video")
+    @classmethod
+    def _known_format(cls, path: Path | None) -> Path | None:
+        if path and (path.suffix.lower() not in (".gif", ".mp4") or path.expanduser().is_dir()):
+            raise ValueError("it should name a file that ends in .gif or .mp4")
+        return path
+
+    @classmethod
+    def _title(cls) -> str:
+        return "Evaluation"

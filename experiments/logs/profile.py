@@ -1,0 +1,59 @@
+"""The listener that says where a run's time went, and what to change."""
+
+import sys
+from collections import Counter
+
+from oribi.experiments.logs.display import format_rows
+from oribi.runtime.assembly import Components
+from oribi.runtime.reporting import Listener, Report
+
+_ACTIVITIES = {
+    "env": "stepping envs",
+    "inference": "choosing actions",
+    "scan": "envs and actions in one compiled call",
+    "learn": "updating",
+    "batching": "making batches",
+    "overlapped batching": "making batches during an update",
+    "other": "reports, evaluation and checkpoints",
+    "wait": "waiting",
+}
+_ADVICE = {
+    "env": "The envs set the pace. Give them more cores with workers, or overlap them with actors=2.",
+    "inference": "Choosing actions sets the pace. Raise num_envs to serve more envs a call, or use actor_devices.",
+    "scan": "The actors set the pace. Raise num_envs, or raise actors if there are idle cores.",
+    "learn": "The learner sets the pace. Add devices, use a smaller network or fewer passes, or try bfloat16 on a GPU.",
+    "batching": "Making batches sets the pace. Use fewer and longer unrolls, or lower any replay_ratio.",
+    "other": "Bookkeeping sets the pace. Raise report_every, evaluate_every or checkpoint_seconds.",
+}
+
+
+class Profile(Listener):
+    """It leaves out the first round, which includes compiling."""
+
+    def __init__(self, components: Components) -> None:
+        self._collector, self._stopwatch = components.collector, components.learner.stopwatch
+        self._after_first_round: dict[str, Counter[str]] | None = None
+
+    def on_round(self, steps: int) -> None:
+        if self._after_first_round is None:
+            self._after_first_round = self._seconds()
+
+    def on_stop(self, last_report: Report) -> None:
+        now = self._seconds()
+        before = self._after_first_round or now
+        print(_describe({role: now[role] - before[role] for role in now}), file=sys.stderr)
+
+    def _seconds(self) -> dict[str, Counter[str]]:
+        return {"actor": self._collector.seconds(), "learner": self._stopwatch.seconds()}
+
+
+def _describe(seconds: dict[str, Counter[str]]) -> str:
+    if not all(seconds.values()):
+        return "The run was too short to profile."
+    rows = {
+        role: ", ".join(f"{part / spent.total():.0%} {_ACTIVITIES[name]}" for name, part in spent.most_common())
+        for role, spent in seconds.items()
+    }
+    busiest = min(seconds.values(), key=lambda spent: spent["wait"] / spent.total())
+    longest = next(name for name, _ in busiest.most_common() if name in _ADVICE)
+    return format_rows(rows | {"advice": _ADVICE[longest]})

@@ -1,0 +1,84 @@
+"""Signals that ask a run to save and stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+EXIT_FAILED, EXIT_REFUSED, EXIT_PREEMPTED, EXIT_CTRL_C = 1, 2, 75, 130
+
+# A process has one handler for each signal, so all who listen share it.
+_listening: list["StopSignals"] = []
+_earlier_handlers: dict[int, Any] = {}
+
+
+def stop_for(number: int) -> BaseException:
+    """What leaves the program after that signal."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(EXIT_PREEMPTED)
+
+
+class StopSignals:
+    """Listens for them throughout a `with` block in the main thread. Several blocks may overlap in any order.
+
+    Inside `deferred()` a signal is only noted in `received`. Elsewhere it raises too, and so does a second Ctrl-C.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.deferring = False
+
+    def __enter__(self) -> Self:
+        if _in_main_thread():
+            _listening.append(self)
+            for number in STOP_SIGNALS:
+                earlier = signal.signal(number, _handle)
+                if earlier is not _handle:
+                    _earlier_handlers[number] = signal.SIG_DFL if earlier is None else earlier
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self in _listening:
+            _listening.remove(self)
+            if not _listening and _in_main_thread():
+                _put_handlers_back()
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A block that a signal must not break into."""
+        before, self.deferring = self.deferring, True
+        try:
+            yield
+        finally:
+            self.deferring = before
+
+
+def _handle(number: int, frame: Any) -> None:
+    if not _listening:  # The last block ended in another thread, which may not set handlers.
+        _put_handlers_back()
+        signal.raise_signal(number)
+        return
+    deferring = [listener for listener in _listening if listener.deferring]
+    second_ctrl_c = any(listener.received == number == signal.SIGINT for listener in deferring)
+    for listener in _listening:
+        listener.received = number
+    if second_ctrl_c or not deferring:
+        raise stop_for(number)
+
+
+def _put_handlers_back() -> None:
+    for number, earlier in _earlier_handlers.items():
+        if signal.getsignal(number) is _handle:  # One that the user has set since then stays.
+            signal.signal(number, earlier)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def exit_at_once_on_stop() -> None:
+    """For while there is nothing to save. An exception raised inside an import can crash an extension module."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: os._exit(EXIT_CTRL_C if number == signal.SIGINT else EXIT_PREEMPTED))

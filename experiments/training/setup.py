@@ -1,0 +1,78 @@
+"""From what the user said to a run that is ready to start. Each step uses only the results of those before it."""
+
+import dataclasses
+from typing import Any
+
+from oribi.agents import Agent
+from oribi.envs.lookup import find_env
+from oribi.envs.source import EnvSource
+from oribi.errors import OribiError
+from oribi.experiments import presets
+from oribi.experiments.logs.wandb_log import require_wandb
+from oribi.experiments.settings.idle import warn_of_idle_settings
+from oribi.experiments.settings.owners import Config, given_names
+from oribi.experiments.settings.resolve import resolve
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage import records
+from oribi.experiments.storage.records import Record
+from oribi.experiments.storage.run_folder import RunFolder
+from oribi.networks import Network
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.assembly import Components, assemble
+from oribi.runtime.hardware.layout import Layout, lay_out
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A run that has been resolved, traced and checked. Nothing has been started or written."""
+
+    config: Config
+    source: EnvSource
+    model: BuiltModel
+    layout: Layout
+    components: Components
+    memory_use: dict[str, int]  # bytes on this host, by what they are for
+    record: Record
+
+
+def set_up(agent: Agent, env: Any, network: Network | None, settings: RunSettings) -> Experiment:
+    """Names the env, reads its spaces, resolves the settings, builds the network and traces the agent."""
+    given = _checked(Config(agent, Network() if network is None else network, settings))
+    stored = RunFolder(settings.out).stored_run() if settings.out else None
+    source = _find_source(env, given, stored)
+    spec = source.read_spec(in_process=settings.workers == 0)
+    config = resolve(given, records.inherited_settings(stored) if stored else None, source, spec)
+    layout = lay_out(config.run, config.agent.batch_size, source)
+    model = BuiltModel(config.network, spec, config.agent.outputs())
+    components, memory_use = assemble(config.agent, model, source, layout, config.run)
+
+    ever_given = given_names(given).union(stored.get("given", ()) if stored else ())
+    record = records.describe_run(config, ever_given, source, model, layout)
+    if stored:
+        records.refuse_conflicts(stored, record, settings.out)
+    warn_of_idle_settings(given, config, spec, source.idle_settings(layout.workers))
+    return Experiment(config, source, model, layout, components, memory_use, record)
+
+
+def _checked(given: Config) -> Config:
+    if not isinstance(given.agent, Agent):
+        raise OribiError(f"The first argument must be an agent, such as oribi.Impala(), but it is {given.agent!r}.")
+    if not isinstance(given.network, Network):
+        raise OribiError(
+            f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {given.network!r}."
+        )
+    if given.run.wandb_project:
+        require_wandb()
+    return given
+
+
+def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
+    """The backend and the Atari protocol decide the env's spaces, so they are settled before all other settings."""
+    settings, backend, usual_protocol = given.run, given.run.backend, None
+    if stored:
+        usual_protocol = stored["env"]["atari_protocol"]
+        if backend == "auto" and isinstance(env, str) and env == stored["env"]["name"]:
+            backend = stored["env"]["backend"]
+    elif settings.preset:  # A preset that is chosen by the env's spaces cannot have a protocol.
+        usual_protocol = presets.preset_table(settings.preset, type(given.agent)).get("atari_protocol")
+    return find_env(env, settings.env_kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol)

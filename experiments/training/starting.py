@@ -1,0 +1,89 @@
+"""Starting an experiment: its folder is opened, its state is made or resumed, and its listeners are gathered."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from oribi.experiments.evaluation.evaluator import Evaluator
+from oribi.experiments.logs.display import Display
+from oribi.experiments.logs.metrics_log import MetricsLog
+from oribi.experiments.logs.profile import Profile
+from oribi.experiments.logs.silence import SilenceWarnings
+from oribi.experiments.logs.wandb_log import WandbLog
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.signals import StopSignals
+from oribi.experiments.storage.checkpointer import Checkpointer
+from oribi.experiments.storage.loading import read_params
+from oribi.experiments.storage.resuming import resume
+from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
+from oribi.experiments.training.compilation_cache import compilation_cache
+from oribi.experiments.training.setup import Experiment
+from oribi.experiments.training.summary import describe_experiment
+from oribi.runtime import loop
+from oribi.runtime.reporting import Listener, Report, Reporter
+
+
+def start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack) -> Reporter:
+    """Gets everything going, unless the run is finished already. All that must be closed is left on `resources`."""
+    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
+    progress = components.progress
+    # Only rank 0 would fill the cache, and under jax 0.12 CPU hosts hang when it alone starts from cached code.
+    if settings.compilation_cache and hosts.count == 1:
+        resources.enter_context(compilation_cache.held())
+    folder = RunFolder(settings.out).path if settings.out else None
+    if folder and hosts.leads:
+        resources.enter_context(locked(folder, "trainer"))
+    resumed = folder is not None and resume(folder, components, hosts)
+    if not resumed:
+        params = read_params(RunFolder(settings.init_from), experiment.model) if settings.init_from else None
+        components.learner.initialize(settings.seed, params)
+    earlier_reports = [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder else []
+
+    display = Display(settings.steps, progress.steps, settings.quiet or not hosts.leads)
+    display.say(describe_experiment(experiment))
+    if resumed:
+        outlook = "It is finished; raise steps to extend it." if progress.finished else "Resuming."
+        display.say(f"{settings.out} is at step {progress.steps:,}. {outlook}")
+    if progress.finished:
+        return Reporter(components, hosts, [], _report_period(settings), earlier_reports)
+
+    resources.callback(components.collector.close)
+    loop.start(components, hosts, settings.seed)
+    if folder and hosts.leads:
+        RunFolder(folder).write(experiment.record)
+    listeners = []
+    for listener in _listeners(experiment, folder, resumed, earlier_reports, display, signals):
+        listeners.append(listener)
+        resources.callback(listener.close)
+    return Reporter(components, hosts, listeners, _report_period(settings), earlier_reports)
+
+
+def _listeners(
+    experiment: Experiment,
+    folder: Path | None,
+    resumed: bool,
+    earlier_reports: list[Report],
+    display: Display,
+    signals: StopSignals,
+) -> Iterator[Listener]:
+    """In the order in which they hear a report. They come one by one, so each is closed if the next fails."""
+    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
+    if settings.evaluate_every:
+        yield Evaluator(experiment.source, experiment.model, components, experiment.layout, settings, signals)
+    yield display
+    if folder and hosts.leads:
+        yield MetricsLog(folder, earlier_reports)
+    if settings.wandb_project and hosts.leads:
+        yield WandbLog(settings.wandb_project, experiment.record, folder)
+    if folder:
+        saved_step = components.progress.steps if resumed else None
+        yield Checkpointer(folder, components, hosts, settings, saved_step, display.say)
+    if settings.profile and hosts.leads:
+        yield Profile(components)
+    yield SilenceWarnings(settings.steps, settings.info_keys, earlier_reports)
+
+
+def _report_period(settings: RunSettings) -> int:
+    """A hundredth of the run, but no more than 10,000 steps unless that would make more than 10,000 reports."""
+    usual = min(settings.steps // 100, 10_000)
+    return settings.report_every or max(1, usual, settings.steps // 10_000)

@@ -1,0 +1,69 @@
+"""What a run is about to do, in words."""
+
+import flax.linen as nn
+import jax
+
+from oribi.errors import format_bytes
+from oribi.experiments.logs.display import format_rows
+from oribi.experiments.training.setup import Experiment
+from oribi.networks import torsos
+from oribi.networks.built_model import BuiltModel
+from oribi.trees import named_leaves
+
+
+def describe_experiment(experiment: Experiment) -> str:
+    """A table of the agent, env, spaces, network, batch, devices and memory use."""
+    agent, _, settings = experiment.config
+    source, spec, layout = experiment.source, experiment.model.spec, experiment.layout
+    placement = layout.placement
+    protocol = f", protocol {source.atari_protocol}" if source.atari_protocol else ""
+    rows = {
+        "agent": f"{type(agent).__name__}, preset {settings.preset}, {settings.steps:,} steps",
+        "env": f"{source.name} x {settings.num_envs}, {source.describe(layout.workers)}{protocol}",
+    }
+    rows |= {path: str(leaf) for path, leaf in spec.named_leaves().items()}
+    if spec.mask_source:
+        rows["action mask"] = f"from the {spec.mask_source}"
+    devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
+    simulated = " (simulated)" if placement.on_cpu and jax.local_device_count() > 1 else ""
+    acting = ", ".join(sorted({str(device.id) for device in placement.actors}))
+    batch_steps = experiment.components.batch_source.batch_length + 1
+    rows |= {
+        "network": " -> ".join(_layers(experiment.model)),
+        "parameters": _describe_parameters(experiment.model),
+        "batch": f"[{batch_steps}, {agent.batch_size}, ...] as steps + 1, unrolls",
+        "learner": f"{devices}{simulated} on each of {layout.hosts.count} host(s)",
+        "actors": f"{len(placement.actors)} on device {acting}, {settings.pacing} pacing, lag {settings.lag}",
+        "memory use": ", ".join(f"{name} {format_bytes(size)}" for name, size in experiment.memory_use.items()),
+    }
+    if settings.out:
+        rows["out"] = str(settings.out)
+    return format_rows(rows)
+
+
+def _layers(model: BuiltModel) -> list[str]:
+    network = model.network
+    if isinstance(network.torso, nn.Module):
+        layers = [type(network.torso).__name__]
+    else:
+        inputs = named_leaves(model.spec.observation)
+        layers = ["; ".join(f"{path} {torsos.describe_encoder(leaf, network)}".strip() for path, leaf in inputs)]
+        layers += [f"dense {size} {network.activation}" for size in torsos.dense_widths(model.spec, network)]
+    if network.previous_action:
+        layers.append("with previous action")
+    if network.previous_reward:
+        layers.append("with previous reward")
+    if isinstance(network.memory, nn.Module):
+        layers.append(type(network.memory).__name__)
+    elif network.memory != "none":
+        layers.append(f"{network.memory} {network.memory_size}")
+    return [*layers, type(model.head).__name__]
+
+
+def _describe_parameters(model: BuiltModel) -> str:
+    notes = [f"{sum(x.size for x in jax.tree.leaves(model.param_shapes['weights'])):,}"]
+    if model.network.separate_value:
+        notes.append("separate policy and value")
+    if model.normalizer.active:
+        notes.append("normalised input")
+    return ", ".join(notes)

@@ -1,0 +1,56 @@
+"""The seam between the learner and whatever acts."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from oribi.envs.batched import EnvEvents
+from oribi.runtime.component import Component
+from oribi.runtime.monitoring.progress import Clock
+from oribi.steps import Trajectory
+from oribi.trees import Tree
+
+
+class Snapshot(NamedTuple):
+    """The learner at one moment."""
+
+    params: Tree  # replicated over the learner's devices
+    reward_moments: Tree
+    updates: int
+    clock: Clock
+
+
+class Unroll(NamedTuple):
+    """What one actor collected in one turn."""
+
+    envs: np.ndarray  # the env of each of the trajectory's unrolls, numbered within this host
+    trajectory: Trajectory
+    snapshot: Snapshot  # what it was collected with
+    events: EnvEvents
+
+
+class Collector(Component, abc.ABC):
+    """Takes parameters and gives trajectories, a round at a time. Nothing runs until `start`."""
+
+    @abc.abstractmethod
+    def start(self, snapshot: Snapshot, first_step: int) -> None:
+        """Makes the envs and begins to act. Random streams follow from the seed and `first_step`."""
+
+    @abc.abstractmethod
+    def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
+        """The next round's unrolls, or none if `give_up` says so first. An error in acting is raised here."""
+
+    @abc.abstractmethod
+    def publish(self, snapshot: Snapshot) -> None:
+        """Hands over new parameters. It also says that the learner is done with the last round."""
+
+    @abc.abstractmethod
+    def seconds(self) -> Counter[str]:
+        """Time so far by activity, summed over the actors."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stops acting and closes the envs, however far `start` got."""

@@ -1,0 +1,149 @@
+"""Choosing a run's components and checking all that can be checked before any env steps."""
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import numbers
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from oribi.agents import Agent
+from oribi.agents.replay.sizes import ReplaySizes
+from oribi.envs.source import EnvSource
+from oribi.errors import OribiError, format_bytes
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime import trajectories
+from oribi.runtime.acting.act import compile_act, trace_act
+from oribi.runtime.acting.actor_threads import ActorThreads
+from oribi.runtime.acting.collector import Collector
+from oribi.runtime.batching.queue import QueueSource
+from oribi.runtime.batching.replay import ReplaySource
+from oribi.runtime.batching.source import BatchSource
+from oribi.runtime.component import Component
+from oribi.runtime.hardware.layout import Layout
+from oribi.runtime.hardware.machine import available_memory
+from oribi.runtime.learning.learner import Learner
+from oribi.runtime.monitoring.env_monitor import EnvMonitor
+from oribi.runtime.monitoring.episodes import Episodes
+from oribi.runtime.monitoring.progress import Progress
+from oribi.runtime.settings import RuntimeSettings
+from oribi.steps import Trajectory
+from oribi.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Components:
+    """The stateful parts of a run on one host."""
+
+    progress: Progress
+    episodes: Episodes
+    env_monitor: EnvMonitor
+    learner: Learner
+    batch_source: BatchSource
+    collector: Collector
+
+    def __iter__(self) -> Iterator[Component]:
+        return iter(vars(self).values())
+
+
+def assemble(
+    agent: Agent, model: BuiltModel, source: EnvSource, layout: Layout, settings: RuntimeSettings
+) -> tuple[Components, dict[str, int]]:
+    """Traces the agent. Returns the components, none of them started, and the bytes that they will need."""
+    _check_passes(agent, layout)
+    act = compile_act(agent, model)
+    with _blaming(agent):
+        blank = trace_act(act, model, len(layout.actor_envs[0]))
+        batch_source = _choose_batch_source(agent, model, blank, layout, settings)
+        memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
+        memory_use |= batch_source.memory_use
+        _check_memory(memory_use)  # before tracing, which pads a batch
+        blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size)
+        learner = Learner(agent, model, layout, blank_batch, fresh_batches=batch_source.fresh, jit=settings.jit)
+    memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
+    _check_memory(memory_use)
+    keep_on = _device_for_observations(batch_source, layout, settings)
+    components = Components(
+        Progress(settings.steps),
+        Episodes(layout.num_envs),
+        EnvMonitor(settings.info_keys, settings.max_restarts),
+        learner,
+        batch_source,
+        ActorThreads(source, model, act, layout, settings, unroll_length=batch_source.unroll_length, keep_on=keep_on),
+    )
+    return components, memory_use
+
+
+def _choose_batch_source(
+    agent: Agent, model: BuiltModel, blank: Trajectory, layout: Layout, settings: RuntimeSettings
+) -> BatchSource:
+    replay = agent.replay()
+    if replay is None:
+        return QueueSource(agent, layout.batch_size)
+    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, blank, layout.num_envs, layout.hosts.count)
+    return ReplaySource(agent, sizes, layout, settings.steps)
+
+
+def _device_for_observations(batch_source: BatchSource, layout: Layout, settings: RuntimeSettings) -> Any:
+    """Observations stay on a device if batches are made of actors' whole unrolls. Cutting them there would compile."""
+    sizes = {len(envs) for envs in layout.actor_envs}
+    whole_unrolls = batch_source.fresh and len(sizes) == 1 and layout.batch_size % sizes.pop() == 0
+    devices_differ_from_host = not layout.placement.on_cpu or settings.actor_devices > 0
+    return layout.placement.learner[0] if whole_unrolls and devices_differ_from_host else None
+
+
+def _check_passes(agent: Agent, layout: Layout) -> None:
+    passes = agent.passes()
+    if len(passes) != 2 or not all(isinstance(count, numbers.Integral) and count >= 1 for count in passes):
+        raise OribiError(f"{type(agent).__name__}.passes returned {passes}. Return (epochs, minibatches), each from 1.")
+    _, minibatches = passes
+    if minibatches > layout.batch_size:
+        raise OribiError(
+            f"{minibatches} minibatches need as many unrolls on each host, but batch_size is "
+            f"{agent.batch_size}. Raise batch_size or lower minibatches."
+        )
+
+
+def _bytes_in_flight(blank: Trajectory, batch_source: BatchSource, layout: Layout, lag: int) -> int:
+    per_step = _bytes(blank) - _bytes(blank.steps) // 2  # The blank unroll has two steps.
+    in_unrolls = (lag + 2) * layout.num_envs * (batch_source.unroll_length + 1)
+    in_batches = 2 * layout.batch_size * (batch_source.batch_length + 1)
+    return per_step * (in_unrolls + in_batches)
+
+
+def _bytes(tree: Tree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _check_memory(memory_use: dict[str, int]) -> None:
+    """The estimate leaves out the libraries, the envs and the network's activations."""
+    available = available_memory()
+    if sum(memory_use.values()) > available:
+        largest = max(memory_use, key=memory_use.__getitem__)
+        size = memory_use[largest]
+        remedy = (
+            "replay_capacity" if largest == "replay" else "num_envs, batch_size, unroll_length or the network's size"
+        )
+        raise OribiError(
+            f"This run needs {format_bytes(size)} ({size:,} bytes) for {largest}, "
+            f"but {format_bytes(available)} of memory is available. Lower {remedy}."
+        )
+
+
+@contextlib.contextmanager
+def _blaming(agent: Agent) -> Iterator[None]:
+    """Turns an error in tracing into a refusal that names the last line of the agent's own code on the way to it."""
+    try:
+        yield
+    except OribiError:
+        raise
+    except Exception as error:
+        methods = [getattr(type(agent), name) for name, member in vars(Agent).items() if inspect.isfunction(member)]
+        files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+        place = f" in {frames[-1].name} at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise OribiError(f"{type(agent).__name__} failed{place}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,38 @@
+"""The seam between actors' unrolls and the learner's batches."""
+
+import abc
+from collections.abc import Iterator
+
+import jax
+
+from oribi.runtime.acting.collector import Unroll
+from oribi.runtime.component import Component
+from oribi.runtime.learning.learn import WholeBatch
+
+
+class BatchSource(Component, abc.ABC):
+    """Takes trajectories and gives batches. Every host's source must give as many, because they learn together."""
+
+    unroll_length: int  # transitions in each unroll that it takes
+    batch_length: int  # transitions in each unroll that it gives
+    fresh: bool  # whether it gives each step once, so that running statistics can be taken from its batches
+    memory_use: dict[str, int]  # bytes that it will allocate, by what they are for
+
+    @property
+    def ready(self) -> bool:
+        """Whether it holds enough for learning to begin."""
+        return True
+
+    def start(self, entropy: tuple[int, ...]) -> None:
+        """Seeds its draws, before the first unroll."""
+
+    @abc.abstractmethod
+    def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
+        """Takes an unroll in, and gives the batches that are due. `all_ready` is whether every host's is `ready`."""
+
+    def last_batches(self) -> Iterator[WholeBatch]:
+        """What is left to learn from at the end of the run."""
+        return iter(())
+
+    def set_priorities(self, priorities: jax.Array | None) -> None:
+        """Takes the loss's priorities for the batch that was given last. The device may still be computing them."""

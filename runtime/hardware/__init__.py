@@ -1,0 +1,1 @@
+"""Cores, memory, devices and hosts, and how a run is spread over them."""

@@ -1,0 +1,79 @@
+"""The gradient of an agent's loss over all devices, as a pure function of one device's share of a minibatch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from oribi.agents import Agent, Context, Loss
+from oribi.agents.agent import make_batch
+from oribi.errors import OribiError
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.learning import chunks
+from oribi.runtime.learning.metrics import COUNT, Metrics, variance_terms
+from oribi.runtime.learning.state import AXIS, LearnerState, sum_over_devices
+from oribi.runtime.learning.statistics import reward_scale
+from oribi.steps import Trajectory
+from oribi.trees import Tree
+
+
+class Gradient(NamedTuple):
+    """Means over the valid transitions of all devices."""
+
+    weights: Tree
+    metrics: dict[str, jax.Array]
+    transitions: jax.Array  # how many those are
+    priorities: jax.Array | None  # [B], for this device's unrolls
+
+
+def mean_gradient(
+    agent: Agent,
+    model: BuiltModel,
+    state: LearnerState,
+    trajectory: Trajectory,
+    importance_weights: jax.Array,
+    context: Context,
+    chunk_size: int,
+) -> Gradient:
+    """Sums over chunks and devices, and only then divides. So any split of a minibatch gives the same gradient."""
+    scale = reward_scale(agent, state.rewards)
+    first_unroll_here = jax.lax.axis_index(AXIS) * trajectory.num_unrolls
+
+    def summed_loss(weights: Tree, start: jax.Array) -> tuple[jax.Array, tuple[Metrics, jax.Array | None]]:
+        batch = make_batch(agent, chunks.take_chunk(trajectory, start, chunk_size), scale)
+        own_context = Context(
+            context.steps, context.progress, jax.random.fold_in(context.key, first_unroll_here + start)
+        )
+        loss = agent.loss(model, state.params | {"weights": weights}, state.agent, batch, own_context)
+        valid = batch.valid[-agent.unroll_length :]  # Any steps before these are a burn-in.
+        _check_shapes(agent, loss, valid.shape)
+        weighted = loss.per_step * jax.lax.dynamic_slice_in_dim(importance_weights, start, chunk_size)[None]
+        measures = Metrics.stack(loss.metrics | {"loss": weighted} | variance_terms(loss) | {COUNT: valid})
+        sums = Metrics(measures.names, jnp.where(valid[None], measures.values, 0.0).sum((1, 2)))
+        return jnp.where(valid, weighted, 0.0).sum(), (sums, loss.priorities)
+
+    def add_chunk(gradient: Tree, start: jax.Array) -> tuple[Tree, Tree]:
+        more, results = jax.grad(summed_loss, has_aux=True)(state.params["weights"], start)
+        return jax.tree.map(jnp.add, gradient, more), results
+
+    zeros = jax.tree.map(jnp.zeros_like, state.params["weights"])
+    gradient, (by_chunk, priorities) = jax.lax.scan(add_chunk, zeros, chunks.chunk_starts(trajectory, chunk_size))
+    gradient, sums = sum_over_devices((gradient, Metrics(by_chunk.names, by_chunk.values.sum(0))))
+    count = sums.unstack()[COUNT]
+    gradient, means = jax.tree.map(lambda x: x / jnp.maximum(count, 1), (gradient, sums))
+    metrics = {name: mean for name, mean in means.unstack().items() if name != COUNT}
+    return Gradient(gradient, metrics, count, None if priorities is None else priorities.ravel())
+
+
+def _check_shapes(agent: Agent, loss: Loss, shape: tuple[int, ...]) -> None:
+    name = type(agent).__name__
+    if not isinstance(loss, Loss):
+        raise OribiError(f"{name}.loss returned a {type(loss).__name__}. Return oribi.agents.Loss(per_step).")
+    per_transition = {"per_step": loss.per_step, "values": loss.values, "targets": loss.targets} | loss.metrics
+    needed = [(part, array, shape) for part, array in per_transition.items()]
+    for part, array, expected in [*needed, ("priorities", loss.priorities, shape[1:])]:
+        if array is not None and jnp.shape(array) != expected:
+            raise OribiError(
+                f"{name}.loss returned {part} of shape {jnp.shape(array)}, but {expected} is needed. "
+                "Give a number for each transition, [unroll_length, B], and one priority for each unroll."
+            )

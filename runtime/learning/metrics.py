@@ -1,0 +1,72 @@
+"""The learner's metrics, from compiled code to reports."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.agents import Loss
+from oribi.steps import Array
+
+# Names with an underscore are for the learner's own use, and are not reported.
+COUNT = "_count"  # of the valid transitions behind an update
+FINITE = "_finite"  # whether the update was
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Metrics:
+    """Named arrays as one. Compiled code sums and returns one array much faster than a dozen."""
+
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    values: Array  # [names, ...]
+
+    @classmethod
+    def stack(cls, arrays: dict[str, jax.Array]) -> Self:
+        """From arrays of one shape."""
+        return cls(tuple(arrays), jnp.stack(list(arrays.values()), dtype=jnp.float32))
+
+    def unstack(self) -> dict[str, jax.Array]:
+        """The arrays by name again."""
+        return dict(zip(self.names, self.values, strict=True))
+
+
+def variance_terms(loss: Loss) -> dict[str, jax.Array]:
+    """Numbers for each transition, from whose means `MetricMeans` works out the explained variance."""
+    if loss.values is None or loss.targets is None:
+        return {}
+    errors = loss.targets - loss.values
+    return {"_target": loss.targets, "_target_square": loss.targets**2, "_error": errors, "_error_square": errors**2}
+
+
+def by_update(metrics: Metrics) -> list[dict[str, float]]:
+    """Fetches the metrics of several updates, whose values are `[updates, names]`, from the device."""
+    return [dict(zip(metrics.names, row, strict=True)) for row in np.asarray(metrics.values).tolist()]
+
+
+class MetricMeans:
+    """Means over all transitions that were trained on between two reports."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._count = 0.0
+
+    def add(self, update: dict[str, float]) -> None:
+        """Takes the means of one update."""
+        count = update[COUNT]
+        self._count += count
+        for name, mean in update.items():
+            self._sums[name] += mean * count
+
+    def means(self) -> dict[str, float]:
+        """By name, or nothing if nothing was trained on."""
+        means = {name: total / self._count for name, total in self._sums.items()} if self._count else {}
+        if "_target" in means:
+            target_variance = means["_target_square"] - means["_target"] ** 2
+            error_variance = means["_error_square"] - means["_error"] ** 2
+            if target_variance > 0:
+                means["explained_variance"] = 1 - error_variance / target_variance
+        return {name: mean for name, mean in means.items() if not name.startswith("_")}

@@ -1,0 +1,43 @@
+"""Running statistics of rewards and observations. Give them each step once, as it comes from the envs."""
+
+import jax
+import jax.numpy as jnp
+
+from oribi.agents import Agent
+from oribi.agents.agent import make_batch
+from oribi.networks import normalizer
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.learning.state import sum_over_devices
+from oribi.steps import Trajectory
+from oribi.trees import Tree
+
+_NORMALIZED_REWARD_SIZE = 0.1  # keeps values of order 1 to 10 at the usual discounts
+
+
+def reward_scale(agent: Agent, moments: normalizer.Moments) -> jax.Array | float:
+    """The factor on the rewards that the agent learns from. Until one has been seen, their size counts as 1."""
+    if not agent.normalize_rewards:
+        return 1.0
+    mean_square = moments["variance"] + moments["mean"] ** 2
+    return _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(jnp.where(mean_square > 0, mean_square + 1e-12, 1.0))
+
+
+def observe_rewards(agent: Agent, moments: normalizer.Moments, trajectory: Trajectory) -> normalizer.Moments:
+    """The rewards' moments, with those of every device's trajectory merged in."""
+    if not agent.normalize_rewards:
+        return moments
+    rewards = make_batch(agent, trajectory).rewards
+    return _unless_overflowed(normalizer.update_moments(moments, rewards, trajectory.valid, sum_over_devices), moments)
+
+
+def observe_observations(model: BuiltModel, moments: Tree, trajectory: Trajectory) -> Tree:
+    """The normaliser's moments, with the observations of every device's trajectory merged in."""
+    acted_on = jax.tree.map(lambda x: x[:-1], trajectory.steps.observation)
+    updated = model.normalizer.update(moments, acted_on, trajectory.valid, sum_over_devices)
+    return {name: _unless_overflowed(updated[name], moments[name]) for name in moments}
+
+
+def _unless_overflowed(new: normalizer.Moments, old: normalizer.Moments) -> normalizer.Moments:
+    """A finite value can have an infinite square, which would spoil the moments for good."""
+    finite = jnp.isfinite(new["variance"]).all()
+    return {name: jnp.where(finite, new[name], old[name]) for name in old}

@@ -1,0 +1,78 @@
+"""Reports, and the seam through which progress bars, logs, checkpoints and evaluation hear them."""
+
+import contextlib
+import math
+from typing import Any
+
+from oribi.errors import RunFailed
+from oribi.runtime.assembly import Components
+from oribi.runtime.hardware.hosts import Hosts
+
+Report = dict[str, Any]
+
+
+class Listener:
+    """By default it needs nothing and does nothing. All its methods are called between rounds, in the loop's thread."""
+
+    every: int | None = None  # It needs a report whenever the steps pass a multiple of this, the same on every host.
+
+    def wants_report(self) -> bool:
+        """Whether it needs a report after the next round. If so on one host, all make one."""
+        return False
+
+    def on_round(self, steps: int) -> None:
+        """Hears the count of steps after every round."""
+
+    def on_report(self, report: Report, hosts: Hosts) -> None:
+        """Hears a report, at the same time as on all of `hosts`. What it adds to it, later listeners hear too."""
+
+    def on_stop(self, last_report: Report) -> None:
+        """Hears that training has ended, for whatever reason, with its state whole. Other hosts may be gone."""
+
+    def close(self) -> None:
+        """Lets go of its files and threads. Unlike `on_stop`, this is always called."""
+
+
+class Reporter:
+    """Makes a report every `report_every` steps, at the end, and whenever a listener needs one."""
+
+    def __init__(
+        self, components: Components, hosts: Hosts, listeners: list[Listener], report_every: int, earlier: list[Report]
+    ) -> None:
+        self.reports = list(earlier)
+        self._components, self._hosts, self._listeners = components, hosts, listeners
+        self._periods = [report_every, *(listener.every for listener in listeners if listener.every)]
+
+    def wants_report(self) -> bool:
+        """Whether a listener on this host needs a report after the next round."""
+        return any(listener.wants_report() for listener in self._listeners)
+
+    def after_round(self, report_wanted: bool) -> Report | None:
+        """Tells the listeners of the round, and returns a report if one was due. All hosts call this together."""
+        progress = self._components.progress
+        for listener in self._listeners:
+            listener.on_round(progress.steps)
+        due = report_wanted or progress.finished or any(map(progress.passed_multiple_of, self._periods))
+        return self.report() if due else None
+
+    def report(self) -> Report | None:
+        """Makes a report, unless no step was taken since the last. All hosts call this together."""
+        return self._report(self._hosts)
+
+    def stop(self) -> None:
+        """Reports what this host alone knows of any last steps, and tells the listeners that training has ended."""
+        with contextlib.suppress(RunFailed):  # A log that cannot be written must not cost the checkpoint.
+            self._report(Hosts())
+        for listener in self._listeners:
+            listener.on_stop(self.reports[-1] if self.reports else {})
+
+    def _report(self, hosts: Hosts) -> Report | None:
+        if not self._components.progress.has_news:
+            return None
+        report: Report = {}
+        for component in self._components:
+            report |= {name: value for name, value in component.take_metrics(hosts).items() if math.isfinite(value)}
+        self.reports.append(report)
+        for listener in self._listeners:
+            listener.on_report(report, hosts)
+        return report

@@ -1,0 +1,53 @@
+"""The start of each round: every host receives its unrolls, and all agree on what to do with them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from oribi.errors import RunFailed
+from oribi.runtime import trajectories
+from oribi.runtime.acting.collector import Unroll
+from oribi.runtime.assembly import Components
+from oribi.runtime.hardware.hosts import Hosts
+
+
+class Round(NamedTuple):
+    """All but the unrolls is the same on every host."""
+
+    unrolls: list[Unroll]
+    steps: int  # valid transitions on all hosts
+    ready: bool  # whether every host has enough to learn from
+    report_wanted: bool
+    signal: int  # 0 unless a host was told to stop
+
+
+def receive_round(components: Components, hosts: Hosts, signal: Callable[[], int], report_wanted: bool) -> Round:
+    """If any host has failed, every host raises here, while the learner's state is whole."""
+    components.learner.stopwatch.lap("other")
+    unrolls: list[Unroll] = []
+    failure = None
+    try:
+        unrolls = components.collector.collect(give_up=lambda: bool(signal()))
+        for unroll in unrolls:
+            components.env_monitor.add(unroll.events)
+    except Exception as error:
+        failure = error
+    counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
+    ready = components.batch_source.ready
+    by_host = hosts.gather(steps=sum(counts), ready=ready, report=report_wanted, signal=signal(), failed=bool(failure))
+    components.learner.stopwatch.lap("wait")
+    if by_host["failed"].any():
+        raise failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
+
+    # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
+    steps_left = components.progress.total_steps - components.progress.steps - int(by_host["steps"][: hosts.rank].sum())
+    for index, (unroll, count) in enumerate(zip(unrolls, counts, strict=True)):
+        if count > steps_left:
+            unrolls[index] = unroll._replace(trajectory=trajectories.keep_first_steps(unroll.trajectory, steps_left))
+        steps_left -= count
+    return Round(
+        unrolls,
+        steps=int(by_host["steps"].sum()),
+        ready=bool(by_host["ready"].all()),
+        report_wanted=bool(by_host["report"].any()),
+        signal=int(by_host["signal"].max()),
+    )

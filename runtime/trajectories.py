@@ -1,0 +1,61 @@
+"""Rearranging the unrolls of trajectories. Observations may lie on a device, and then they stay there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from oribi.steps import Array, Trajectory
+from oribi.trees import Tree
+
+
+def map_unrolls(function: Callable[..., Array], *trajectories: Trajectory) -> Trajectory:
+    """Calls `function(axis, *arrays)` for each leaf, where `axis` is the one that counts unrolls."""
+    timed = [(trajectory.steps, trajectory.extras) for trajectory in trajectories]
+    steps, extras = jax.tree.map(lambda *arrays: function(1, *arrays), *timed)
+    memory = jax.tree.map(lambda *arrays: function(0, *arrays), *(trajectory.memory for trajectory in trajectories))
+    return Trajectory(steps, extras, memory)
+
+
+def join(trajectories: list[Trajectory]) -> Trajectory:
+    """All their unrolls side by side."""
+
+    def concatenate(axis: int, *arrays: Array) -> Array:
+        module: Any = np if isinstance(arrays[0], np.ndarray) else jax.numpy
+        return module.concatenate(arrays, axis)
+
+    return trajectories[0] if len(trajectories) == 1 else map_unrolls(concatenate, *trajectories)
+
+
+def take(trajectory: Trajectory, unrolls: Array | slice) -> Trajectory:
+    """The unrolls with those indices."""
+    return map_unrolls(lambda axis, x: x[unrolls] if axis == 0 else x[:, unrolls], trajectory)
+
+
+def pad(trajectory: Trajectory, num_unrolls: int) -> Trajectory:
+    """Adds unrolls in which no transition is valid. They are copies of real ones, which are safe for any network."""
+    if trajectory.num_unrolls == num_unrolls:
+        return trajectory
+    padded = take(trajectory, np.arange(num_unrolls) % trajectory.num_unrolls)
+    padded.steps.first[:, trajectory.num_unrolls :] = True
+    return padded
+
+
+def keep_first_steps(trajectory: Trajectory, count: int) -> Trajectory:
+    """Invalidates all but the earliest `count` transitions."""
+    valid_so_far = trajectory.valid.cumsum().reshape(trajectory.valid.shape)
+    first = trajectory.steps.first.copy()
+    first[1:] |= valid_so_far > count
+    return trajectory._replace(steps=trajectory.steps._replace(first=first))
+
+
+def stretch(blank: Trajectory, length: int, num_unrolls: int) -> Trajectory:
+    """A blank trajectory of any size, from one of a single transition. It is made of views, and takes no memory."""
+
+    def repeat(tree: Tree, *leading: int) -> Tree:
+        corner = (0,) * len(leading)
+        return jax.tree.map(lambda x: np.broadcast_to(x[corner], leading + x.shape[len(leading) :]), tree)
+
+    steps, extras = repeat(blank.steps, length + 1, num_unrolls), repeat(blank.extras, length, num_unrolls)
+    return Trajectory(steps, extras, repeat(blank.memory, num_unrolls))
