@@ -11,6 +11,12 @@ import numpy as np
 from gymnasium import spaces
 
 UNIT = spaces.Box(-1, 1, (2,))
+ACTION_SPACES = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi": spaces.MultiDiscrete([3, 1, 2]),
+    "mixed": spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(-2, 3, (2,))),
+}
+IMAGES = {"observation_space": spaces.Box(0, 255, (2, 20, 20), np.uint8)}
 
 
 class Sampler(gym.Env):

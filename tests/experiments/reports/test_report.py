@@ -13,8 +13,9 @@ from oribi.experiments import cli
 from oribi.experiments.reports import atari57, statistics, tables
 from oribi.experiments.reports.aggregates import CLEANBA, make_pools
 from oribi.experiments.reports.results import read_results
+from support import ROOT
 
-STORED = Path(__file__).parent.parent / "releases/stored_runs/1"
+STORED = ROOT / "tests/releases/stored_runs/1"
 
 
 def store(score, env="CartPole-v1", seed=0, protocol=None, kwargs=None, until=100, algorithm="impala", **agent):

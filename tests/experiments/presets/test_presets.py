@@ -1,0 +1,40 @@
+"""Presets fill in what the user leaves out."""
+
+import pytest
+
+import oribi
+from oribi.envs.lookup import find_env
+from oribi.experiments.presets import PRESETS, env_family, read_preset
+from oribi.experiments.settings.run import RunSettings
+from oribi.settings import fill_in
+from support import AGENTS, experiment
+
+
+def test_presets_fill_only_what_was_left_out():
+    built = experiment(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
+    assert (built.config.agent.unroll_length, built.config.agent.clip_rewards, built.config.agent.optimizer) == (
+        16,
+        False,
+        "rmsprop_tf",
+    )
+    assert (built.model.network.torso, built.source.atari_protocol) == ("deep", "impala")
+
+
+@pytest.mark.parametrize(
+    ("env", "family"),
+    [("Acrobot-v1", "vector"), ("Pendulum-v1", "control"), ("Hopper-v4", "locomotion"), ("Alien-v5", "atari")],
+)
+def test_an_envs_spaces_choose_its_preset(env, family):
+    source = find_env(env, {})
+    assert env_family(source, source.read_spec(in_process=True)) == family
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_table_of_a_preset_is_for_an_agent_and_holds_only_valid_settings(name):
+    tables = read_preset(name)
+    assert {"Agent", "ActorCritic", *(type(agent).__name__ for agent in AGENTS.values())} <= set(tables)
+    for title, table in tables.items():
+        agent, _, variant = title.partition(" ")
+        assert variant in ("", "with memory", "without images")
+        resolved = [fill_in(kind(), table) for kind in (getattr(oribi.agents, agent), oribi.Network, RunSettings)]
+        assert set(table) <= {setting for group in resolved for setting in group.model_fields_set}

@@ -1,0 +1,43 @@
+"""Every way of collecting gives the same trajectories."""
+
+import jax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from oribi.envs.backends.pool.envs import PoolEnvs
+from support import (
+    AGENTS,
+    RECURRENT,
+    collect,
+    experiment,
+    flat,
+    small_network,
+)
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
+    def unrolls():
+        agent = AGENTS["impala"].replace(unroll_length=16)
+        return collect(experiment(agent, env_id, RECURRENT, env_kwargs={"max_episode_steps": 10}), 3)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PoolEnvs, "step", None)
+        scanned = unrolls()
+    monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)
+    stepped = unrolls()
+    assert_allclose(flat(scanned), flat(stepped), atol=1e-4)
+    assert_array_equal(stepped[0].steps.observation[-1], stepped[1].steps.observation[0])
+    assert stepped[0].steps.first[1:].any()
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}])
+def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs):
+    def steps(**settings):
+        agent, network = oribi.Impala(unroll_length=250, batch_size=2), small_network(convolutions=[(2, 8, 8)])
+        return collect(experiment(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
+
+    on_host, on_device = steps(), steps(actor_devices=1)
+    assert isinstance(on_device.observation, jax.Array) and on_host.first[1:].any()
+    assert_array_equal(on_device.observation, on_host.observation)

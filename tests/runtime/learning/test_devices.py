@@ -1,0 +1,76 @@
+"""N devices equal one, and so do any chunks."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import oribi
+from oribi.runtime.learning import chunks
+from support import (
+    AGENTS,
+    RECURRENT,
+    collect_batch,
+    experiment,
+    flat,
+    learner_state,
+    raw_gradient,
+    small_network,
+    train,
+    with_plain_descent,
+)
+from toy_envs import ACTION_SPACES, IMAGES, Sampler
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "memory"),
+    [case for case in itertools.product(AGENTS, ACTION_SPACES, ["none", "lstm"]) if case[:2] != ("r2d2", "mixed")],
+)
+def test_every_agent_action_space_and_memory_trains_alike_on_one_and_two_devices(name, action, memory):
+    agent = AGENTS[name].replace(optimizer_epsilon=1e-3)  # A tiny one would magnify rounding in tiny gradients.
+    network = small_network(memory=memory, previous_action=True)
+    settings = {"env_kwargs": {"action_space": ACTION_SPACES[action]}, "max_restarts": 0}
+    one, two = (train(agent, Sampler, 60, network, devices=devices, **settings) for devices in (1, 2))
+    assert one.metrics[-1]["updates"] > 0 == one.metrics[-1]["skipped_updates"]
+    assert_allclose(flat(one.policy.params), flat(two.policy.params), atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "width"), [("impala", 8), *((name, 25) for name in AGENTS)])
+def test_raw_gradients_agree_on_1_2_and_4_devices(name, width):
+    changes = {"ppo": {"epochs": 1, "minibatches": 1}, "r2d2": {"burn_in": 2}}.get(name, {})
+    agent = with_plain_descent(AGENTS[name].replace(batch_size=width, **changes))
+    built = [experiment(agent, Sampler, RECURRENT, devices=devices) for devices in (1, 2, 4)]
+    batch = collect_batch(built[0], width)
+    weights = np.random.default_rng(0).uniform(1, 9, width) if name == "r2d2" else 1.0
+    one, *others = (raw_gradient(each, batch, weights=weights) for each in built)
+    assert abs(one).max() > 0.01
+    for other in others:
+        assert_allclose(other, one, atol=2e-6)
+
+
+def test_the_gradient_is_that_of_the_weighted_mean_over_valid_steps():
+    built = experiment(with_plain_descent(AGENTS["r2d2"].replace(batch_size=5)), Sampler, devices=2)
+    batch, weights, state = collect_batch(built, 5), np.array([2.0, 1, 8, 4, 1]), learner_state(built)
+
+    def loss(trainable):
+        whole = oribi.agents.agent.make_batch(built.config.agent, batch)
+        per_step = built.config.agent.loss(
+            built.model, state["params"] | {"weights": trainable}, state["agent"], whole, None
+        ).per_step
+        return (per_step * weights[None] / 8).sum() / batch.valid.sum()
+
+    expected = jax.jit(jax.grad(loss))(state["params"]["weights"])
+    assert not batch.valid.all()
+    assert_allclose(raw_gradient(built, batch, weights=weights), flat(expected), atol=2e-6)
+
+
+@pytest.mark.parametrize("name", ["impala", "ppo"])
+def test_cache_sized_chunks_give_the_whole_batchs_gradient(name, monkeypatch):
+    gradients = []
+    for pixels in (10**9, 1):
+        monkeypatch.setattr(chunks, "CPU_CHUNK_PIXELS", pixels)
+        built = experiment(with_plain_descent(AGENTS[name]), Sampler, RECURRENT, env_kwargs=IMAGES)
+        gradients.append(raw_gradient(built, collect_batch(built, 4)))
+    assert_allclose(*gradients, atol=2e-6)
