@@ -41,7 +41,7 @@ class Agent(Settings):
     max_update_size: Positive | None = None
     """Cap on an update's root mean square, in learning rates. A rare large gradient can move RMSProp by 10."""
     loss_reduction: Literal["mean", "sum", "sum_over_time"] = "mean"
-    """Scale of the gradient that clipping and the optimiser see. The papers sum."""
+    """Scale of the gradient that clipping and the optimiser see, over one minibatch. The papers sum."""
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
     normalize_rewards: bool = False
@@ -167,7 +167,7 @@ class Agent(Settings):
 
 def agents_with_setting(name: str) -> list[str]:
     """The names of the agent classes defined so far that have such a setting."""
-    return [kind.__name__ for kind in _descendants(Agent) if name in kind.model_fields]
+    return list(dict.fromkeys(kind.__name__ for kind in _descendants(Agent) if name in kind.model_fields))
 
 
 def _descendants(kind: type[Agent]) -> list[type[Agent]]:

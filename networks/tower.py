@@ -12,6 +12,8 @@ from oribi.trees import Tree
 
 
 class TowerOutput(NamedTuple):
+    """What a tower makes of `[T, B]` steps."""
+
     outputs: jax.Array  # [T * B, n]
     value: jax.Array  # [T * B]
     memory: Tree  # [B, ...], after the last step

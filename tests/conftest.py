@@ -8,12 +8,17 @@ import pytest
 
 # These are environment variables, so that the processes that tests start have them too.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # The tests' time goes into compiling tiny networks.
-os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Only profilers read them, and they slow lowering.
+QUICK_COMPILING = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # The tests' time goes into compiling tiny networks.
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",  # Only profilers read them, and they slow lowering.
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.02",
+}
 if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    QUICK_COMPILING["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+for name, value in QUICK_COMPILING.items():
+    os.environ.setdefault(name, value)
 
-import jax
+import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -23,17 +28,29 @@ gc.set_threshold(100_000)  # as the command line does
 def pytest_configure(config):
     """All test processes share one compilation cache, which is not the user's."""
     if not hasattr(config, "workerinput"):
-        cache = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="oribi-tests-")
+        cache = tempfile.mkdtemp(prefix="oribi-tests-")
+        os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        jax.config.update("jax_compilation_cache_dir", cache)
         config.add_cleanup(lambda: shutil.rmtree(cache))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def shared_code():
+    import sharing
+
+    sharing.share_compiled_code()
+    return sharing
+
+
 @pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
+def in_a_scratch_folder(tmp_path, monkeypatch, shared_code):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+    shared_code.forget_compiled_code_if_there_is_too_much()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def forget_compiled_code():
-    yield
-    jax.clear_caches()
+@pytest.fixture
+def as_users_run_it(monkeypatch):
+    """Processes that the test starts get XLA's optimisations, and Oribi's own compilation cache."""
+    for name in (*QUICK_COMPILING, "JAX_COMPILATION_CACHE_DIR"):
+        monkeypatch.delenv(name)

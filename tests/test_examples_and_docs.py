@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import oribi
+from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.experiments import cli
 from oribi.experiments.cli import sweep, sweep_worker
 from oribi.experiments.training.trainer import Trainer
@@ -23,6 +24,17 @@ EXAMPLES = {
     "act_after_training": 600,
     "a3c_lstm": 80,
 }
+# Its untrained network of 17M weights would otherwise play 400 steps, in workers that each draw their tiles anew.
+WITH_SHORT_EVALUATIONS = """
+import runpy, sys, oribi
+from oribi.experiments.evaluation import evaluator
+
+train, settings = oribi.train, evaluator.EvaluationSettings
+oribi.train = lambda *arguments, **keywords: train(*arguments, **keywords, workers=0)
+evaluator.EvaluationSettings = lambda **keywords: settings(**keywords, max_steps=5)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -37,9 +49,11 @@ def test_every_example_is_listed():
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_trains_and_reports_a_return(name, monkeypatch):
-    if name == "a3c_lstm":  # Its convolutions cost more to run unoptimised than to optimise.
+    if name in ("a3c_lstm", "change_one_word"):  # Their networks cost more to run unoptimised than to optimise.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     script = [sys.executable, ROOT / "examples" / f"{name}.py", str(EXAMPLES[name])]
+    if name == "change_one_word":
+        script[1:1] = ["-c", WITH_SHORT_EVALUATIONS]
     result = subprocess.run(script, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     assert "first update" not in result.stderr
@@ -51,6 +65,7 @@ def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
     start = Trainer.__init__
     monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": 1200, "devices": 1}))
+    monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)  # So short a run does not repay compiling its unroll.
     # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
     monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))
     monkeypatch.syspath_prepend(Path.cwd())

@@ -53,6 +53,8 @@ def _check(replay: Replay, unroll_length: int) -> None:
         value = getattr(replay, name)
         if not isinstance(value, int | np.integer) or value < least:
             raise OribiError(f"Replay({name}={value!r}) is not valid: it should be an int of {least} or more.")
+    if not replay.ratio > 0:
+        raise OribiError(f"Replay(ratio={replay.ratio!r}) is not valid: it should be greater than 0.")
     if replay.period > unroll_length:
         raise OribiError(
             f"A sequence every {replay.period} steps with unroll_length={unroll_length} would leave steps "

@@ -20,4 +20,5 @@ def make_memory(memory: str | nn.Module, size: int) -> Memory:
     """The memory that a network's settings name."""
     if isinstance(memory, str):
         return MEMORIES[memory](size)
+    # The built-in cells need their projection even when they are passed as modules.
     return ProjectedCell(memory) if isinstance(memory, Lstm | Gru) else ScannedCell(memory)

@@ -19,7 +19,7 @@ from oribi.runtime.learning import chunks, statistics
 from oribi.runtime.learning.devices import LearnerDevices
 from oribi.runtime.learning.learn import WholeBatch, learn
 from oribi.runtime.learning.metrics import COUNT, FINITE, MetricMeans, Metrics, by_update
-from oribi.runtime.learning.state import LearnerState, initial_state
+from oribi.runtime.learning.state import LearnerState, compile_initial_state
 from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
 from oribi.runtime.monitoring.stopwatch import Stopwatch, WaitingShare
 from oribi.steps import Trajectory
@@ -45,7 +45,7 @@ class Learner(Component):
         fresh_batches: bool,
         jit: bool,
     ) -> None:
-        self._agent, self._model, self._blank_batch, self._jit = agent, model, blank_batch, jit
+        self._agent, self._blank_batch, self._jit = agent, blank_batch, jit
         self._devices = LearnerDevices(layout.placement, jit)
         self._epochs, self._minibatches = agent.passes()
         self._most_envs = len(layout.actor_envs[0])
@@ -67,14 +67,14 @@ class Learner(Component):
         self._means, self._waiting_share = MetricMeans(), WaitingShare()
         self._lags: list[int] = []
 
-        shapes = jax.eval_shape(functools.partial(initial_state, agent, model), make_key(0), model.param_shapes)
+        self._initial_state = compile_initial_state(agent, model)
+        shapes = jax.eval_shape(self._initial_state, make_key(0), model.param_shapes)
         self.state_shapes: LearnerState = self._devices.replicated_shapes(shapes)
         jax.eval_shape(self._learn, *self._arguments(self.state_shapes, self._blank(self.state_shapes), ZERO_CLOCK))
 
     def initialize(self, seed: int, params: Tree | None = None) -> None:
         """Takes on the state of a new run, with new parameters unless some are given."""
-        create = jax.jit(functools.partial(initial_state, self._agent, self._model))
-        self._state: LearnerState = self._devices.replicate(create(make_key(seed, Stream.LEARNER), params))
+        self._state: LearnerState = self._devices.replicate(self._initial_state(make_key(seed, Stream.LEARNER), params))
 
     def warm_up(self) -> None:
         """Compiles, by learning from a batch with no valid step, which changes nothing."""

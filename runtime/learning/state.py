@@ -1,6 +1,7 @@
 """All that the learner keeps on its devices."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -43,3 +44,8 @@ def initial_state(agent: Agent, model: BuiltModel, key_data: Array, params: Tree
     )
     # A weak type would become a strong one in the first update, and the second would then compile again.
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.result_type(x)), state)
+
+
+def compile_initial_state(agent: Agent, model: BuiltModel) -> Callable[[Array, Tree | None], LearnerState]:
+    """`initial_state` for this agent and model, under `jax.jit`."""
+    return jax.jit(functools.partial(initial_state, agent, model))

@@ -2,13 +2,15 @@
 
 import dataclasses
 import inspect
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context, Loss
@@ -39,8 +41,14 @@ def loss_inputs(agent, env=Sampler, network=None, **settings):
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_is_one_short_file(name):
-    assert len(inspect.getsource(inspect.getmodule(AGENTS[name])).splitlines()) < 200
+def test_an_agent_that_is_copied_into_a_users_file_learns_the_same_bits(name):
+    """So the runtime gives the built-in agents nothing that a user's cannot have."""
+    built_in = experiment(AGENTS[name], Sampler).config.agent
+    Path("copied.py").write_text(inspect.getsource(inspect.getmodule(built_in)))
+    copied = runpy.run_path("copied.py")[type(built_in).__name__](**dict(built_in))
+    network = experiment(built_in, Sampler).config.network
+    assert not isinstance(copied, type(built_in))
+    assert_array_equal(*(flat(train(agent, Sampler, 100, network).policy.params) for agent in (copied, built_in)))
 
 
 def test_burn_in_shapes_the_loss_but_passes_no_gradient():

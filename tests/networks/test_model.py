@@ -11,6 +11,7 @@ from custom_modules import CountingCell, Head, Torso
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.networks import torsos
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.memory import MEMORIES, make_memory
 from support import (
     AGENTS,
     collect,
@@ -94,6 +95,19 @@ def test_nothing_leaks_from_one_episode_into_the_next(memory):
     before, after = unroll(steps, memory), unroll(disturbed, jax.tree.map(lambda x: x + 1, memory))
     assert_array_equal(before[start:], after[start:])
     assert (before[:start] != after[:start]).all()
+
+
+@pytest.mark.parametrize("name", [*MEMORIES, CountingCell()], ids=str)
+def test_any_memory_gives_the_same_step_by_step_as_over_a_whole_sequence(name):
+    memory, rng = make_memory(name, 4), np.random.default_rng(0)
+    inputs, first = rng.normal(size=(9, 3, 5)).astype(np.float32), rng.random((9, 3)) < 0.3
+    weights, state = jax.jit(memory.init)([jax.random.key(0)] * len(memory.parts), inputs[0])
+    unroll = jax.jit(memory.unroll)
+    whole, last_state = unroll(weights, inputs, first, state)
+    for time in range(9):
+        outputs, state = unroll(weights, inputs[time : time + 1], first[time : time + 1], state)
+        assert_allclose(outputs[0], whole[time], atol=1e-6)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), state, last_state)
 
 
 def test_each_episode_starts_from_the_cells_own_state():

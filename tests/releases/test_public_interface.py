@@ -1,11 +1,15 @@
 """A program written against any release keeps working."""
 
+import importlib
+import inspect
 import json
+import re
 from pathlib import Path
 
+import flax.linen as nn
 import pytest
 
-from public_interface import REQUIRED, describe
+from public_interface import MODULES, REQUIRED, describe
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
 
@@ -50,3 +54,24 @@ A, B = "POSITIONAL_OR_KEYWORD a=required", "POSITIONAL_OR_KEYWORD b=1"
 )
 def test_the_comparison_tells_a_break_from_an_addition(now, broken):
     assert bool(breaks({"f": [A, B]}, {"f": now})) == broken
+
+
+def public_callables():
+    for module in map(importlib.import_module, MODULES):
+        for thing in (getattr(module, name) for name in module.__all__):
+            if inspect.isclass(thing):
+                names = [name for name in vars(thing) if not name.startswith("_") and not hasattr(nn.Module, name)]
+                yield from (getattr(thing, name) for name in names if inspect.isfunction(getattr(thing, name, None)))
+            elif callable(thing):
+                yield thing
+
+
+def test_every_public_function_documents_each_of_its_arguments():
+    functions = [function for function in public_callables() if function.__module__.startswith("oribi")]
+    undocumented = [
+        f"{function.__qualname__}({name})"
+        for function in functions
+        for name in inspect.signature(function).parameters
+        if name != "self" and not re.search(rf"^ +\**{name}: ", inspect.getdoc(function) or "", re.MULTILINE)
+    ]
+    assert len(functions) > 40 and undocumented == []

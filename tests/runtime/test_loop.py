@@ -5,6 +5,7 @@ import logging
 
 import flax.linen as nn
 import jax
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -52,7 +53,9 @@ def test_nothing_recompiles_or_piles_up_after_the_first_update(name, env, device
         later.callback(jax.config.update, "jax_log_compiles", False)
         with caplog.at_level(logging.WARNING):
             arrays += [len(jax.live_arrays()) for _ in trainer]
-    assert "Compiling" not in caplog.text
+            assert "Compiling" not in caplog.text
+            jax.jit(lambda x: x + 1)(np.ones(1))
+            assert "Compiling" in caplog.text  # A compilation would have shown.
     assert max(arrays[len(arrays) // 2 :]) <= max(arrays[: len(arrays) // 2]) + 100
 
 

@@ -140,8 +140,9 @@ def test_a_failed_run_exits_with_1_and_the_envs_traceback_alone():
     assert result.stderr.count("Traceback") == 1 and result.stderr.endswith("the simulator broke\n")
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 75), (signal.SIGINT, 130)])
 def test_a_signal_saves_and_exits_even_while_an_env_is_stuck(number, code):
+    """The sweep's tests send SIGTERM to such a run."""
     words = f"train impala --env toy_envs:Counter --out run {TINY} --workers 2 --env-kwargs at=50 how=sleeps trace=."
     with subprocess.Popen(
         [*ORIBI, *words.split(), "--report-every", "1"], stderr=subprocess.PIPE, text=True

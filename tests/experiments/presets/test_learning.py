@@ -1,9 +1,12 @@
 """Small seeded tasks that only correct code can learn, with presets."""
 
+from pathlib import Path
+
 import pytest
 
 import oribi
-from support import AGENTS
+from oribi.experiments.storage.run_folder import read_reports
+from support import AGENTS, command
 from toy_envs import Cue, Mission
 
 QUIET = {"workers": 0, "devices": 1, "quiet": True}
@@ -31,5 +34,15 @@ def test_a_mission_string_alone_can_decide_the_action():
     assert score(oribi.Impala(), Mission, 20_000) > 0.95
 
 
-def test_impala_solves_cartpole():
-    assert score(oribi.Impala(), "CartPole-v1", 250_000) >= 475
+@pytest.mark.parametrize(
+    "words",
+    [
+        "impala --env CartPole-v1 --steps 250_000",
+        "ppo --env CartPole-v1 --steps 300_000",
+    ],
+    ids=["impala", "ppo"],
+)
+def test_the_command_solves_cartpole_with_xlas_optimisations_on(words, as_users_run_it):
+    trained = command("train", *words.split(), "--out", "run", "--evaluate-every", "1e6", "--evaluation-episodes", "20")
+    assert trained.returncode == 0, trained.stderr
+    assert read_reports(Path("run"))[-1]["evaluation_return"] >= 475

@@ -76,17 +76,28 @@ CHANGES = {
 }
 
 
+# Some settings act only beside another, which both sides of their comparison then get.
+WITH_A_SCHEDULE = {"epsilon_start": 1.0, "epsilon_end": 0.01}
+NEEDS = {"burn_in": {"burn_in": 1}, "stored_state": {"burn_in": 1}} | dict.fromkeys(
+    ["epsilon_start", "epsilon_end", "epsilon_steps"], WITH_A_SCHEDULE
+)
+
+
 @functools.cache
-def learned(name, memory, setting=None):
-    burn_in = {"burn_in": 1} if memory == "gru" else {}
-    agent = AGENTS[name].replace(**{"learning_rate": 0.02, **burn_in} if name == "r2d2" else {})
-    agent = agent.replace(**{key: value for kind in CHANGES for key, value in CHANGES[kind].items() if key == setting})
+def learned(name, memory, **settings):
+    agent = AGENTS[name].replace(**{"learning_rate": 0.02} if name == "r2d2" else {}).replace(**settings)
     return flat(train(agent, Sampler, 120, small_network(memory=memory)).policy.params)
 
 
-def is_ignored(name, setting):
+def is_ignored(name, setting, value):
     memory = "gru" if setting in ("burn_in", "stored_state") else "none"
-    return np.array_equal(learned(name, memory, setting), learned(name, memory))
+    both = NEEDS.get(setting, {})
+    return np.array_equal(learned(name, memory, **both | {setting: value}), learned(name, memory, **both))
+
+
+def test_a_setting_at_the_value_that_it_had_anyway_counts_as_ignored():
+    assert is_ignored("impala", "c_bar", 1.0)
+    assert is_ignored("r2d2", "epsilon_steps", 120 // 5)
 
 
 def test_no_setting_is_missing_from_the_list():
@@ -99,7 +110,7 @@ def test_no_setting_is_missing_from_the_list():
 )
 def test_each_agent_setting_changes_the_learned_parameters(kind):
     name = kind.__name__.lower() if kind.__name__.lower() in AGENTS else "impala"
-    assert [setting for setting in CHANGES[kind] if is_ignored(name, setting)] == []
+    assert [setting for setting, value in CHANGES[kind].items() if is_ignored(name, setting, value)] == []
 
 
 def test_each_network_setting_changes_the_computation():

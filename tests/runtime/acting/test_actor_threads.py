@@ -63,7 +63,10 @@ def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
 def test_actors_on_devices_of_their_own_give_the_same_run(monkeypatch):
     def params(**settings):
         agent = AGENTS["ppo"].replace(batch_size=6)
-        return flat(train(agent, Sampler, 200, env_kwargs=IMAGES, actors=2, devices=2, **settings).policy.params)
+        network = small_network(convolutions=[(2, 5, 5)])
+        return flat(
+            train(agent, Sampler, 200, network, env_kwargs=IMAGES, actors=2, devices=2, **settings).policy.params
+        )
 
     shared, joined, join = params(), [], trajectories.join
     monkeypatch.setattr(trajectories, "join", lambda parts: joined.extend(parts) or join(parts))

@@ -7,15 +7,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from support import wait_until
+from support import (
+    AGENTS,
+    RECURRENT,
+    collect_batch,
+    experiment,
+    flat,
+    learner_state,
+    raw_gradient,
+    wait_until,
+    with_plain_descent,
+)
+from toy_envs import Sampler
 
-HOST = """
-import sys, numpy as np, oribi, support, toy_envs
+TRAINING_HOST = """
+import sys, numpy as np, oribi, support
 from oribi.experiments import cli
 from oribi.experiments.cli import train as command
 from oribi.runtime.hardware import hosts
@@ -33,21 +46,35 @@ def keep(trainer):
     np.savez(f"host{trainer._hosts.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
 
 command.train = train
-hosts._HEARTBEAT_SECONDS = 10  # The survivor of a kill waits this long.
+hosts._HEARTBEAT_SECONDS = 10  # The survivor of a kill may wait this long.
 cli.main()
 """
+LEARNING_HOST = """
+import pickle, sys, numpy as np, support, toy_envs
+from oribi.runtime import trajectories
+
+*_, coordinator, _, _, _, rank = sys.argv
+agent, batch, weights = pickle.load(open("batch", "rb"))
+hosts = {"coordinator": coordinator, "num_hosts": 2, "rank": int(rank)}
+built = support.experiment(support.with_plain_descent(agent), toy_envs.Sampler, support.RECURRENT, devices=2, **hosts)
+half = np.split(np.arange(batch.num_unrolls), 2)[int(rank)]
+gradient = support.raw_gradient(built, trajectories.take(batch, half), weights[half])
+np.savez(f"host{rank}", gradient=gradient, state=support.flat(support.learner_state(built)))
+"""
+RUN = Path("run")
+
+
+@pytest.fixture(autouse=True)
+def without_a_compilation_cache(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")  # Under jax 0.12, CPU hosts hang with one.
 
 
 @contextlib.contextmanager
-def two_hosts(agent, steps):
+def two_hosts(program, words=""):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = (
-        f"train {agent} --env toy_envs:Sampler --out run --steps {steps} --num-envs 4 --batch-size 6 --unroll-length 4 "
-        f"--dense 8 --workers 0 --devices 2 --checkpoint-seconds 0.3 --report-every 200 --quiet "
-        f"--coordinator 127.0.0.1:{port} --num-hosts 2 --rank"
-    )
-    hosts = [subprocess.Popen([sys.executable, "-c", HOST, *words.split(), rank]) for rank in "01"]
+    words = f"{words} --coordinator 127.0.0.1:{port} --num-hosts 2 --rank".split()
+    hosts = [subprocess.Popen([sys.executable, "-c", program, *words, rank]) for rank in "01"]
     try:
         yield hosts
     finally:
@@ -56,34 +83,74 @@ def two_hosts(agent, steps):
             host.wait()
 
 
+def training(agent, steps):
+    return two_hosts(
+        TRAINING_HOST,
+        f"train {agent} --env toy_envs:Sampler --out run --steps {steps} --num-envs 4 --batch-size 6 --unroll-length 4 "
+        "--dense 8 --no-separate-value --workers 0 --devices 2 --checkpoint-seconds 0.3 --report-every 100 --quiet",
+    )
+
+
 def agreed_steps():
     first, second = (np.load(f"host{rank}.npz") for rank in "01")
-    np.testing.assert_array_equal(first["params"], second["params"])
+    assert_array_equal(first["params"], second["params"])
     assert first["steps"] == second["steps"]
     return int(first["steps"])
 
 
-@pytest.mark.parametrize(("agent", "victim"), [("impala", 0), ("r2d2 --replay-min-size 40 --replay-capacity 2000", 1)])
-def test_hosts_train_as_one_and_resume_after_one_is_killed(agent, victim):
-    run = Path("run")
-    with two_hosts(agent, 10**7) as hosts:
-        wait_until(lambda: len(Checkpoints(run).steps()) > 1 or hosts[0].poll() is not None)
-        hosts[victim].kill()
-        assert hosts[1 - victim].wait(120) != 0
-    saved = Checkpoints(run).steps()[0]
+def saved_step():
+    return max(Checkpoints(RUN).steps(), default=0)
 
-    with two_hosts(agent, 10**7) as hosts:
-        wait_until(lambda: Checkpoints(run).steps()[0] > saved or hosts[0].poll() is not None)
+
+def wait_for_a_checkpoint_after(step, hosts):
+    wait_until(lambda: saved_step() > step or hosts[0].poll() is not None)
+
+
+def kill_after_a_checkpoint(hosts, victim):
+    wait_for_a_checkpoint_after(saved_step(), hosts)
+    hosts[victim].kill()
+    assert hosts[1 - victim].wait(120) != 0
+
+
+def assert_one_clean_log(end):
+    reports = read_reports(RUN)
+    assert (np.diff([report["step"] for report in reports]) > 0).all()
+    assert reports[-1]["step"] == agreed_steps() == saved_step() == end
+    assert reports[-1]["episodes"] == pytest.approx(end / 4, rel=0.25)  # Episodes last 4 steps on average.
+
+
+def test_two_hosts_learn_from_a_batch_as_one_device_does():
+    agent = AGENTS["ppo"].replace(batch_size=8, epochs=1, value_weight=2e-4)  # Plain descent needs a light value loss.
+    alone = experiment(with_plain_descent(agent), Sampler, RECURRENT)
+    batch, weights = collect_batch(alone, 8), np.linspace(1, 9, 8)
+    Path("batch").write_bytes(cloudpickle.dumps((agent, batch, weights)))
+    with two_hosts(LEARNING_HOST) as hosts:
+        gradient = raw_gradient(alone, batch, weights)
+        assert [host.wait(120) for host in hosts] == [0, 0]
+    assert abs(gradient).max() > 0.01 and batch.valid[:, :4].sum() != batch.valid[:, 4:].sum()
+    for rank in "01":
+        assert_allclose(np.load(f"host{rank}.npz")["gradient"], gradient, atol=1e-5)
+        assert_allclose(np.load(f"host{rank}.npz")["state"], flat(learner_state(alone)), rtol=1e-4, atol=1e-5)
+
+
+def test_after_rank_0_is_killed_the_hosts_resume_and_end_on_the_last_step():
+    with training("impala", 10**7) as hosts:
+        kill_after_a_checkpoint(hosts, victim=0)
+    end = saved_step() + 501
+    with training("impala", end) as hosts:
+        assert [host.wait(120) for host in hosts] == [0, 0]
+    assert_one_clean_log(end)
+
+
+def test_after_rank_1_is_killed_the_hosts_resume_with_their_replays_and_a_signal_to_one_saves_both():
+    agent = "r2d2 --replay-min-size 40 --replay-capacity 20000"
+    with training(agent, 10**7) as hosts:
+        wait_for_a_checkpoint_after(300, hosts)
+        kill_after_a_checkpoint(hosts, victim=1)
+    saved = saved_step()
+    with training(agent, 10**7) as hosts:
+        wait_for_a_checkpoint_after(saved, hosts)
         hosts[1].send_signal(signal.SIGTERM)
         assert [host.wait(120) for host in hosts] == [75, 75]
-    end = agreed_steps() + 501
-    assert Checkpoints(run).steps()[0] == end - 501
-
-    with two_hosts(agent, end) as hosts:
-        assert [host.wait(120) for host in hosts] == [0, 0]
-    assert agreed_steps() == end
-    reports = read_reports(run)
-    assert (np.diff([report["step"] for report in reports]) > 0).all()
-    assert reports[-1]["step"] == end
-    assert reports[-1]["episodes"] == pytest.approx(end / 4, rel=0.25)  # Episodes last 4 steps on average.
-    assert len(list(run.glob("replay/*.npz"))) == (2 if victim else 0)
+    assert_one_clean_log(agreed_steps())
+    assert next(report for report in read_reports(RUN) if report["step"] > saved)["replay_size"] > 300

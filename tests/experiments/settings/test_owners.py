@@ -1,0 +1,88 @@
+"""An agent may name a setting as the network or the run does, and the two never mix."""
+
+import json
+import typing
+from pathlib import Path
+
+import pytest
+
+import oribi
+from oribi.experiments.cli.train import read_run
+from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.experiments.reports.results import read_results
+from oribi.experiments.settings.keywords import EvaluationKeywords, RunKeywords
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.sweeps.sweep_file import read_sweep
+from support import experiment, small_network, train
+from toy_envs import Counter
+
+AGENT = """
+import oribi
+
+class Namesake(oribi.Impala):
+    memory_size: int = 1000
+    workers: int = 50
+    seed: int = 9
+"""
+
+
+@pytest.fixture
+def namesake():
+    Path("namesake.py").write_text(AGENT)
+    return type(read_run("train", ["namesake:Namesake", "--env", "E"])[1].agent)
+
+
+def test_resuming_gives_each_owner_its_own_value_and_refuses_a_change_in_either(namesake):
+    train(namesake(unroll_length=4, batch_size=4, memory_size=3), Counter, 20, small_network(memory="gru"), out="run")
+    resumed = experiment(namesake(), Counter, oribi.Network(), out="run", workers=None).config
+    assert (resumed.agent.memory_size, resumed.network.memory_size) == (3, 8)
+    assert (resumed.agent.workers, resumed.run.workers, resumed.agent.seed, resumed.run.seed) == (50, None, 9, 0)
+    with pytest.raises(oribi.OribiError, match="\n  memory_size: 3 there, 8 here"):
+        experiment(namesake(memory_size=8), Counter, oribi.Network(), out="run")
+    with pytest.raises(oribi.OribiError, match=r"network\.memory_size: 8 there, 3 here"):
+        experiment(namesake(), Counter, oribi.Network(memory_size=3), out="run")
+
+
+def test_a_preset_and_a_warning_go_to_the_owner_that_they_are_for(namesake, caplog):
+    config = experiment(namesake(memory_size=5), Counter, oribi.Network()).config
+    assert (config.agent.memory_size, config.network.memory_size) == (5, 64)
+    assert not caplog.text
+
+
+def test_flags_files_and_sweeps_reach_either_owner(namesake):
+    def values(words):
+        _, (agent, network, run) = read_run("train", words)
+        return agent.memory_size, network.memory_size, agent.seed, run.seed
+
+    tables = "memory_size = 3\n[network]\nmemory_size = 4"
+    Path("run.toml").write_text(f"{tables}\n[run]\nseed = 5")
+    Path("grid.toml").write_text(f'agents = "namesake:Namesake"\nenvs = "CartPole-v1"\nseeds = [5]\n{tables}')
+    start = ["namesake:Namesake", "--env", "E"]
+    assert values([*start, "--memory-size", "3", "--network.memory_size=4", "--run.seed", "5"]) == (3, 4, 9, 5)
+    assert values([*start, "--config", "run.toml"]) == (3, 4, 9, 5)
+    assert values(read_sweep("grid.toml")[1][0].words) == (3, 4, 9, 5)
+
+
+def test_a_report_keeps_runs_apart_that_differ_in_either(namesake):
+    train(namesake(unroll_length=4, batch_size=4, memory_size=3), Counter, 20, out="a")
+    record = json.loads(Path("a/settings.json").read_text())
+    Path("b").mkdir()
+    Path("b/metrics.jsonl").write_text(Path("a/metrics.jsonl").read_text())
+    Path("b/settings.json").write_text(json.dumps(record | {"agent": record["agent"] | {"memory_size": 4}}))
+    methods = [result.method for result in read_results([Path()], "episode_return")]
+    assert methods == ["Namesake memory_size=3", "Namesake memory_size=4"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "settings"), [(RunKeywords, RunSettings), (EvaluationKeywords, EvaluationSettings)]
+)
+def test_the_typed_keywords_are_the_settings(keywords, settings):
+    hints = typing.get_type_hints(keywords)
+    assert list(hints) == [name for name in settings.model_fields if name != "episodes"]
+    for name, hint in hints.items():
+        assert (type(None) in typing.get_args(hint)) == (settings.model_fields[name].default is None), name
+
+
+@pytest.mark.parametrize(("given", "minibatches"), [({"batch_size": 3}, 3), ({"batch_size": 16}, 8)])
+def test_a_presets_value_gives_way_to_a_smaller_limit_of_the_users(given, minibatches):
+    assert experiment(oribi.PPO(**given), Counter, preset="locomotion").config.agent.minibatches == minibatches
