@@ -12,6 +12,7 @@ REQUIREMENTS = {"sb3": "stable-baselines3==2.9.2", "rllib": "ray[rllib]==2.61.0"
 SYSTEMS = {
     "cartpole": ["oribi", "sb3", "rllib", "envs"],
     "pong": ["oribi", "sb3", "rllib", "envs"],
+    "cartpole-ppo": ["oribi"],
     "cartpole-solve": ["oribi", "sb3", "rllib"],
     "slow-env": ["oribi", "envs"],
     "cartpole-dqn-lstm": ["oribi", "rllib"],

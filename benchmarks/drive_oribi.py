@@ -11,6 +11,7 @@ from meter import Meter, parse_args
 HERE = Path(__file__).parent
 WORKLOADS = {
     "cartpole": f"impala --config {HERE}/cartpole.toml",
+    "cartpole-ppo": "ppo --env CartPole-v1",
     "cartpole-solve": "impala --env CartPole-v1 --steps 500_000 --report-every 2000",
     "pong": f"impala --config {HERE}/pong.toml",
     "atari-gpu": f"impala --config {HERE}/atari_gpu.toml",
@@ -34,7 +35,7 @@ def main():
 
     words = WORKLOADS[workload].split() + [f"--{name}={value}" for name, value in given.items()]
     if not meter.solve:
-        words += ["--steps", "1e9", "--report-every", "10000" if workload == "cartpole" else "1"]
+        words += ["--steps", "1e9", "--report-every", "10000" if workload in ("cartpole", "cartpole-ppo") else "1"]
     env, (agent, network, settings) = train.read_run("train", words)
     allocator.tune_for_env(env, settings.backend)
     with (

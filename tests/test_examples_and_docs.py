@@ -49,7 +49,7 @@ def test_every_example_is_listed():
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_trains_and_reports_a_return(name, monkeypatch):
-    if name in ("a3c_lstm", "change_one_word"):  # Their networks cost more to run unoptimised than to optimise.
+    if name == "a3c_lstm":  # Its convolutions cost more to run unoptimised than to optimise.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     script = [sys.executable, ROOT / "examples" / f"{name}.py", str(EXAMPLES[name])]
     if name == "change_one_word":
