@@ -1,6 +1,5 @@
 """A `Network` fitted to an env's spaces, with all that the runtime needs of it besides `unroll`."""
 
-import functools
 import math
 
 import chex
@@ -42,9 +41,7 @@ class BuiltModel(Model):
         memory = make_memory(network.memory, network.memory_size)
         self._tower = Tower(_make_torso(network, spec), memory, self.head, num_outputs)
         self._tower_names = ("policy", "value") if network.separate_value else ("shared",)
-        self.param_shapes, self._memory_shapes = jax.eval_shape(
-            functools.partial(self._create, _TRACED_ROWS), jax.random.key(0)
-        )
+        self.param_shapes, self._memory_shapes = jax.eval_shape(lambda: self._create(_TRACED_ROWS, jax.random.key(0)))
 
     def init(self, key: jax.Array) -> Tree:
         """New parameters."""
