@@ -12,6 +12,13 @@ class RunFailed(OribiError):
     """Training had started and could not go on."""
 
 
+class HostLost(RunFailed):
+    """Another host has died or is stuck, so nothing that needs all hosts can finish."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Lost touch with another host: {cause}. The same command resumes from the last checkpoint.")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean 'x'?" for the nearest known name, or nothing if none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

@@ -52,6 +52,10 @@ class EnvSource(abc.ABC):
         """The Atari protocols that this env can follow."""
         return () if self.atari_protocol is None else (self.atari_protocol,)
 
+    def code(self) -> list[Any]:
+        """The Python classes or functions that make the env."""
+        return []
+
     def with_protocol(self, protocol: str) -> Self:
         """The same env under that Atari protocol."""
         if protocol not in self.protocols:

@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import traceback
 from types import ModuleType
 
 from oribi.envs.backends.pool import registry
 from oribi.errors import OribiError
+from oribi.interruptions import is_interruption
 from oribi.process import importing_from
 
 
@@ -19,3 +21,8 @@ def import_user_module(name: str) -> ModuleType:
         raise OribiError(
             f"The module {name!r} cannot be imported: {error}. Run from its folder, or add that to PYTHONPATH."
         ) from None
+    except BaseException as error:
+        if is_interruption(error):
+            raise
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise OribiError(f"Importing {name} failed at {where.filename}:{where.lineno}: {error!r}.") from error

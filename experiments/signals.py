@@ -7,7 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from oribi.interruptions import FromSignal
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 EXIT_FAILED, EXIT_REFUSED, EXIT_PREEMPTED, EXIT_CTRL_C = 1, 2, 75, 130
 
 # A process has one handler for each signal, so all who listen share it.
@@ -15,9 +17,24 @@ _listening: list["StopSignals"] = []
 _earlier_handlers: dict[int, Any] = {}
 
 
-def stop_for(number: int) -> BaseException:
-    """What leaves the program after that signal."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(EXIT_PREEMPTED)
+class Preempted(FromSignal, SystemExit):
+    """Ends the program with the code that asks a scheduler to start it again."""
+
+
+class Interrupted(FromSignal):
+    """Ends an `interruptible` block."""
+
+
+def stop_for(number: int, *, alone: bool = False) -> BaseException:
+    """What leaves the program after that signal. It is `alone` if any other hosts have not agreed to stop too."""
+    error = KeyboardInterrupt() if number == signal.SIGINT else Preempted(EXIT_PREEMPTED)
+    vars(error)["alone"] = alone  # A subclass of KeyboardInterrupt would change Python's exit code.
+    return error
+
+
+def stops_alone(error: BaseException) -> bool:
+    """Whether it is from `stop_for`, and `alone`."""
+    return bool(vars(error).get("alone"))
 
 
 class StopSignals:
@@ -29,11 +46,12 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0
         self.deferring = False
+        self.interrupting = False
 
     def __enter__(self) -> Self:
         if _in_main_thread():
             _listening.append(self)
-            for number in STOP_SIGNALS:
+            for number in _heeded_signals():
                 earlier = signal.signal(number, _handle)
                 if earlier is not _handle:
                     _earlier_handlers[number] = signal.SIG_DFL if earlier is None else earlier
@@ -54,6 +72,17 @@ class StopSignals:
         finally:
             self.deferring = before
 
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A part of a deferred block that a signal ends at once, wherever it is stuck, by raising Interrupted."""
+        self.interrupting = True
+        try:
+            if self.received:
+                raise Interrupted
+            yield
+        finally:
+            self.interrupting = False
+
 
 def _handle(number: int, frame: Any) -> None:
     if not _listening:  # The last block ended in another thread, which may not set handlers.
@@ -65,7 +94,17 @@ def _handle(number: int, frame: Any) -> None:
     for listener in _listening:
         listener.received = number
     if second_ctrl_c or not deferring:
-        raise stop_for(number)
+        raise stop_for(number, alone=True)
+    for listener in deferring:
+        if listener.interrupting:
+            listener.interrupting = False  # A second signal must not break into the tidying up.
+            raise Interrupted
+
+
+def _heeded_signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is no reason to stop."""
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
 
 def _put_handlers_back() -> None:
@@ -80,5 +119,5 @@ def _in_main_thread() -> bool:
 
 def exit_at_once_on_stop() -> None:
     """For while there is nothing to save. An exception raised inside an import can crash an extension module."""
-    for number in STOP_SIGNALS:
+    for number in _heeded_signals():
         signal.signal(number, lambda number, _: os._exit(EXIT_CTRL_C if number == signal.SIGINT else EXIT_PREEMPTED))

@@ -22,7 +22,7 @@ from oribi.runtime.acting.actor_threads import ActorThreads
 from oribi.runtime.acting.collector import Collector
 from oribi.runtime.batching.queue import QueueSource
 from oribi.runtime.batching.replay import ReplaySource
-from oribi.runtime.batching.source import BatchSource
+from oribi.runtime.batching.source import MOST_UPDATES_AT_ONCE, BatchSource
 from oribi.runtime.component import Component
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import available_memory
@@ -53,15 +53,20 @@ class Components:
 def assemble(
     agent: Agent, model: BuiltModel, source: EnvSource, layout: Layout, settings: RuntimeSettings
 ) -> tuple[Components, dict[str, int]]:
-    """Traces the agent. Returns the components, none of them started, and the bytes that they will need."""
+    """Traces the agent. Returns the components, none of them started, and the bytes that they will need.
+
+    Memory is checked whenever more is known of it, because each step of tracing makes larger blank arrays.
+    """
     _check_passes(agent, layout)
+    one_step = _bytes(model.spec.blank_step(1))
+    _check_memory({"learner state": _bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
     act = compile_act(agent, model)
     with _blaming(agent):
         blank = trace_act(act, model, len(layout.actor_envs[0]))
         batch_source = _choose_batch_source(agent, model, blank, layout, settings)
         memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
         memory_use |= batch_source.memory_use
-        _check_memory(memory_use)  # before tracing, which pads a batch
+        _check_memory(memory_use)
         blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size)
         learner = Learner(agent, model, layout, blank_batch, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
@@ -100,7 +105,9 @@ def _check_passes(agent: Agent, layout: Layout) -> None:
     passes = agent.passes()
     if len(passes) != 2 or not all(isinstance(count, numbers.Integral) and count >= 1 for count in passes):
         raise OribiError(f"{type(agent).__name__}.passes returned {passes}. Return (epochs, minibatches), each from 1.")
-    _, minibatches = passes
+    epochs, minibatches = passes
+    if epochs * minibatches > MOST_UPDATES_AT_ONCE:
+        raise OribiError(f"{epochs:,} epochs of {minibatches:,} minibatches are over {MOST_UPDATES_AT_ONCE:,} updates.")
     if minibatches > layout.batch_size:
         raise OribiError(
             f"{minibatches} minibatches need as many unrolls on each host, but batch_size is "

@@ -26,8 +26,8 @@ class Listener:
     def on_report(self, report: Report, hosts: Hosts) -> None:
         """Hears a report, at the same time as on all of `hosts`. What it adds to it, later listeners hear too."""
 
-    def on_stop(self, last_report: Report) -> None:
-        """Hears that training has ended, for whatever reason, with its state whole. Other hosts may be gone."""
+    def on_stop(self, last_report: Report, alone: bool) -> None:
+        """Hears that training has ended, for whatever reason, with its state whole. If `alone`, a host was lost."""
 
     def close(self) -> None:
         """Lets go of its files and threads. Unlike `on_stop`, this is always called."""
@@ -59,12 +59,12 @@ class Reporter:
         """Makes a report, unless no step was taken since the last. All hosts call this together."""
         return self._report(self._hosts)
 
-    def stop(self) -> None:
+    def stop(self, alone: bool) -> None:
         """Reports what this host alone knows of any last steps, and tells the listeners that training has ended."""
         with contextlib.suppress(RunFailed):  # A log that cannot be written must not cost the checkpoint.
             self._report(Hosts())
         for listener in self._listeners:
-            listener.on_stop(self.reports[-1] if self.reports else {})
+            listener.on_stop(self.reports[-1] if self.reports else {}, alone)
 
     def _report(self, hosts: Hosts) -> Report | None:
         if not self._components.progress.has_news:

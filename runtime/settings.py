@@ -2,7 +2,12 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from oribi.settings import Count, DefaultAtMost, Positive, PositiveCount, Settings
+
+# Far beyond any machine, and small enough that a slip of the keyboard is refused before it allocates anything.
+MOST_ENVS, MOST_THREADS, MOST_DEVICES = 2**20, 2**14, 2**8
 
 
 class RuntimeSettings(Settings):
@@ -12,15 +17,15 @@ class RuntimeSettings(Settings):
     """Agent steps over all envs and hosts. Resets do not count."""
     seed: Count = 0
     """Seed of every random stream."""
-    num_envs: PositiveCount = 32
-    """Envs over all actors and hosts."""
-    workers: Count | None = None
+    num_envs: Annotated[PositiveCount, Field(le=MOST_ENVS)] = 32
+    """Envs over all actors and hosts, up to 1,048,576."""
+    workers: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     """Processes for Python envs, or threads for envpool, on each host. 0 steps Python envs in this process."""
-    actors: Annotated[PositiveCount | None, DefaultAtMost("num_envs")] = None
+    actors: Annotated[Annotated[PositiveCount, Field(le=MOST_THREADS)] | None, DefaultAtMost("num_envs")] = None
     """Actor threads on each host. By default 1 on a CPU and 2 for each accelerator that acts."""
-    devices: PositiveCount | None = None
+    devices: Annotated[PositiveCount, Field(le=MOST_DEVICES)] | None = None
     """Learner devices on each host. By default, all that actors do not have to themselves."""
-    actor_devices: Count = 0
+    actor_devices: Annotated[Count, Field(le=MOST_DEVICES)] = 0
     """Devices on each host that only act. With 0, actors share the learner's."""
     pacing: Literal["fixed", "free"] = "fixed"
     """fixed gives the same bits for a seed; free takes whichever unroll is ready first."""
@@ -36,7 +41,9 @@ class RuntimeSettings(Settings):
     """False runs all JAX code op by op, for a debugger."""
     coordinator: str | None = None
     """host:port of rank 0, for several hosts. Under srun, SLURM's variables serve instead."""
-    num_hosts: PositiveCount | None = None
+    num_hosts: Annotated[PositiveCount, Field(le=MOST_THREADS)] | None = None
     """Number of processes that train together."""
     rank: Count | None = None
     """This process's number, from 0."""
+    host_timeout: Annotated[Positive, Field(le=1e6)] = 1800.0
+    """Seconds that a host waits for the others, evaluations included, before the run saves and fails."""

@@ -18,11 +18,11 @@ from oribi.runtime.learning.devices import LearnerDevices
 from oribi.runtime.learning.state import initial_state
 
 _MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530, and each compiled program takes dozens.
-_made = {}
+_made, _originals = {}, {}
 
 
 def _share(owner, name, key):
-    make = getattr(owner, name)
+    make = _originals[owner, name] = getattr(owner, name)
 
     def shared(*arguments, **keywords):
         identity = name, key(*arguments, **keywords)
@@ -50,6 +50,11 @@ def share_compiled_code():
     _share(assembly, "compile_act", _acting)
     _share(learner, "compile_initial_state", _initial_state)
     _share(LearnerDevices, "map", lambda self, f, *_, **__: (f.func, f.args, tuple(self._all_hosts), self._jit))
+
+
+def stop_sharing(monkeypatch):
+    for (owner, name), original in _originals.items():
+        monkeypatch.setattr(owner, name, original)
 
 
 def forget_compiled_code_if_there_is_too_much():

@@ -46,10 +46,11 @@ def train(agent, env, steps=100, network=None, **settings):
 RECURRENT = small_network(memory="lstm", previous_action=True, previous_reward=True)
 
 
-def experiment(agent, env, network=None, **settings):
+def experiment(agent, env, network=None, initialize=True, **settings):
     """A run that is set up and has its first state, but is not started."""
     built = set_up(agent, env, network or small_network(), RunSettings(**SMALL | settings))
-    built.components.learner.initialize(seed=0)
+    if initialize:
+        built.components.learner.initialize(seed=0)
     return built
 
 

@@ -2,22 +2,27 @@
 
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import oribi
 from oribi.envs.backends.pool import registry
-from oribi.errors import OribiError, RunFailed, suggestion
+from oribi.errors import OribiError, RunFailed, first_line, suggestion
 from oribi.experiments import signals
 from oribi.experiments.cli import allocator
+from oribi.experiments.storage.run_folder import lies_in_a_run
+from oribi.experiments.terminal import say
 
 # Each has a file here with its name, and in it a function `run(words)`.
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
-    "eval": "Play whole games with a run's policy, and film one.",
+    "eval": "Play whole games with a run's policy and film one, or score every run of a sweep.",
     "sweep": "Train agents x envs x seeds x settings from a TOML file. The same command resumes it.",
     "report": "Draw learning curves and write tables of scores for some runs, finished or not.",
     "check": "Show what training would do and step the env a little, without training.",
@@ -36,7 +41,7 @@ examples:
   oribi report runs/sweep
   oribi train r2d2 --help
 
-exit codes: 0 finished, 1 failed, 2 refused, 75 saved on SIGTERM or SIGUSR1, 130 saved on Ctrl-C"""
+exit codes: 0 finished, 1 failed, 2 refused, 75 saved on SIGTERM, SIGUSR1 or SIGHUP, 130 saved on Ctrl-C"""
 
 
 def run(words: list[str]) -> int:
@@ -54,20 +59,38 @@ def _dispatch(command: str, words: list[str]) -> None:
 
 
 def exit_code_of(action: Callable[[], None]) -> int:
-    """Does it, and turns a refusal, a failure or an interrupt into one line on standard error and an exit code."""
+    """Does it, and turns any way of ending into at most one message on standard error and an exit code."""
     try:
         action()
         sys.stdout.flush()
-    except BrokenPipeError:  # as in `oribi sweep FILE --list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return signals.EXIT_FAILED
-    except OribiError as error:
-        print(f"oribi: {error}", file=sys.stderr)
-        return signals.EXIT_FAILED if isinstance(error, RunFailed) else signals.EXIT_REFUSED
-    except KeyboardInterrupt:
-        print("oribi: interrupted.", file=sys.stderr)
-        return signals.EXIT_CTRL_C
+    except BaseException as error:
+        code, message = _explain(error)
+        if message:
+            say(f"oribi: {message}")
+        if signals.stops_alone(error):
+            _exit_at_once(code)
+        return code
     return 0
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, SystemExit):  # from --help, or after a signal
+        return int(error.code or 0), ""
+    if isinstance(error, BrokenPipeError):  # as in `oribi sweep FILE --list | head`
+        return signals.EXIT_FAILED, ""
+    if isinstance(error, KeyboardInterrupt):
+        return signals.EXIT_CTRL_C, "interrupted."
+    if isinstance(error, OribiError):
+        return signals.EXIT_FAILED if isinstance(error, RunFailed) else signals.EXIT_REFUSED, str(error)
+    if isinstance(error, OSError | MemoryError | UnicodeError):  # The machine is at fault, and not the code.
+        return signals.EXIT_FAILED, f"{type(error).__name__}: {first_line(error)}"
+    if sys.flags.dev_mode:
+        raise error
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return signals.EXIT_FAILED, (
+        f"unexpected {type(error).__name__} at {where.filename}:{where.lineno}: {first_line(error)}. "
+        "Set PYTHONDEVMODE=1 for the traceback."
+    )
 
 
 def prepare_process() -> None:
@@ -80,7 +103,10 @@ def prepare_process() -> None:
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
     logging.getLogger("oribi").propagate = False
-    sys.path.append(os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not cost a result.
+    # The user's modules may lie in the working directory. What lies in a run's folder is data, and is never imported.
+    sys.path[:] = [entry for entry in (*sys.path, os.getcwd()) if not lies_in_a_run(Path(entry).resolve())]
 
 
 def main() -> None:
@@ -92,7 +118,21 @@ def main() -> None:
 def leave(code: int) -> NoReturn:
     """Ends the process."""
     if code == signals.EXIT_FAILED:
-        # All is saved and closed. On the way out JAX would wait for hosts that may be gone.
-        sys.stdout.flush()
-        os._exit(code)
+        _exit_at_once(code)
+    _flush_output()
     sys.exit(code)
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    """All is saved and closed by now. On the usual way out, JAX would wait for hosts that may be gone."""
+    _flush_output()
+    os._exit(code)
+
+
+def _flush_output() -> None:
+    """Output that cannot be written is dropped. Python would try again as it ends, and change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

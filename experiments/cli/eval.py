@@ -1,42 +1,70 @@
 """`oribi eval`."""
 
 import json
+from pathlib import Path
+from typing import Any
 
-from oribi.errors import OribiError
+from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.evaluation.evaluate import evaluate
+from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
 from oribi.experiments.settings.flags import Parser
-from oribi.experiments.storage.loading import load
-from oribi.experiments.storage.records import is_complete
-from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.loading import Which
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
+from oribi.experiments.terminal import say
+
+_FOR_ONE_RUN = ("video", "env_kwargs", "backend", "atari_protocol")
 
 
 def run(words: list[str]) -> None:
     """Carries out the command."""
     parser = Parser("eval", COMMANDS["eval"])
-    parser.add_argument("run", help="The run's folder.")
+    parser.add_argument("run", help="A run's folder, or one with runs below it, whose results are then stored.")
     parser.add_argument("--env", help="By default, the env that it was trained on, with the same env_kwargs.")
     parser.add_argument("--checkpoint", choices=["latest", "best"], default="latest")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    values = parser.read(words, {"evaluation": EvaluationSettings})
-    folder, env, checkpoint, as_json = (values.pop(name) for name in ("run", "env", "checkpoint", "json"))
-    EvaluationSettings(**values)  # A bad flag is refused before the run is loaded.
-    stored = RunFolder(folder).read()
-    if env in (None, stored["env"]["name"]):
-        env = stored["env"]["name"]
-        values["env_kwargs"] = stored["env_kwargs"] | (values.get("env_kwargs") or {})
-        importable = not env.startswith("__main__:") and "<" not in env  # as in <locals> and <lambda>
-        if not (importable and is_complete(values["env_kwargs"])):
-            raise OribiError(
-                f"The run's env {env} was put together in a script. Name it with --env module:Class and "
-                "--env-kwargs, or call oribi.evaluate from Python."
-            )
-    result = evaluate(load(folder, checkpoint=checkpoint), env, **values)
-    if as_json:
-        print(json.dumps({"mean": result.mean, **vars(result)}))
+    parser.add_argument("--json", action="store_true", help="Print one JSON object for each run.")
+    settings = parser.read(words, {"evaluation": EvaluationSettings})
+    path, env, which, as_json = (settings.pop(name) for name in ("run", "env", "checkpoint", "json"))
+    EvaluationSettings(**settings)  # A bad flag is refused before any run is loaded.
+    folder = RunFolder(path)
+    below = [] if folder.holds_a_run() else sorted(found.parent for found in folder.path.rglob(METRICS_FILE))
+    if below:
+        _evaluate_all(below, folder.path, env, which, settings, as_json)
         return
-    spread = f"from {min(result.returns):,.2f} to {max(result.returns):,.2f}"
-    print(f"{env}: mean return {result.mean:,.2f} over {len(result.returns)} episodes, {spread}")
-    if values.get("video"):
-        print(f"The first game, with a return of {result.returns[0]:,.2f}, is in {values['video']}.")
+    env, _, games = evaluate_run(folder, env, which, settings, untrusted=folder.path)
+    print(_as_json(games) if as_json else _in_words(env, games))
+    if settings.get("video") and not as_json:
+        print(f"The first game, with a return of {games.returns[0]:,.2f}, is in {settings['video']}.")
+
+
+def _evaluate_all(
+    runs: list[Path], root: Path, env: str | None, which: Which, settings: dict[str, Any], as_json: bool
+) -> None:
+    """A report takes the results as scores on each run's own task, so nothing here may change the task."""
+    for name in _FOR_ONE_RUN:
+        if name in settings:
+            raise OribiError(f"{name} applies to a single run, but {root} holds {len(runs)}. Name one of them.")
+    failed = 0
+    for folder in map(RunFolder, runs):
+        try:
+            own_env = folder.read()["env"]["name"]
+            _, step, games = evaluate_run(folder, env if env == own_env else None, which, settings, untrusted=root)
+            store_evaluation(folder, step, which, games, settings)
+        except OribiError as error:
+            failed += 1
+            say(f"oribi: {folder.path} is left out. {error}")
+        else:
+            print(_as_json(games, run=str(folder.path)) if as_json else _in_words(folder.path, games), flush=True)
+    if failed:
+        raise RunFailed(f"{failed} of {len(runs)} runs were not evaluated.")
+    say(f"Each result is in its run's {EVALUATION_FILE}, for oribi report.")
+
+
+def _as_json(games: Evaluation, **more: str) -> str:
+    return json.dumps({**more, "mean": games.mean, **vars(games)})
+
+
+def _in_words(subject: object, games: Evaluation) -> str:
+    spread = f"from {min(games.returns):,.2f} to {max(games.returns):,.2f}"
+    return f"{subject}: mean return {games.mean:,.2f} over {len(games.returns)} episodes, {spread}"

@@ -1,7 +1,6 @@
 """`oribi sweep`."""
 
 import shlex
-import sys
 
 from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS, sweep_worker
@@ -10,6 +9,7 @@ from oribi.experiments.storage.run_folder import locked
 from oribi.experiments.sweeps.jobs import Job
 from oribi.experiments.sweeps.scheduler import run_all
 from oribi.experiments.sweeps.sweep_file import SUITES, read_sweep
+from oribi.experiments.terminal import say
 from oribi.settings import Count, PositiveCount, Settings
 
 
@@ -47,7 +47,7 @@ def run(words: list[str]) -> None:
     else:
         with locked(root, "sweep"):
             run_all(jobs, settings.jobs, worker=sweep_worker.__name__)
-        print(f"All {len(jobs)} runs are finished. Next: oribi report {shlex.quote(str(root))}", file=sys.stderr)
+        say(f"All {len(jobs)} runs are finished. Next: oribi report {shlex.quote(str(root))}")
 
 
 def _state(job: Job) -> str:

@@ -9,7 +9,7 @@ from oribi.errors import OribiError
 from oribi.experiments.evaluation.games import evaluation_seeds, play
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.signals import StopSignals
+from oribi.experiments.signals import Interrupted, StopSignals
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.assembly import Components
 from oribi.runtime.hardware.hosts import Hosts
@@ -44,8 +44,9 @@ class Evaluator(Listener):
         if not (due and self._layout.hosts.leads):
             return
         try:
-            report["evaluation_return"] = self._mean_return(step)
-        except InterruptedError:
+            with self._signals.interruptible():
+                report["evaluation_return"] = self._mean_return(step)
+        except Interrupted:
             pass  # The next round sees the signal too, and saves.
         except OribiError as error:
             _log.warning(f"The evaluation at step {step:,} failed, and training goes on. {error}")
@@ -55,4 +56,4 @@ class Evaluator(Listener):
         seeds = evaluation_seeds(self._source, settings.episodes, settings.seed, step)
         envs = self._source.open(seeds, self._layout.workers, EnvOptions(timeout=self._settings.env_timeout))
         with contextlib.closing(envs):
-            return play(self._model, self._learner.params(), envs, settings, lambda: self._signals.received).mean
+            return play(self._model, self._learner.params(), envs, settings).mean

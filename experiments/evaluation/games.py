@@ -50,12 +50,11 @@ def play(
     params: Tree,
     envs: BatchedEnv,
     settings: EvaluationSettings,
-    give_up: Callable[[], object] = lambda: False,
     watch: Callable[[], object] = lambda: None,
 ) -> Evaluation:
     """Plays in waves, one game in each env. Taking the first games to finish instead would favour short ones.
 
-    It raises InterruptedError once `give_up` says so. `watch` is called at each moment of the first game.
+    `watch` is called at each moment of the first game.
     """
     player = Player(model, params, settings.seed)
     returns: list[float] = []
@@ -63,7 +62,7 @@ def play(
     capped = 0
     while len(returns) < settings.episodes:
         games = min(envs.num_envs, settings.episodes - len(returns))
-        wave = _play_wave(player, envs, games, settings, give_up, watch if not returns else lambda: None)
+        wave = _play_wave(player, envs, games, settings, watch if not returns else lambda: None)
         returns += wave.returns
         lengths += wave.lengths
         capped += wave.capped
@@ -79,7 +78,6 @@ def _play_wave(
     envs: BatchedEnv,
     games: int,
     settings: EvaluationSettings,
-    give_up: Callable[[], object],
     watch: Callable[[], object],
 ) -> Evaluation:
     """One game in each of the first `games` envs."""
@@ -89,8 +87,6 @@ def _play_wave(
     step = envs.reset()
     watch()
     while (playing & (lengths < settings.max_steps)).any():
-        if give_up():
-            raise InterruptedError
         had_ended = step.terminated | step.truncated
         player.reset(step.first)
         # This env's bounds may be narrower than those that the policy was trained with.

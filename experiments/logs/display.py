@@ -1,10 +1,12 @@
 """Progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import datetime
 import sys
 import time
 from typing import Any
 
+from oribi.experiments.terminal import say
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.reporting import Listener, Report
 
@@ -25,11 +27,12 @@ class Display(Listener):
     def say(self, text: str) -> None:
         """Prints a message."""
         if not self._quiet:
-            print(text, file=sys.stderr, flush=True)
+            say(text)
 
     def on_round(self, steps: int) -> None:
         if self._bar:
-            self._bar.start()
+            with contextlib.suppress(OSError):  # The terminal may be gone.
+                self._bar.start()
             self._bar.update(self._task, completed=steps, description=self._status)
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
@@ -42,12 +45,13 @@ class Display(Listener):
             left = datetime.timedelta(seconds=round((self._total - step) / max(rate, 1e-3)))
             self.say(f"step {step:,}/{self._total:,}  {self._status}  {left} left")
 
-    def on_stop(self, last_report: Report) -> None:
+    def on_stop(self, last_report: Report, alone: bool) -> None:
         self.close()  # so that what later listeners print comes below the bar
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()
 
 
 def _make_bar() -> Any:

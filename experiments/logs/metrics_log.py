@@ -7,29 +7,23 @@ import time
 from pathlib import Path
 from typing import Any
 
-from oribi.errors import RunFailed
-from oribi.experiments.storage.run_folder import METRICS_FILE, replacing
+from oribi.experiments.storage.run_folder import METRICS_FILE, append
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.reporting import Listener, Report
 
 
 class MetricsLog(Listener):
-    """It goes on after the reports in `kept`, and drops any later ones, whose steps will be taken again."""
+    """It goes on from `first_step`. TensorBoard drops any events that it has after that."""
 
-    def __init__(self, run: Path, kept: list[Report]) -> None:
-        self._run, self._path = run, run / METRICS_FILE
-        with replacing(self._path) as file:
-            file.write("".join(json.dumps(report) + "\n" for report in kept).encode())
-        self._purge_from = kept[-1]["step"] + 1 if kept else 0
+    def __init__(self, run: Path, first_step: int) -> None:
+        self._run = run
+        self._purge_from = first_step + 1 if first_step else 0
         self._events: Any = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-tensorboard")
+        append(run / METRICS_FILE, "")
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
-        try:
-            with self._path.open("a") as file:
-                file.write(json.dumps(report) + "\n")
-        except OSError as error:
-            raise RunFailed(f"Cannot write {self._path}: {error.strerror}. Free some space and resume.") from None
+        append(self._run / METRICS_FILE, json.dumps(report) + "\n")
         self._thread.submit(self._write_events, dict(report))
 
     def close(self) -> None:

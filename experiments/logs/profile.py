@@ -1,9 +1,9 @@
 """The listener that says where a run's time went, and what to change."""
 
-import sys
 from collections import Counter
 
 from oribi.experiments.logs.display import format_rows
+from oribi.experiments.terminal import say
 from oribi.runtime.assembly import Components
 from oribi.runtime.reporting import Listener, Report
 
@@ -38,10 +38,10 @@ class Profile(Listener):
         if self._after_first_round is None:
             self._after_first_round = self._seconds()
 
-    def on_stop(self, last_report: Report) -> None:
+    def on_stop(self, last_report: Report, alone: bool) -> None:
         now = self._seconds()
         before = self._after_first_round or now
-        print(_describe({role: now[role] - before[role] for role in now}), file=sys.stderr)
+        say(_describe({role: now[role] - before[role] for role in now}))
 
     def _seconds(self) -> dict[str, Counter[str]]:
         return {"actor": self._collector.seconds(), "learner": self._stopwatch.seconds()}

@@ -54,6 +54,6 @@ def _run_rules(config: Config) -> list[Rule]:
     run = config.run
     return [
         (not run.evaluate_every, "without evaluate_every", ["evaluation_episodes"]),
-        (not run.out, "without out", ["checkpoint_seconds"]),
+        (not run.out, "without out", ["checkpoint_seconds", "keep_checkpoints"]),
         (not (run.out and config.agent.replay()), "without out and an agent with replay", ["checkpoint_replay"]),
     ]

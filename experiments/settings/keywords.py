@@ -31,6 +31,7 @@ class RunKeywords(TypedDict, total=False):
     coordinator: str | None
     num_hosts: int | None
     rank: int | None
+    host_timeout: float
     out: PathLike | None
     preset: str | None
     env_kwargs: dict[str, Any]
@@ -41,6 +42,7 @@ class RunKeywords(TypedDict, total=False):
     evaluate_every: float | None
     evaluation_episodes: int
     checkpoint_seconds: float
+    keep_checkpoints: int
     checkpoint_replay: bool
     wandb_project: str | None
     quiet: bool

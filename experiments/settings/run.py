@@ -33,6 +33,8 @@ class RunSettings(RuntimeSettings):
     """Episodes in each of those evaluations."""
     checkpoint_seconds: NonNegative = 300.0
     """Seconds between checkpoints. One is also written whenever the run ends or stops."""
+    keep_checkpoints: PositiveCount = 2
+    """Newest checkpoints that are kept, besides the best. With 2, one is left if the newest is damaged."""
     checkpoint_replay: bool = True
     """Save replay with each checkpoint. Without it, a resumed run refills its replay first."""
     wandb_project: str | None = None
@@ -58,3 +60,15 @@ class RunSettings(RuntimeSettings):
 
 # These decide what is learned, so a resumed run must keep them. The others may change from one start to the next.
 FIXED_FOR_A_RUN = ("seed", "num_envs", "pacing", "lag", "preset")
+# These follow the machine that a run is started on. A resumed run keeps every other setting that is left out.
+OF_THE_MACHINE = (
+    "workers",
+    "actors",
+    "devices",
+    "actor_devices",
+    "coordinator",
+    "num_hosts",
+    "rank",
+    "out",
+    "compilation_cache",
+)

@@ -1,7 +1,12 @@
 """The listener that saves a run in the background."""
 
 import concurrent.futures
+import functools
 import logging
+import os
+import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +43,7 @@ class Checkpointer(Listener):
         say: Callable[[str], None],
     ) -> None:
         self._run, self._components, self._settings, self._say = run, components, settings, say
-        self._leads = hosts.leads
+        self._rank, self._alone = hosts.rank, False
         self._checkpoints, self._host_file = Checkpoints(run), HostFile(run, hosts)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-checkpointer")
         self._writing: concurrent.futures.Future[None] | None = None
@@ -52,7 +57,9 @@ class Checkpointer(Listener):
         if hosts.sum(self.wants_report() or "evaluation_return" in report):
             self._save(report)
 
-    def on_stop(self, last_report: Report) -> None:
+    def on_stop(self, last_report: Report, alone: bool) -> None:
+        if alone and self._rank != 0:
+            self._alone, self._saved_step = True, None  # Rank 0 may never have written what this host counts as saved.
         self._save(last_report)
         self._wait()
         self._say(f"Saved step {self._saved_step:,} in {self._settings.out}.")
@@ -96,7 +103,20 @@ class Checkpointer(Listener):
             raise RunFailed(f"Saving to {self._run} FAILED: {cause}. Earlier checkpoints are unharmed.") from error
 
     def _write(self, checkpoint: Checkpoint, host_arrays: dict[str, np.ndarray]) -> None:
-        if self._leads and checkpoint.progress["step"] not in self._checkpoints.steps():
-            self._checkpoints.write(checkpoint)
+        if self._rank == 0:
+            self._checkpoints.write(checkpoint, self._settings.keep_checkpoints)
+        elif self._alone:  # Rank 0 may be the one that is lost.
+            _in_another_process(functools.partial(self._checkpoints.add, checkpoint, self._rank))
         if host_arrays:
             self._host_file.write(host_arrays)
+
+
+def _in_another_process(write: Callable[[], None]) -> None:
+    """On several hosts, orbax talks to rank 0 even to write alone, and would wait for ever on one that is frozen."""
+    command = [sys.executable, "-P", "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)()"]
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(
+        command, input=pickle.dumps(write), env=variables, capture_output=True, start_new_session=True
+    )
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from oribi.errors import OribiError, first_line
 from oribi.experiments.storage.run_folder import PARTIAL
 from oribi.trees import Tree
 
-_KEPT_LATEST = 2  # One more than is needed, in case the newest is damaged.
+_MOST_TRIES = 20  # at reading a live run, whose checkpoints may be removed meanwhile
 _log = logging.getLogger("oribi")
 
 
@@ -67,19 +68,21 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        return sorted((int(found.name) for found in self._folder.glob("*") if found.name.isdigit()), reverse=True)
+        return sorted((int(found.name) for found in self._folder.glob("*") if found.name.isdecimal()), reverse=True)
 
-    def best_step(self) -> int | None:
-        """That of the highest score. Any evaluation counts above any return from training."""
-        scores = {}
-        for step in self.steps():
-            try:
-                progress = self._read_progress(step)
-            except (OSError, ValueError):
-                continue
-            if progress["score"] is not None:
-                scores[step] = progress["score_is_evaluation"], progress["score"]
-        return max(scores, key=scores.__getitem__, default=None)
+    def steps_by_score(self) -> list[int]:
+        """Best first. Any evaluation counts above any return from training, and a newer one wins a tie."""
+
+        def rank(step: int) -> tuple[bool, bool, float]:
+            progress = self._readable_progress(step)
+            scored = isinstance(progress.get("score"), int | float)
+            return scored, scored and bool(progress.get("score_is_evaluation")), progress["score"] if scored else 0
+
+        return sorted(self.steps(), key=rank, reverse=True)
+
+    def has_diverged(self) -> bool:
+        """Whether the newest was saved after an update that was not finite."""
+        return any(self._readable_progress(step).get("diverged") for step in self.steps()[:1])
 
     def read(self, step: int) -> Checkpoint:
         """Raises if it is damaged."""
@@ -95,15 +98,33 @@ class Checkpoints:
         return Checkpoint(progress, arrays)
 
     def read_latest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if none was ever written."""
-        steps = self.steps()
-        for step in steps:
+        """The newest checkpoint that is whole, or None if there are none."""
+        return self._read_first(self.steps)
+
+    def read_best(self) -> Checkpoint | None:
+        """The whole checkpoint with the highest score, or None if there are none."""
+        return self._read_first(self.steps_by_score)
+
+    def _read_first(self, in_order: Callable[[], list[int]]) -> Checkpoint | None:
+        """Passes over damaged ones with a warning. If a live run removes one meanwhile, it looks again."""
+        damaged: dict[int, OribiError] = {}
+        removed = 0
+        while removed < _MOST_TRIES and (steps := [step for step in in_order() if step not in damaged]):
             try:
-                return self.read(step)
+                checkpoint = self.read(steps[0])
             except OribiError as error:
-                if step == steps[-1]:
-                    raise OribiError(f"{error} There is no earlier one. Start again in another folder.") from None
-                _log.warning(f"{error} Using an earlier one.")
+                if steps[0] in self.steps():
+                    damaged[steps[0]] = error
+                else:
+                    removed += 1
+                continue
+            for fault in damaged.values():
+                _log.warning(f"{fault} Using that of step {steps[0]:,}.")
+            return checkpoint
+        if removed == _MOST_TRIES:
+            raise OribiError(f"{self._folder} is replaced faster than it can be read. Raise keep_checkpoints.")
+        if damaged:
+            raise OribiError(f"{next(iter(damaged.values()))} No other is whole. Start again in another folder.")
         return None
 
     def set_aside_after(self, step: int) -> None:
@@ -112,32 +133,54 @@ class Checkpoints:
             shutil.rmtree(self._folder / f"{later}.damaged", ignore_errors=True)
             (self._folder / str(later)).rename(self._folder / f"{later}.damaged")
 
-    def write(self, checkpoint: Checkpoint) -> None:
-        """Adds it, and removes all but the latest and the best."""
+    def tidy(self) -> None:
+        """Removes what a killed run left half written. It also makes the folder, whose absence then has a meaning."""
+        self._folder.mkdir(exist_ok=True)
+        for partial in self._folder.glob(f"*{PARTIAL}"):
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def were_removed(self) -> bool:
+        """Whether the folder itself is gone."""
+        return not self._folder.exists()
+
+    def write(self, checkpoint: Checkpoint, keep: int = 2) -> None:
+        """Adds it, and removes all but the latest `keep` and the best. Only rank 0 calls this."""
+        self.add(checkpoint, rank=0)
+        for old in set(self.steps()[keep:]) - set(self.steps_by_score()[:1]):
+            # Renaming it first means that no reader meets a checkpoint that is half removed.
+            shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"), ignore_errors=True)
+
+    def add(self, checkpoint: Checkpoint, rank: int) -> None:
+        """Adds it unless its step has one. Hosts that have lost each other may all call this at once."""
         from oribi.experiments.storage import array_store
 
-        step = checkpoint.progress["step"]
-        partial = self._folder / f"{step}{PARTIAL}"
+        whole = self._folder / str(checkpoint.progress["step"])
+        partial = whole.with_name(f"{whole.name}.host-{rank}{PARTIAL}")
+        if whole.exists():
+            return
         try:
-            self._remove_partial()
             partial.mkdir(parents=True)
             array_store.save(partial / "state", checkpoint.arrays)
-            (partial / "progress.json").write_text(
-                json.dumps(checkpoint.progress | {"checksum": _checksum(checkpoint.arrays)})
-            )
+            progress = checkpoint.progress | {"checksum": _checksum(checkpoint.arrays)}
+            (partial / "progress.json").write_text(json.dumps(progress))
             for file in (found for found in partial.rglob("*") if found.is_file()):
                 with file.open("rb") as opened:
                     os.fsync(opened.fileno())
-            partial.rename(self._folder / str(step))
-            for old in set(self.steps()[_KEPT_LATEST:]) - {self.best_step()}:
-                # Renaming it first means that no reader meets a checkpoint that is half removed.
-                (self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}")
+            partial.rename(whole)
+        except OSError:
+            if not whole.exists():  # If it does, another host came first.
+                raise
         finally:
-            self._remove_partial()
-
-    def _remove_partial(self) -> None:
-        for folder in self._folder.glob(f"*{PARTIAL}"):
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
 
     def _read_progress(self, step: int) -> dict[str, Any]:
-        return json.loads((self._folder / str(step) / "progress.json").read_bytes())
+        progress = json.loads((self._folder / str(step) / "progress.json").read_bytes())
+        if not isinstance(progress, dict) or type(progress.get("step")) is not int or progress["step"] != step:
+            raise ValueError("its progress.json is not for this step")
+        return progress
+
+    def _readable_progress(self, step: int) -> dict[str, Any]:
+        try:
+            return self._read_progress(step)
+        except (OSError, ValueError):
+            return {}

@@ -1,10 +1,11 @@
 """Opening a stored run's policy."""
 
 import os
+from pathlib import Path
 from typing import Literal
 
-from oribi.errors import OribiError
-from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.errors import OribiError, first_line
+from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.records import stored_network
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
@@ -25,18 +26,38 @@ def load(path: str | os.PathLike[str], network: Network | None = None, *, checkp
         checkpoint: "latest", or "best" for the kept one with the highest score.
     """
     folder = RunFolder(path)
+    policy, _ = open_policy(folder, network, checkpoint, untrusted=folder.path)
+    return policy
+
+
+def open_policy(folder: RunFolder, network: Network | None, which: Which, untrusted: Path) -> tuple[Policy, int]:
+    """The policy and its checkpoint's step. No code is imported from inside `untrusted`."""
     stored = folder.read()
-    model = BuiltModel(stored_network(stored, network), Spec.from_json(stored["spaces"]), stored["outputs"])
-    return Policy(TrainedModel(model, read_params(folder, model, checkpoint), stored["env"]))
+    network = stored_network(stored, network, untrusted)
+    try:
+        model = BuiltModel(network, Spec.from_json(stored["spaces"]), stored["outputs"])
+    except OribiError:
+        raise
+    except Exception as error:
+        raise OribiError(f"The spaces stored in {folder.path} are damaged: {first_line(error)}.") from error
+    checkpoint = _read_checkpoint(folder, which)
+    return Policy(TrainedModel(model, _params(checkpoint, folder, model), stored["env"])), checkpoint.progress["step"]
 
 
-def read_params(folder: RunFolder, model: BuiltModel, which: Which = "latest") -> Tree:
-    """The parameters in one of the run's checkpoints, which must fit the model."""
+def read_params(folder: RunFolder, model: BuiltModel) -> Tree:
+    """The parameters in the run's latest checkpoint, which must fit the model."""
+    return _params(_read_checkpoint(folder, "latest"), folder, model)
+
+
+def _read_checkpoint(folder: RunFolder, which: Which) -> Checkpoint:
     if which not in ("latest", "best"):
         raise OribiError(f"checkpoint={which!r} is not valid. Choose 'latest' or 'best'.")
     checkpoints = Checkpoints(folder.path)
-    best = checkpoints.best_step() if which == "best" else None
-    checkpoint = checkpoints.read_latest() if best is None else checkpoints.read(best)
+    checkpoint = checkpoints.read_best() if which == "best" else checkpoints.read_latest()
     if checkpoint is None:
         raise OribiError(f"The run at {folder.path} has no checkpoint yet. Let it train for longer.")
+    return checkpoint
+
+
+def _params(checkpoint: Checkpoint, folder: RunFolder, model: BuiltModel) -> Tree:
     return checkpoint.fill({"params": model.param_shapes}, f"The run at {folder.path}")["params"]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-import importlib
+import json
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.errors import OribiError
+from oribi.experiments.storage.trust import import_named_by_run
 
 UNSTORABLE = "unstorable"
 _FUNCTIONS = {name: getattr(nn, name) for name in ("relu", "tanh", "sigmoid", "elu", "gelu", "silu", "leaky_relu")}
@@ -37,17 +39,23 @@ def describe_value(value: Any) -> Any:
     return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__)}
 
 
-def rebuild_value(stored: Any) -> Any:
-    """The inverse of `describe_value`. It raises at anything unstorable."""
+def is_complete(stored: Any) -> bool:
+    """Whether nothing in it had to be left out because it was not data."""
+    return f'"{UNSTORABLE}":' not in json.dumps(stored)
+
+
+def rebuild_value(stored: Any, untrusted: Path) -> Any:
+    """The inverse of `describe_value`. It raises at anything unstorable, and imports nothing from `untrusted`."""
+    rebuild = functools.partial(rebuild_value, untrusted=untrusted)
     match stored:
         case {"module": str(path), "fields": dict(fields)}:
-            return _module_class(path)(**{name: rebuild_value(field) for name, field in fields.items()})
+            return _module_class(path, untrusted)(**{name: rebuild(field) for name, field in fields.items()})
         case {"tuple": parts}:
-            return tuple(map(rebuild_value, parts))
+            return tuple(map(rebuild, parts))
         case {"list": parts}:
-            return list(map(rebuild_value, parts))
-        case {"dict": parts}:
-            return {key: rebuild_value(part) for key, part in parts.items()}
+            return list(map(rebuild, parts))
+        case {"dict": dict(parts)}:
+            return {key: rebuild(part) for key, part in parts.items()}
         case {"function": name} if name in _FUNCTIONS:
             return _FUNCTIONS[name]
         case {"dtype": name} if name in _DTYPES:
@@ -57,13 +65,11 @@ def rebuild_value(stored: Any) -> Any:
     return stored
 
 
-def _module_class(path: str) -> type[nn.Module]:
+def _module_class(path: str, untrusted: Path) -> type[nn.Module]:
     module_name, _, name = path.partition(":")
-    if module_name.endswith(".__main__"):
-        raise OribiError(f"{path} names a program, not a module")
     try:
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module_name))
-    except (ImportError, AttributeError, ValueError):
+        found = functools.reduce(getattr, name.split("."), import_named_by_run(module_name, untrusted))
+    except AttributeError:
         raise OribiError(f"{path} cannot be imported") from None
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise OribiError(f"{path} is not a Flax module class")

@@ -9,10 +9,11 @@ from typing import IO, Any
 
 import filelock
 
-from oribi.errors import OribiError
+from oribi.errors import OribiError, RunFailed
+from oribi.experiments.storage.schema import check_record
 
 FORMAT_VERSION = 1
-METRICS_FILE = "metrics.jsonl"
+SETTINGS_FILE, METRICS_FILE, EPISODES_FOLDER = "settings.json", "metrics.jsonl", "episodes"
 PARTIAL = ".partial"
 
 
@@ -47,14 +48,50 @@ def locked(folder: Path, owner: str) -> Iterator[None]:
         lock.release()
 
 
+def append(path: Path, text: str, header: str = "") -> None:
+    """Adds lines to a log, after `header` if the log is new."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text if file.tell() else header + text)
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror}. Free some space and resume.") from None
+
+
+def parse_report(line: bytes) -> dict[str, Any] | None:
+    """The report on a line of metrics.jsonl, or None if the line is cut short or holds anything else."""
+    try:
+        report = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return report if isinstance(report, dict) and isinstance(report.get("step"), int) else None
+
+
 def read_reports(run: Path) -> list[dict[str, Any]]:
-    """Every whole line of metrics.jsonl. A killed run may have left half of one."""
-    reports = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in (run / METRICS_FILE).read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                reports.append(json.loads(line))
-    return reports
+    """Every report in metrics.jsonl."""
+    if not (run / METRICS_FILE).is_file():
+        return []
+    with (run / METRICS_FILE).open("rb") as lines:
+        return [report for report in map(parse_report, lines) if report]
+
+
+def lies_in_a_run(path: Path) -> bool:
+    """Whether it is a run's folder, or anywhere inside one."""
+    for folder in (path, *path.parents):
+        with contextlib.suppress(OSError):
+            if b'"format_version"' in (folder / SETTINGS_FILE).read_bytes():
+                return True
+    return False
+
+
+def _check_name(path: Path) -> None:
+    """The system and the checkpoint library must both be able to spell it, or the first save would fail."""
+    try:
+        fits = os.fsencode(path) == str(path).encode()
+    except UnicodeError:
+        fits = False
+    if not fits:
+        raise OribiError(f"The folder {str(path)!a} needs a UTF-8 locale. Set PYTHONUTF8=1, or choose an ASCII name.")
 
 
 class RunFolder:
@@ -62,11 +99,15 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        self._settings_file = self.path / "settings.json"
+        self._settings_file = self.path / SETTINGS_FILE
+
+    def holds_a_run(self) -> bool:
+        """Whether it has a record, sound or not."""
+        return self._settings_file.is_file()
 
     def read(self) -> dict[str, Any]:
         """The run's record. Raises if there is none, or it cannot be used."""
-        if not self._settings_file.is_file():
+        if not self.holds_a_run():
             inside = sorted(found.parent.name for found in self.path.glob("*/settings.json"))
             hint = f"It holds these runs: {', '.join(inside[:5])}." if inside else "Give the out folder of a run."
             cause = "has no settings.json" if self.path.exists() else "does not exist"
@@ -74,14 +115,16 @@ class RunFolder:
         try:
             stored = json.loads(self._settings_file.read_bytes())
             version = stored["format_version"]
-        except (ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise OribiError(f"{self._settings_file} is damaged or not Oribi's: {error!r}.") from None
         if version != FORMAT_VERSION:
             raise OribiError(f"{self.path} is in format {version}, and this Oribi reads {FORMAT_VERSION}. Upgrade it.")
+        check_record(stored, self._settings_file)
         return stored
 
     def stored_run(self) -> dict[str, Any] | None:
         """The settings of the run to resume, or None if a new one may start here."""
+        _check_name(self.path)
         if self._settings_file.exists():
             return self.read()
         # Hidden files and a scheduler's logs are no reason to refuse.

@@ -11,6 +11,7 @@ from oribi.experiments.signals import EXIT_FAILED, EXIT_REFUSED, StopSignals, st
 from oribi.experiments.storage.run_folder import read_reports
 from oribi.experiments.sweeps.jobs import Job
 from oribi.experiments.sweeps.slots import Slot, find_gpus, share_out
+from oribi.experiments.terminal import say
 from oribi.runtime.hardware.machine import allowed_cores
 
 LOG = "train.log"
@@ -25,10 +26,8 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
     cores, gpus = sorted(allowed_cores()), find_gpus()
     free = share_out(cores, gpus, min(len(waiting), at_a_time or len(gpus or cores)))
     done, failed = len(jobs) - len(waiting), 0
-    _say(
-        f"{len(jobs)} runs, {done} of them finished. {len(free)} at a time on {len(cores)} cores and {len(gpus)} GPUs."
-    )
-    _say(f"Each run writes to {LOG} in its folder. Ctrl-C saves them, and the same command goes on.")
+    say(f"{len(jobs)} runs, {done} of them finished. {len(free)} at a time on {len(cores)} cores and {len(gpus)} GPUs.")
+    say(f"Each run writes to {LOG} in its folder. Ctrl-C saves them, and the same command goes on.")
     running: dict[subprocess.Popen[bytes], tuple[Job, Slot]] = {}
     with StopSignals() as signals, signals.deferred():
         try:
@@ -45,7 +44,7 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
                     done += 1
                     if not job.is_finished():
                         failed += 1
-                    _say(f"[{done}/{len(jobs)}] {_outcome(job, process.returncode)}")
+                    say(f"[{done}/{len(jobs)}] {_outcome(job, process.returncode)}")
         finally:
             _stop(list(running))
     if signals.received:
@@ -73,7 +72,7 @@ def _start(job: Job, slot: Slot, worker: str) -> subprocess.Popen[bytes]:
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
     if processes:
-        _say(f"Saving {len(processes)} run(s).")
+        say(f"Saving {len(processes)} run(s).")
     for process in processes:
         assert process.stdin
         process.stdin.close()
@@ -94,7 +93,3 @@ def _outcome(job: Job, code: int) -> str:
     else:
         cause = f"It was stopped, with exit code {code}."
     return f"FAILED, see {job.folder / LOG}: {cause.strip()}"
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """From what the user said to a run that is ready to start. Each step uses only the results of those before it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from oribi.agents import Agent
@@ -14,6 +15,9 @@ from oribi.experiments.settings.owners import Config, given_names
 from oribi.experiments.settings.resolve import resolve
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage import records
+from oribi.experiments.storage.conflicts import refuse_conflicts
+from oribi.experiments.storage.env_arguments import stored_arguments
+from oribi.experiments.storage.provenance import earlier_starts
 from oribi.experiments.storage.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
@@ -35,21 +39,30 @@ class Experiment:
     record: Record
 
 
-def set_up(agent: Agent, env: Any, network: Network | None, settings: RunSettings) -> Experiment:
-    """Names the env, reads its spaces, resolves the settings, builds the network and traces the agent."""
+def set_up(
+    agent: Agent, env: Any, network: Network | None, settings: RunSettings, signal: Callable[[], int] = lambda: 0
+) -> Experiment:
+    """Names the env, reads its spaces, resolves the settings, builds the network and traces the agent.
+
+    `signal` returns the number of any signal that has asked for a stop.
+    """
     given = _checked(Config(agent, Network() if network is None else network, settings))
-    stored = RunFolder(settings.out).stored_run() if settings.out else None
+    folder = RunFolder(settings.out) if settings.out else None
+    stored = folder.stored_run() if folder else None
     source = _find_source(env, given, stored)
     spec = source.read_spec(in_process=settings.workers == 0)
     config = resolve(given, records.inherited_settings(stored) if stored else None, source, spec)
-    layout = lay_out(config.run, config.agent.batch_size, source)
+    if config.run.wandb_project:
+        require_wandb()
+    layout = lay_out(config.run, config.agent.batch_size, source, signal)
     model = BuiltModel(config.network, spec, config.agent.outputs())
     components, memory_use = assemble(config.agent, model, source, layout, config.run)
 
     ever_given = given_names(given).union(stored.get("given", ()) if stored else ())
     record = records.describe_run(config, ever_given, source, model, layout)
-    if stored:
-        records.refuse_conflicts(stored, record, settings.out)
+    if folder and stored:
+        refuse_conflicts(stored, record, folder.path)
+        record["starts"] = earlier_starts(stored)
     warn_of_idle_settings(given, config, spec, source.idle_settings(layout.workers))
     return Experiment(config, source, model, layout, components, memory_use, record)
 
@@ -61,18 +74,19 @@ def _checked(given: Config) -> Config:
         raise OribiError(
             f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {given.network!r}."
         )
-    if given.run.wandb_project:
-        require_wandb()
     return given
 
 
 def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
     """The backend and the Atari protocol decide the env's spaces, so they are settled before all other settings."""
-    settings, backend, usual_protocol = given.run, given.run.backend, None
+    settings, usual_protocol = given.run, None
+    backend, kwargs = settings.backend, settings.env_kwargs
     if stored:
+        another_env = isinstance(env, str) and env != stored["env"]["name"]  # It is refused later, for that reason.
+        kwargs = kwargs if another_env else stored_arguments(stored, kwargs, exact=True)
         usual_protocol = stored["env"]["atari_protocol"]
-        if backend == "auto" and isinstance(env, str) and env == stored["env"]["name"]:
+        if backend == "auto" and isinstance(env, str) and not another_env:
             backend = stored["env"]["backend"]
     elif settings.preset:  # A preset that is chosen by the env's spaces cannot have a protocol.
         usual_protocol = presets.preset_table(settings.preset, type(given.agent)).get("atari_protocol")
-    return find_env(env, settings.env_kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol)
+    return find_env(env, kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol)

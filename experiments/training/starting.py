@@ -6,6 +6,7 @@ from pathlib import Path
 
 from oribi.experiments.evaluation.evaluator import Evaluator
 from oribi.experiments.logs.display import Display
+from oribi.experiments.logs.episode_log import EpisodeLog
 from oribi.experiments.logs.metrics_log import MetricsLog
 from oribi.experiments.logs.profile import Profile
 from oribi.experiments.logs.silence import SilenceWarnings
@@ -13,7 +14,9 @@ from oribi.experiments.logs.wandb_log import WandbLog
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage.checkpointer import Checkpointer
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.loading import read_params
+from oribi.experiments.storage.provenance import describe_start, warn_of_changes
 from oribi.experiments.storage.resuming import resume
 from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
 from oribi.experiments.training.compilation_cache import compilation_cache
@@ -37,7 +40,9 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
     if not resumed:
         params = read_params(RunFolder(settings.init_from), experiment.model) if settings.init_from else None
         components.learner.initialize(settings.seed, params)
-    earlier_reports = [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder else []
+    earlier_reports = (
+        [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder and resumed else []
+    )
 
     display = Display(settings.steps, progress.steps, settings.quiet or not hosts.leads)
     display.say(describe_experiment(experiment))
@@ -50,12 +55,22 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
     resources.callback(components.collector.close)
     loop.start(components, hosts, settings.seed)
     if folder and hosts.leads:
-        RunFolder(folder).write(experiment.record)
+        _record_start(experiment, folder, resumed)
     listeners = []
     for listener in _listeners(experiment, folder, resumed, earlier_reports, display, signals):
         listeners.append(listener)
         resources.callback(listener.close)
     return Reporter(components, hosts, listeners, _report_period(settings), earlier_reports)
+
+
+def _record_start(experiment: Experiment, folder: Path, resumed: bool) -> None:
+    step = experiment.components.progress.steps
+    earlier = experiment.record.get("starts", []) if resumed else []
+    this_start = describe_start(step, experiment.config, experiment.source, experiment.model)
+    if earlier:
+        warn_of_changes(earlier[-1], this_start)
+    RunFolder(folder).write(experiment.record | {"starts": [*earlier, this_start]})
+    Checkpoints(folder).tidy()
 
 
 def _listeners(
@@ -72,7 +87,9 @@ def _listeners(
         yield Evaluator(experiment.source, experiment.model, components, experiment.layout, settings, signals)
     yield display
     if folder and hosts.leads:
-        yield MetricsLog(folder, earlier_reports)
+        yield MetricsLog(folder, components.progress.steps)
+    if folder:
+        yield EpisodeLog(folder, components.episodes, experiment.layout)
     if settings.wandb_project and hosts.leads:
         yield WandbLog(settings.wandb_project, experiment.record, folder)
     if folder:

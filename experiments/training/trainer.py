@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 import jax
 
 from oribi.agents import Agent
-from oribi.errors import OribiError, RunFailed, first_line
+from oribi.errors import HostLost, OribiError, RunFailed, first_line
 from oribi.experiments.settings.keywords import RunKeywords
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals, stop_for
@@ -80,8 +80,13 @@ class Trainer:
         """
         with contextlib.ExitStack() as resources:
             self._signals = resources.enter_context(StopSignals())
-            self._experiment = set_up(agent, env, network, RunSettings(**settings))  # type: ignore[arg-type]
-            self._reporter = start(self._experiment, self._signals, resources)
+            run_settings, signals = RunSettings(**settings), self._signals  # type: ignore[arg-type]
+            self._experiment = set_up(agent, env, network, run_settings, signal=lambda: signals.received)
+            try:
+                self._reporter = start(self._experiment, self._signals, resources)
+            except OSError as error:
+                place = error.filename or run_settings.out
+                raise OribiError(f"The run cannot start: {error.strerror or error}, at {place}.") from error
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._components, self._hosts = self._experiment.components, self._experiment.layout.hosts
         self._lost_a_host = False
@@ -120,9 +125,8 @@ class Trainer:
             return
         with self._signals.deferred():
             try:
-                # Without a host, reading the state may wait on a collective that never finishes.
-                if self._components.progress.started and not self._lost_a_host:
-                    self._reporter.stop()
+                if self._components.progress.started:
+                    self._reporter.stop(alone=self._lost_a_host)
             finally:
                 self._release()
 
@@ -134,12 +138,14 @@ class Trainer:
         except loop.StopRequested as request:
             self.close()
             raise stop_for(request.signal) from None
+        except HostLost as error:
+            self._lost_a_host = True
+            self._components.learner.abandon_round()
+            self.close()
+            if self._signals.received:
+                raise stop_for(self._signals.received, alone=True) from None
+            raise RunFailed(str(error)) from None
         except OribiError as error:
             raise RunFailed(str(error)) from error.__cause__
-        except jax.errors.JaxRuntimeError as error:
-            if self._hosts.count == 1:
-                raise
-            self._lost_a_host = True
-            raise RunFailed(
-                f"Lost touch with another host: {first_line(error)}. The same command resumes from the last checkpoint."
-            ) from None
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            raise RunFailed(f"Training failed with a {type(error).__name__}: {first_line(error)}") from error

@@ -1,6 +1,7 @@
 """Playing without an agent: a saved policy samples its distribution, or takes the best Q-value."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -25,7 +26,12 @@ class Decision(NamedTuple):
     memory: Tree  # [N, ...], afterwards
 
 
-@functools.partial(jax.jit, static_argnames=("model", "greedy"))
+@functools.lru_cache(maxsize=4)
+def _compile_decide(model: BuiltModel, greedy: bool) -> Callable[..., tuple[Decision, Array]]:
+    """Players of one model share this. With the model as a static argument, JAX would keep every model's code."""
+    return jax.jit(functools.partial(_decide, model, greedy))
+
+
 def _decide(
     model: BuiltModel, greedy: bool, params: Tree, step: TimeStep, memory: Tree, key_data: Array
 ) -> tuple[Decision, Array]:
@@ -46,6 +52,7 @@ class Player:
     def __init__(self, model: BuiltModel, params: Tree, seed: int) -> None:
         self._model, self._params = model, params
         self._decode = ActionDecoder(model.spec)
+        self._deciders: dict[bool, Callable[..., tuple[Decision, Array]]] = {}  # by `greedy`
         self.last: Decision | None = None  # None before the first action and after a reset of all episodes
         self._beginning = np.ones(0, bool)  # the episodes whose next step is their first
         self.reseed(seed)
@@ -79,6 +86,8 @@ class Player:
             previous_action, memory = self.last.action, self.last.memory
         mask = step.action_mask if self._model.spec.mask_source else None
         step = step._replace(first=self._beginning, previous_action=previous_action, action_mask=mask)
-        self.last, self._key = _decide(self._model, bool(greedy), self._params, step, memory, self._key)
+        if greedy not in self._deciders:
+            self._deciders[greedy] = _compile_decide(self._model, greedy)
+        self.last, self._key = self._deciders[greedy](self._params, step, memory, self._key)
         self._beginning = np.zeros(rows, bool)
         return self._decode(np.asarray(self.last.action))

@@ -97,7 +97,7 @@ class Policy:
             encoded, mask = jax.tree.map(lambda x: x[None], (encoded, mask))
         step = self._spec.blank_step(rows)._replace(observation=encoded, action_mask=mask)
         step.reward[:] = np.ravel(reward)
-        actions = self._player.act(step, greedy)
+        actions = self._player.act(step, bool(greedy))
         self._batched = bool(leading)
         return actions if self._batched else single_action(actions, 0)
 

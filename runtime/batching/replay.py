@@ -14,7 +14,7 @@ from oribi.errors import OribiError
 from oribi.networks import normalizer
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Unroll
-from oribi.runtime.batching.source import BatchSource
+from oribi.runtime.batching.source import MOST_UPDATES_AT_ONCE, BatchSource
 from oribi.runtime.component import State, StoredState
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
@@ -47,6 +47,10 @@ class ReplaySource(BatchSource):
         self._prioritized = replay.priority_exponent > 0
         epochs, _ = agent.passes()
         self._batches_per_step = replay.ratio / (layout.batch_size * agent.unroll_length * epochs)
+        if self._batches_per_step * replay.period * len(layout.actor_envs[0]) > MOST_UPDATES_AT_ONCE:
+            raise OribiError(
+                f"A replay ratio of {replay.ratio:g} takes over {MOST_UPDATES_AT_ONCE:,} updates an unroll. Lower it."
+            )
         self._batches_due = 0.0
         self._unapplied: list[tuple[Keys, jax.Array | None]] = []
         self._first_priorities = jax.jit(functools.partial(_first_priorities, agent))

@@ -9,6 +9,8 @@ from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.component import Component
 from oribi.runtime.learning.learn import WholeBatch
 
+MOST_UPDATES_AT_ONCE = 100_000  # for one batch or one unroll. A signal is answered only between rounds.
+
 
 class BatchSource(Component, abc.ABC):
     """Takes trajectories and gives batches. Every host's source must give as many, because they learn together."""

@@ -1,17 +1,19 @@
-"""Several processes that train as one, on `jax.distributed`."""
+"""Several processes that train as one."""
 
 import dataclasses
-import os
-import re
+import math
+import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from oribi.errors import OribiError
-from oribi.runtime.settings import RuntimeSettings
+from oribi.errors import HostLost, OribiError, first_line
+from oribi.waiting import Result, call_watched
 
-_HEARTBEAT_SECONDS = 30  # how long the others may take to notice that a host has died
+_SECONDS_AFTER_A_SIGNAL = 8.0  # that the others get to finish their round and stop together
+_SECONDS_AFTER_AN_END = 1.0  # It may have done its part of the collective first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,18 +22,46 @@ class Hosts:
 
     count: int = 1
     rank: int = 0
+    timeout: float = math.inf  # seconds that the others may keep this one waiting
+    signal: Callable[[], int] = lambda: 0  # the number of any signal that has asked this one to stop
+    one_has_ended: Callable[[], bool] = lambda: False
 
     @property
     def leads(self) -> bool:
         """Whether this is rank 0, which writes the logs and checkpoints."""
         return self.rank == 0
 
+    def together(self, collective: Callable[[], Result]) -> Result:
+        """Calls a function that needs all hosts. Raises HostLost if one has died, or is waited for in vain."""
+        if self.count == 1:
+            return collective()
+        deadlines = {f"it has been silent for {self.timeout:g} s (host_timeout)": time.monotonic() + self.timeout}
+
+        def watch() -> None:
+            now = time.monotonic()
+            if self.signal():
+                deadlines.setdefault("it has not stopped with this one", now + _SECONDS_AFTER_A_SIGNAL)
+            if self.one_has_ended():
+                deadlines.setdefault("its process has ended", now + _SECONDS_AFTER_AN_END)
+            for cause, deadline in deadlines.items():
+                if now > deadline:
+                    raise HostLost(cause)
+
+        try:
+            return call_watched(collective, watch)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # Gloo raises either.
+            if "RESOURCE_EXHAUSTED" in str(error):  # This host is out of memory.
+                raise
+            raise HostLost(first_line(error)) from None
+
     def gather(self, **numbers: float) -> dict[str, np.ndarray]:
         """Every host's value of each number. All hosts must call this together."""
         rows = np.array([list(numbers.values())], np.float64)
         if self.count > 1:
-            # As raw words, because JAX would round float64 to float32.
-            rows = np.array(multihost_utils.process_allgather(rows.view(np.uint32), tiled=True)).view(np.float64)
+            words = rows.view(np.uint32)  # JAX would round float64 to float32.
+            rows = self.together(lambda: np.array(multihost_utils.process_allgather(words, tiled=True))).view(
+                np.float64
+            )
         return dict(zip(numbers, rows.T, strict=True))
 
     def sum(self, number: float) -> float:
@@ -43,63 +73,3 @@ class Hosts:
         if total % self.count:
             raise OribiError(f"{name}={total} does not divide among {self.count} hosts. Use a multiple of that.")
         return total // self.count
-
-
-@dataclasses.dataclass(frozen=True)
-class Cluster:
-    """What `jax.distributed` needs to know."""
-
-    coordinator: str
-    num_hosts: int
-    rank: int
-    local_device_ids: list[int] | None = None
-
-
-def find_cluster(settings: RuntimeSettings, environment: dict[str, str]) -> Cluster | None:
-    """The cluster that the settings name, completed from SLURM's variables. None means a single process."""
-    coordinator, count, rank, device_ids = settings.coordinator, settings.num_hosts, settings.rank, None
-    if count is None and int(environment.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        count, rank = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment["SLURM_PROCID"])
-        port = 20000 + int(environment["SLURM_JOB_ID"]) % 10000
-        coordinator = coordinator or f"{_first_node(environment['SLURM_STEP_NODELIST'])}:{port}"
-        shares_a_node = count > int(environment.get("SLURM_STEP_NUM_NODES", count))
-        if shares_a_node and "," in environment.get("CUDA_VISIBLE_DEVICES", ""):
-            device_ids = [int(environment["SLURM_LOCALID"])]
-    if count == 1 or (coordinator, count, rank) == (None, None, None):
-        return None
-    if coordinator is None or count is None or rank is None:
-        raise OribiError("Several hosts need all three of coordinator (host:port of rank 0), num_hosts and rank.")
-    if rank >= count:
-        raise OribiError(f"rank={rank} is not among the {count} hosts, which are numbered from 0.")
-    if not re.fullmatch(r".+:\d+", coordinator):
-        raise OribiError(f"coordinator={coordinator!r} must be host:port, such as 127.0.0.1:29500.")
-    return Cluster(coordinator, count, rank, device_ids)
-
-
-def join_hosts(settings: RuntimeSettings) -> Hosts:
-    """Connects to the run's other hosts. JAX allows one such connection in a process, so it stays for later runs."""
-    cluster = find_cluster(settings, dict(os.environ))
-    if cluster and not jax.distributed.is_initialized():
-        preemption_service = jax.config.values["jax_enable_preemption_service"]
-        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
-        loopback = cluster.coordinator.startswith(("127.", "localhost:"))
-        try:
-            jax.distributed.initialize(
-                cluster.coordinator,
-                cluster.num_hosts,
-                cluster.rank,
-                cluster.local_device_ids,
-                cluster_detection_method="deactivate",
-                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-                coordinator_bind_address=cluster.coordinator if loopback else None,
-            )
-        except RuntimeError as error:
-            raise OribiError(f"Cannot join the hosts at {cluster.coordinator}: {error}") from None
-        finally:
-            jax.config.update("jax_enable_preemption_service", preemption_service)
-    return Hosts(jax.process_count(), jax.process_index())
-
-
-def _first_node(node_list: str) -> str:
-    """The first name in a SLURM list such as "gpu[03-05,09],cpu1"."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]

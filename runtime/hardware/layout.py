@@ -1,12 +1,14 @@
 """This host's share of a run's envs, batch and devices."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
-from oribi.runtime.hardware.hosts import Hosts, join_hosts
+from oribi.runtime.hardware.cluster import join_hosts
+from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.hardware.placement import Placement, place, simulate_devices
 from oribi.runtime.settings import RuntimeSettings
@@ -24,10 +26,10 @@ class Layout:
     workers: int
 
 
-def lay_out(settings: RuntimeSettings, batch_size: int, source: EnvSource) -> Layout:
-    """Joins the other hosts, if there are any, and divides the run among them."""
+def lay_out(settings: RuntimeSettings, batch_size: int, source: EnvSource, signal: Callable[[], int]) -> Layout:
+    """Joins the other hosts, if there are any, and divides the run among them. `signal` is as in `Hosts`."""
     simulate_devices(settings)
-    hosts = join_hosts(settings)
+    hosts = join_hosts(settings, signal)
     num_envs, batch_size = hosts.share(settings.num_envs, "num_envs"), hosts.share(batch_size, "batch_size")
     placement = place(settings, num_envs)
     if hosts.count > 1 and settings.pacing == "free" and num_envs % len(placement.actors):

@@ -1,6 +1,9 @@
 """Running a pure function on the learner's devices: `jax.pmap` over those of every host."""
 
+import contextlib
 import math
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +30,11 @@ class LearnerDevices:
     def map(self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donated: tuple[int, ...] = ()) -> Any:
         """The function on every device at once. Axes are as for `jax.pmap`: 0 for shares, and None for replicas."""
         axes = {"axis_name": AXIS, "in_axes": in_axes, "out_axes": out_axes}
-        if self._jit:
-            return jax.pmap(function, devices=self._all_hosts, donate_argnums=donated, **axes)
-        return jax.disable_jit()(jax.vmap(function, **axes))
+        if not self._jit:
+            return jax.disable_jit()(jax.vmap(function, **axes))
+        mapped = jax.pmap(function, devices=self._all_hosts, donate_argnums=donated, **axes)
+        weakref.finalize(mapped, _forget_compiled, function)
+        return mapped
 
     def replicate(self, tree: Tree) -> Tree:
         """A copy on each of this host's devices."""
@@ -48,3 +53,12 @@ class LearnerDevices:
     def _split(self, axis: int, x: Array) -> Array:
         shares = x.reshape(*x.shape[:axis], self._count, -1, *x.shape[axis + 1 :]).swapaxes(0, axis)
         return shares if isinstance(shares, np.ndarray) else jax.device_put(shares, self._sharded)
+
+
+def _forget_compiled(function: Callable[..., Any]) -> None:
+    """pmap's cache refers to its own keys, so it keeps every function's compiled code for ever.
+
+    The only public remedy, `jax.clear_caches`, would drop the user's code too. A test fails if this one stops working.
+    """
+    with contextlib.suppress(AttributeError, KeyError):
+        sys.modules["jax._src.pmap"]._cached_shard_map.evict_function(function)  # noqa: SLF001

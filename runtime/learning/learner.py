@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
-from oribi.errors import RunFailed
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Snapshot, Unroll
@@ -17,15 +16,14 @@ from oribi.runtime.hardware.placement import first_replica
 from oribi.runtime.keys import Stream, make_key
 from oribi.runtime.learning import chunks, statistics
 from oribi.runtime.learning.devices import LearnerDevices
+from oribi.runtime.learning.health import Health
 from oribi.runtime.learning.learn import WholeBatch, learn
-from oribi.runtime.learning.metrics import COUNT, FINITE, MetricMeans, Metrics, by_update
+from oribi.runtime.learning.metrics import FINITE, MetricMeans, Metrics, by_update
 from oribi.runtime.learning.state import LearnerState, compile_initial_state
 from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
 from oribi.runtime.monitoring.stopwatch import Stopwatch, WaitingShare
 from oribi.steps import Trajectory
 from oribi.trees import Tree
-
-MOST_SKIPPED_IN_A_ROW = 20
 
 
 class Learner(Component):
@@ -51,19 +49,21 @@ class Learner(Component):
         self._most_envs = len(layout.actor_envs[0])
         self._observes_unrolls = not fresh_batches and (agent.normalize_rewards or model.normalizer.active)
         chunk_pixels = chunks.CPU_CHUNK_PIXELS if layout.placement.on_cpu else None
-        # Only the optimiser's state is donated, because actors and policies hold on to the parameters.
+        self._hosts = layout.hosts
+        # Only the optimiser's state is donated, because actors and policies hold on to the parameters. On several hosts
+        # not even that: an update may never finish, and the state before it must then be saved.
         self._learn = self._devices.map(
             functools.partial(_learn_apart, agent, model, fresh_batches, chunk_pixels),
             in_axes=(None, None, WholeBatch(0, 0, None), None),  # type: ignore[arg-type]
             out_axes=(None, None, 0),
-            donated=(1,),
+            donated=(1,) if layout.hosts.count == 1 else (),
         )
         self._observe = self._devices.map(functools.partial(_observe, agent, model), (None, None, 0), None)
 
         self.updates = 0  # skipped ones included
         self.stopwatch = Stopwatch()
-        self._skipped = self._skipped_in_a_row = 0
-        self._in_flight: Metrics | None = None
+        self._health = Health()
+        self._in_flight: tuple[Metrics, LearnerState] | None = None  # with the state that it takes a gradient at
         self._means, self._waiting_share = MetricMeans(), WaitingShare()
         self._lags: list[int] = []
 
@@ -75,13 +75,15 @@ class Learner(Component):
     def initialize(self, seed: int, params: Tree | None = None) -> None:
         """Takes on the state of a new run, with new parameters unless some are given."""
         self._state: LearnerState = self._devices.replicate(self._initial_state(make_key(seed, Stream.LEARNER), params))
+        self._settled = self._state
 
     def warm_up(self) -> None:
         """Compiles, by learning from a batch with no valid step, which changes nothing."""
         if not self._jit:
             return
         arguments = self._arguments(self._state, self._blank(self._state), ZERO_CLOCK)
-        self._state, _, _ = jax.block_until_ready(self._learn(*arguments))
+        self._state, _, _ = self._hosts.together(lambda: jax.block_until_ready(self._learn(*arguments)))
+        self._settled = self._state
 
     def observe(self, unroll: Unroll) -> None:
         """Notes an unroll as it arrives."""
@@ -90,45 +92,57 @@ class Learner(Component):
             return
         steps = trajectories.pad(Trajectory(unroll.trajectory.steps, {}, None), self._most_envs)
         state = self._state
-        jax.block_until_ready(state.rewards)  # for the same reason as in `learn`
-        rewards, moments = self._observe(state.rewards, state.params["normalizer"], self._devices.shard(steps))
+        self._wait_for_statistics()  # for the same reason as in `learn`
+        arguments = state.rewards, state.params["normalizer"], self._devices.shard(steps)
+        rewards, moments = self._hosts.together(lambda: self._observe(*arguments))
         self._state = state._replace(rewards=rewards, params=state.params | {"normalizer": moments})
 
     def learn(self, batch: WholeBatch, clock: Clock) -> jax.Array | None:
         """Starts the batch's updates and returns its priorities, `[devices, share]`, without waiting for them."""
         self._time_batching()
-        self._state, metrics, priorities = self._learn(*self._arguments(self._state, batch, clock))
+        arguments = self._arguments(self._state, batch, clock)
+        tested = self._state._replace(params=batch.acting_params or self._state.params, optimizer=None)
+        self._state, metrics, priorities = self._hosts.together(lambda: self._learn(*arguments))
         self.updates += self._epochs * self._minibatches
         self._wait_for_previous()  # An unbounded queue of collectives deadlocks on CPU devices.
-        self._in_flight = metrics
+        self._in_flight = metrics, tested
         return priorities
 
     def settle(self) -> None:
         """Waits until all that was started is done. Raises if too many updates in a row were not finite."""
         self._time_batching()
         self._wait_for_previous()
+        if self._observes_unrolls:
+            self._wait_for_statistics()
+        self._settled = self._state
+
+    def abandon_round(self) -> None:
+        """Goes back to the state at the last `settle`, because another host is lost and nothing since can finish."""
+        self._state, self._in_flight = self._settled, None
 
     def snapshot(self, clock: Clock) -> Snapshot:
         """What actors need. Later updates do not change it."""
         return Snapshot(self._state.params, self._state.rewards, self.updates, clock)
 
     def params(self) -> Tree:
-        """The current parameters, on one device."""
-        return first_replica(self._state.params)
+        """The current parameters, on one device. If the run has diverged, the last healthy ones."""
+        return first_replica(self._health.worth_keeping(self._state).params)
 
     def get_state(self) -> State:
-        arrays = jax.tree.map(np.array, first_replica(self._state))
-        return State({"updates": self.updates, "skipped_updates": self._skipped}, arrays._asdict())
+        arrays = jax.tree.map(np.array, first_replica(self._health.worth_keeping(self._state)))
+        numbers = {"updates": self.updates, "skipped_updates": self._health.skipped, "diverged": self._health.in_doubt}
+        return State(numbers, arrays._asdict())
 
     def set_state(self, stored: StoredState) -> None:
         self._state = self._devices.replicate(LearnerState(**stored.read_arrays(self.state_shapes._asdict())))
-        self.updates, self._skipped = stored.numbers["updates"], stored.numbers["skipped_updates"]
+        self._settled = self._state
+        self.updates, self._health = int(stored.numbers["updates"]), Health(int(stored.numbers["skipped_updates"]))
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         means, self._means = self._means.means(), MetricMeans()
         lags, self._lags = self._lags, []
         return (
-            {"updates": self.updates, "skipped_updates": self._skipped}
+            {"updates": self.updates, "skipped_updates": self._health.skipped}
             | means
             | {"policy_lag": sum(lags) / max(len(lags), 1)}
             | {"learner_wait": self._waiting_share.take(self.stopwatch.seconds())}
@@ -149,27 +163,22 @@ class Learner(Component):
 
     def _time_batching(self) -> None:
         """Between two calls of the learner, its thread makes batches."""
-        busy = self._in_flight is not None and not self._in_flight.values.is_ready()
+        busy = self._in_flight is not None and not self._in_flight[0].values.is_ready()
         self.stopwatch.lap("overlapped batching" if busy else "batching")
 
     def _wait_for_previous(self) -> None:
-        metrics, self._in_flight = self._in_flight, None
-        for update in by_update(metrics) if metrics else ():
-            if not update[FINITE]:
-                self._count_skipped()
-            elif update[COUNT]:
-                self._skipped_in_a_row = 0
-                self._means.add(update)
+        if self._in_flight is not None:
+            (metrics, tested), self._in_flight = self._in_flight, None
+            updates = self._hosts.together(lambda: by_update(metrics))
+            for update in updates:
+                if update[FINITE]:
+                    self._means.add(update)
+            self._health.add(updates, tested)
         self.stopwatch.lap("learn")
 
-    def _count_skipped(self) -> None:
-        self._skipped += 1
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise RunFailed(
-                f"{MOST_SKIPPED_IN_A_ROW} updates in a row were not finite, and none of them was applied. "
-                "Lower learning_rate, set normalize_rewards, or look for NaN in the network with jit=False."
-            )
+    def _wait_for_statistics(self) -> None:
+        state = self._state
+        self._hosts.together(lambda: jax.block_until_ready((state.rewards, state.params["normalizer"])))
 
 
 def _learn_apart(

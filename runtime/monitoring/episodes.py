@@ -1,6 +1,7 @@
 """Raw scores of whole games, read from trajectories."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,12 @@ class Episodes(Component):
     def __init__(self, num_envs: int) -> None:
         self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._count = Tally()
+        self._watchers: list[Callable[[int, Episode], None]] = []
         self._unfinished = np.zeros((num_envs, len(Episode._fields)))
+
+    def watch(self, watcher: Callable[[int, Episode], None]) -> None:
+        """From now on, calls it with the env and the game whenever one ends."""
+        self._watchers.append(watcher)
 
     def add(self, envs: np.ndarray, trajectory: Trajectory) -> None:
         """Reads the next unroll of each of `envs`."""
@@ -40,6 +46,8 @@ class Episodes(Component):
             if finished[time, unroll]:
                 self.recent.append(Episode(*(sums[time, unroll] - at_start[unroll]).tolist()))
                 self._count.add_one()
+                for watcher in self._watchers:
+                    watcher(int(envs[unroll]), self.recent[-1])
             at_start[unroll] = sums[time, unroll]
         self._unfinished[envs] = sums[-1] - at_start
 
@@ -48,7 +56,7 @@ class Episodes(Component):
 
     def set_state(self, stored: StoredState) -> None:
         self._count = Tally(stored.numbers["episodes"])
-        self.recent.extend(Episode(*episode) for episode in stored.numbers["recent_episodes"])
+        self.recent.extend(Episode(*map(float, episode)) for episode in stored.numbers["recent_episodes"])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         scores, lengths = [game.score for game in self.recent], [game.length for game in self.recent]

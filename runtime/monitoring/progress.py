@@ -68,7 +68,7 @@ class Progress(Component):
 
     def set_state(self, stored: StoredState) -> None:
         self.steps = self._reported_steps = stored.numbers["step"]
-        self._reported_seconds = stored.numbers["seconds"]
+        self._reported_seconds = float(stored.numbers["seconds"])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         now = time.monotonic()

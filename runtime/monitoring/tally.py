@@ -9,7 +9,7 @@ class Tally:
     """A count over all hosts and all starts of a run. Hosts learn of each other's additions when they `sync`."""
 
     def __init__(self, total: int = 0) -> None:
-        self._synced = total
+        self._synced = int(total)
         self._added_here = 0
 
     @property

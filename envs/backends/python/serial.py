@@ -13,6 +13,7 @@ from oribi.envs.batched import BatchedEnv, EnvEvents, EnvOptions
 from oribi.envs.spaces.actions import single_action
 from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar, has_mask
 from oribi.errors import OribiError
+from oribi.interruptions import is_interruption
 from oribi.process import importing_from
 from oribi.steps import TimeStep
 from oribi.trees import Tree, map_tree
@@ -141,14 +142,17 @@ class SerialEnvs(BatchedEnv):
             self._write_observation(step, row, *start)
 
     def _discard(self, row: int) -> None:
-        with contextlib.suppress(Exception):  # A broken env must not keep the others from closing.
+        # A broken env must not keep the others from closing.
+        with contextlib.suppress(OribiError), self._blaming(row):
             self._envs.pop(row).close()
 
     @contextlib.contextmanager
     def _blaming(self, row: int) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
+            if is_interruption(error):
+                raise
             where = f"{self._group.name} (env {self._indices[row]}, step {self._steps_taken[row]})"
             if isinstance(error, OribiError):
                 raise OribiError(f"{where}: {error}") from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ class PythonSource(EnvSource):
     most_evaluation_envs = 10
 
     make: Callable[..., Any]  # one env, from its index and optionally `to_film`
+    creator: Any  # the class or function behind `make`, or its import path
     import_folders: tuple[str, ...] = ()  # where the env's code may look for modules, besides `sys.path`
 
     @classmethod
@@ -39,7 +41,7 @@ class PythonSource(EnvSource):
         named = factory.func if isinstance(factory, functools.partial) else factory
         name = name or f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"
         make = functools.partial(construct, factory, kwargs=kwargs)
-        return cls(name=name, kwargs=kwargs, make=make, import_folders=import_folders)
+        return cls(name=name, kwargs=kwargs, make=make, creator=factory, import_folders=import_folders)
 
     @classmethod
     def from_registry(
@@ -49,7 +51,14 @@ class PythonSource(EnvSource):
         env_spec = gymnasium.spec(env_id)
         make = functools.partial(registered.make_registered, env_spec, kwargs)
         protocol = "ale" if registered.is_ale(env_spec) else None
-        return cls(name=name, kwargs=kwargs, atari_protocol=protocol, make=make, import_folders=import_folders)
+        return cls(
+            name=name,
+            kwargs=kwargs,
+            atari_protocol=protocol,
+            make=make,
+            creator=env_spec.entry_point,
+            import_folders=import_folders,
+        )
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         group = EnvGroup(self.name, self.make, seeds, options or EnvOptions(), self.import_folders)
@@ -58,6 +67,14 @@ class PythonSource(EnvSource):
     def open_to_film(self, seeds: dict[int, int], workers: int) -> BatchedEnv:
         filming = dataclasses.replace(self, make=lambda index: self.make(index, to_film=index == 0))
         return filming.open(seeds, workers=0)
+
+    def code(self) -> list[Any]:
+        if not isinstance(self.creator, str):
+            return [self.creator]
+        # An entry point that only the workers import stays unimported here, since it may be large.
+        module_name, _, attribute = self.creator.partition(":")
+        found = getattr(sys.modules.get(module_name), attribute, None)
+        return [] if found is None else [found]
 
     def default_workers(self, cores: int) -> int:
         return cores

@@ -30,7 +30,7 @@ def _serve(connection: Connection) -> None:
     sys.path[:], pickled_group = connection.recv()
     try:
         group = pickle.loads(pickled_group)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise OribiError(f"A worker process cannot load the env: {error!r}. Try workers=0.") from None
     seed = next(iter(group.seeds.values()))
     random.seed(seed)
@@ -46,7 +46,7 @@ def _serve(connection: Connection) -> None:
 def main() -> None:
     """Its arguments are the connection's file descriptor and the trainer's process id."""
     # Schedulers signal every process of a job. The trainer saves, and then closes this connection.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
@@ -56,6 +56,8 @@ def main() -> None:
             _serve(connection)
         except OribiError as error:
             connection.send(OribiError(str(error)))
+        except KeyboardInterrupt:  # Signals do not raise here, so an env did.
+            sys.exit("An env raised KeyboardInterrupt.")
 
 
 if __name__ == "__main__":

@@ -167,4 +167,4 @@ def test_the_latest_and_the_best_are_kept():
     checkpoints = Checkpoints(RUN.resolve())
     for step, score in enumerate([1, 9, 3, None, 2, 4]):
         checkpoints.write(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
-    assert (checkpoints.steps(), checkpoints.best_step()) == ([5, 4, 1], 1)
+    assert (checkpoints.steps(), checkpoints.steps_by_score()[0]) == ([5, 4, 1], 1)

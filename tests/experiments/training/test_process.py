@@ -1,16 +1,20 @@
 """A library call leaves its process as it found it."""
 
 import contextlib
+import gc
 import itertools
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
+from jax.extend.backend import get_backend
 
 import oribi
+import sharing
 from oribi.experiments.signals import STOP_SIGNALS, StopSignals
 from support import AGENTS, SMALL, small_network
 from toy_envs import Counter
@@ -120,3 +124,20 @@ def test_after_closing_in_another_thread_a_signal_goes_to_the_users_handler():
         closer.join()
         signal.raise_signal(signal.SIGUSR1)
         assert heard == [signal.SIGUSR1] and handlers() == before
+
+
+def test_a_finished_run_leaves_neither_its_model_nor_its_compiled_code_behind(monkeypatch):
+    sharing.stop_sharing(monkeypatch)
+
+    def programs():
+        gc.collect()
+        return len(get_backend().live_executables())
+
+    before = programs()
+    with trainer(steps=20) as finished:
+        list(finished)
+    model = weakref.ref(finished._experiment.model)
+    assert programs() >= before + 3  # for the first state, acting and learning
+    del finished
+    gc.collect()  # The first collection ends the learner, and the next one what that let go of.
+    assert programs() <= before and model() is None

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import cloudpickle
@@ -12,8 +13,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import oribi
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
+from oribi.runtime.hardware.hosts import Hosts
 from support import (
     AGENTS,
     RECURRENT,
@@ -46,7 +49,7 @@ def keep(trainer):
     np.savez(f"host{trainer._hosts.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
 
 command.train = train
-hosts._HEARTBEAT_SECONDS = 10  # The survivor of a kill may wait this long.
+hosts._SECONDS_AFTER_A_SIGNAL = 4
 cli.main()
 """
 LEARNING_HOST = """
@@ -109,7 +112,7 @@ def wait_for_a_checkpoint_after(step, hosts):
 def kill_after_a_checkpoint(hosts, victim):
     wait_for_a_checkpoint_after(saved_step(), hosts)
     hosts[victim].kill()
-    assert hosts[1 - victim].wait(120) != 0
+    return hosts[1 - victim].wait(120)
 
 
 def assert_one_clean_log(end):
@@ -133,9 +136,24 @@ def test_two_hosts_learn_from_a_batch_as_one_device_does():
         assert_allclose(np.load(f"host{rank}.npz")["state"], flat(learner_state(alone)), rtol=1e-4, atol=1e-5)
 
 
-def test_after_rank_0_is_killed_the_hosts_resume_and_end_on_the_last_step():
+def test_a_host_that_is_stuck_ends_the_wait_after_a_timeout():
+    released = threading.Event()
+    with pytest.raises(oribi.OribiError, match=r"silent for 0.2 s \(host_timeout\)"):
+        Hosts(count=2, timeout=0.2).together(released.wait)
+    released.set()
+
+
+def test_with_rank_0_stuck_a_signal_saves_on_rank_1_and_after_a_kill_too_the_run_ends_on_its_last_step():
     with training("impala", 10**7) as hosts:
-        kill_after_a_checkpoint(hosts, victim=0)
+        wait_for_a_checkpoint_after(0, hosts)
+        hosts[0].send_signal(signal.SIGSTOP)
+        hosts[1].send_signal(signal.SIGTERM)
+        assert hosts[1].wait(60) == 75
+    saved = np.load("host1.npz")
+    assert saved_step() == saved["steps"]
+    assert_array_equal(flat(oribi.load(RUN).params), saved["params"])
+    with training("impala", 10**7) as hosts:
+        assert kill_after_a_checkpoint(hosts, victim=0) != 0
     end = saved_step() + 501
     with training("impala", end) as hosts:
         assert [host.wait(120) for host in hosts] == [0, 0]
@@ -146,7 +164,7 @@ def test_after_rank_1_is_killed_the_hosts_resume_with_their_replays_and_a_signal
     agent = "r2d2 --replay-min-size 40 --replay-capacity 20000"
     with training(agent, 10**7) as hosts:
         wait_for_a_checkpoint_after(300, hosts)
-        kill_after_a_checkpoint(hosts, victim=1)
+        assert kill_after_a_checkpoint(hosts, victim=1) == 1
     saved = saved_step()
     with training(agent, 10**7) as hosts:
         wait_for_a_checkpoint_after(saved, hosts)

@@ -6,7 +6,7 @@ import pytest
 
 import oribi
 from oribi.experiments.settings.run import RunSettings
-from oribi.runtime.hardware.hosts import Cluster, find_cluster
+from oribi.runtime.hardware.cluster import Cluster, find_cluster
 from support import AGENTS, experiment
 from toy_envs import Counter
 

@@ -1,0 +1,55 @@
+"""Evaluating stored runs on the envs that they name."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from oribi.errors import OribiError
+from oribi.experiments.evaluation.evaluate import evaluate
+from oribi.experiments.evaluation.games import Evaluation
+from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.experiments.storage.env_arguments import stored_arguments
+from oribi.experiments.storage.loading import Which, open_policy
+from oribi.experiments.storage.run_folder import RunFolder, replacing
+from oribi.experiments.storage.trust import check_stored_env
+from oribi.process import importing_from
+
+EVALUATION_FILE = "evaluation.json"
+
+
+def evaluate_run(
+    folder: RunFolder, env: str | None, which: Which, settings: dict[str, Any], untrusted: Path
+) -> tuple[str, int, Evaluation]:
+    """The env's name, the checkpoint's step and the games. Without `env` it is the run's own, if that is trusted."""
+    stored = folder.read()
+    if env is None:
+        env = _trusted_env(stored["env"]["name"], untrusted)
+    if env == stored["env"]["name"]:
+        settings = settings | {"env_kwargs": stored_arguments(stored, settings.get("env_kwargs") or {}, exact=False)}
+    policy, step = open_policy(folder, None, which, untrusted)
+    return env, step, evaluate(policy, env, **settings)
+
+
+def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluation, settings: dict[str, Any]) -> None:
+    """Writes it into the run's folder for reports, in place of any earlier one."""
+    resolved = EvaluationSettings(**settings)
+    stored = {"step": step, "checkpoint": which, "mean": games.mean, **vars(games)}
+    stored["settings"] = {name: getattr(resolved, name) for name in ("episodes", "greedy", "seed", "max_steps")}
+    try:
+        with replacing(folder.path / EVALUATION_FILE) as file:
+            file.write(json.dumps(stored).encode() + b"\n")
+    except OSError as error:
+        raise OribiError(f"Cannot write {folder.path / EVALUATION_FILE}: {error.strerror}.") from None
+
+
+def _trusted_env(name: str, untrusted: Path) -> str:
+    remedy = "Name it with --env module:Class, or call oribi.evaluate from Python."
+    if name.startswith("__main__:") or "<" in name:  # as in <locals> and <lambda>
+        raise OribiError(f"The run's env {name} was put together in a script. {remedy}")
+    try:
+        with importing_from(os.getcwd()):
+            check_stored_env(name, untrusted)
+    except OribiError as error:
+        raise OribiError(f"The run's env {name} is not made on the run's word alone: {error}. {remedy}") from None
+    return name

@@ -1,0 +1,61 @@
+"""A run's logs when it starts again: cut back to its checkpoint or, if there is none, kept under another name."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from oribi.errors import OribiError
+from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE, parse_report, read_reports
+
+_log = logging.getLogger("oribi")
+
+
+def cut_back(run: Path, step: int) -> None:
+    """Drops what was logged after that step, because those steps will be taken again."""
+    _truncate(run / METRICS_FILE, step, _step_of_report)
+    for file in (run / EPISODES_FOLDER).glob("*.csv"):
+        _truncate(file, step, _step_of_episode)
+
+
+def set_aside(run: Path, total_steps: int) -> None:
+    """Renames the logs of a run that has no checkpoint and must begin again. Refuses if that run was finished."""
+    reports = read_reports(run)
+    if not reports:
+        cut_back(run, 0)
+        return
+    if reports[-1]["step"] >= total_steps and Checkpoints(run).were_removed():
+        raise OribiError(
+            f"{run} holds a finished run whose checkpoints are gone, so it cannot go on. Its metrics are kept. "
+            "To train it again, choose another out or remove the folder."
+        )
+    suffix = next(f".earlier-{n}" for n in itertools.count(1) if not any(run.glob(f"*.earlier-{n}")))
+    for name in (EPISODES_FOLDER, "tensorboard", METRICS_FILE):
+        if (run / name).exists():
+            (run / name).rename(run / f"{name}{suffix}")
+    _log.warning(
+        f"{run} had reached step {reports[-1]['step']:,} but has no checkpoint, so it begins again. "
+        f"Its metrics are kept in {METRICS_FILE}{suffix}."
+    )
+
+
+def _truncate(file: Path, last_step: int, step_of: Callable[[bytes], int]) -> None:
+    """In place, which needs no free space. A killed run may have left half a line, and that goes too."""
+    if not file.is_file():
+        return
+    with file.open("rb") as lines:
+        kept = itertools.takewhile(lambda line: line.endswith(b"\n") and step_of(line) <= last_step, lines)
+        size = sum(map(len, kept))
+    os.truncate(file, size)
+
+
+def _step_of_report(line: bytes) -> int:
+    report = parse_report(line)
+    return report["step"] if report else 0  # A line of the user's own stays.
+
+
+def _step_of_episode(line: bytes) -> int:
+    first_column, _, _ = line.partition(b",")
+    return int(first_column) if first_column.isdigit() else 0

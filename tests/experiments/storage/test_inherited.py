@@ -1,0 +1,126 @@
+"""What a resumed run takes from its record, what it notices, and what it adds."""
+
+import collections
+import dataclasses
+import datetime
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_equal
+
+import oribi
+from oribi.experiments.settings.run import OF_THE_MACHINE, RunSettings
+from oribi.experiments.storage.digests import digest
+from oribi.experiments.training.setup import set_up
+from support import AGENTS, experiment, small_network, train
+from toy_envs import Counter
+
+
+class Takes(Counter):
+    def __init__(self, **anything):
+        super().__init__()
+
+
+def record():
+    return json.loads(Path("run/settings.json").read_text())
+
+
+def test_every_setting_that_is_left_out_is_kept_unless_it_describes_the_machine():
+    given = {"evaluate_every": 10**6, "evaluation_episodes": 1, "checkpoint_seconds": 5, "keep_checkpoints": 3}
+    given |= {"max_restarts": 99, "report_every": 7, "info_keys": ["index"], "host_timeout": 9, "actors": 2}
+    kwargs = {"size": (3, 4), "costs": {1: [0.5]}, "prices": np.array([[np.nan, 1]], np.float32), "file": Path("a")}
+    train("impala", Takes, 20, out="run", env_kwargs=kwargs, **given)
+    resumed = set_up(oribi.Impala(), Takes, None, RunSettings(out="run", workers=0))
+    assert_equal(resumed.source.kwargs, kwargs)
+    assert (type(resumed.source.kwargs["size"]), resumed.source.kwargs["prices"].dtype) == (tuple, np.float32)
+    differing = {name for name, value in resumed.record["run"].items() if value != record()["run"][name]}
+    assert differing == {"actors", "devices"} < set(OF_THE_MACHINE)
+
+
+@dataclasses.dataclass
+class Market:
+    prices: object
+
+
+def test_changed_data_is_refused_briefly_and_what_cannot_be_stored_is_asked_for():
+    prices = np.arange(50_000.0)
+    prices[0] = np.nan
+
+    def resume(**kwargs):
+        return experiment(AGENTS["impala"], Takes, out="run", env_kwargs=kwargs)
+
+    train("impala", Takes, 20, out="run", env_kwargs={"prices": prices, "market": Market(prices)})
+    assert resume(prices=prices.copy(), market=Market(prices.copy())).source.kwargs["prices"][7] == 7
+    changed = np.where(prices == 40_000, 0, prices)
+    with pytest.raises(oribi.OribiError, match=r"(?s)\['prices'\]: its data has changed.*\['market'\]") as refusal:
+        resume(prices=changed, market=Market(changed))
+    assert len(str(refusal.value)) < 500
+    with pytest.raises(oribi.OribiError, match=r"by itself: market\. Pass them again"):
+        resume()
+
+
+class Table:
+    """As a DataFrame, it converts to an array and has labels."""
+
+    def __init__(self, values, columns=("a",)):
+        self._values, self.columns = values, columns
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self._values)
+
+
+class Slotted:
+    __slots__ = ("_value",)
+
+    def __init__(self, value):
+        self._value = value
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda x: [0, (1, {"k": x})],
+        lambda x: {x, "b", "c"},
+        lambda x: {(x, 1): None},
+        lambda x: collections.deque([x]),
+        lambda x: np.append(np.full(5000, np.nan), x),
+        lambda x: np.array([x, None]),
+        lambda x: Table([x] * 5000),
+        lambda x: Table([0], columns=[x]),
+        lambda x: Market(Slotted(x)),
+        lambda x: datetime.date(2000, 1, x),
+        lambda x: bytearray([x]),
+        lambda x: spaces.Dict(a=spaces.Box(0, x, (2,))),
+    ],
+)
+def test_a_digest_follows_the_data_in_any_container(hold):
+    assert digest(hold(1)) == digest(hold(1)) != digest(hold(2))
+
+
+def test_a_digest_ignores_what_is_not_data():
+    space, cycle = spaces.Box(0, 1, (2,)), Market(None)
+    unused, cycle.prices = digest(space), cycle
+    space.sample()
+    assert digest(space) == unused and digest(cycle) == digest(cycle)
+    assert digest({"a": (1, 2.0), "b": 0}) == digest({"b": 0, "a": np.array([1.0, 2.0])})
+
+
+def test_each_start_is_recorded_and_changed_code_is_pointed_out(caplog, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("my_env.py").write_text("import toy_envs\nclass Mine(toy_envs.Counter): pass\n")
+    for steps in (20, 40):
+        train("impala", "my_env:Mine", steps, out="run")
+    assert not caplog.text
+    Path("my_env.py").write_text("import toy_envs\nclass Mine(toy_envs.Counter): changed = True\n")
+    importlib.reload(sys.modules["my_env"])
+    train("impala", "my_env:Mine", 60, small_network(), out="run")
+    assert "changed since it last started: the env's code." in caplog.text
+    first, second, third = record()["starts"]
+    assert [(start["step"], start["steps"]) for start in (first, second, third)] == [(0, 20), (20, 40), (40, 60)]
+    assert (first["command"], first["versions"]["numpy"]) == (sys.orig_argv, np.__version__)
+    assert first["code"]["agent"] is None and first["code"] == second["code"] != third["code"]
