@@ -1,13 +1,15 @@
 """Rewrites the tables and the curves of docs/results.md from the runs of results.toml: write_results.py FOLDER"""
 
 import re
-import shutil
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
-from oribi.experiments.reports import figures, tables
 from oribi.experiments.reports.results import read_results
+from oribi.experiments.reports.text import show_number
+from oribi.experiments.reports.writing.figures import save_figure
+from oribi.experiments.reports.writing.page import markdown_table, shown_row
+from oribi.experiments.reports.writing.task_figures import draw_curves
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 METRIC = "evaluation_return"
@@ -16,11 +18,11 @@ TARGETS |= {"MiniGrid-DoorKey-6x6-v0": 0.9, "popgym-PositionOnlyCartPoleEasy-v0"
 
 
 def row(result):
-    shown, target = tables.shown_row(result, METRIC), TARGETS[result.task.env]
+    shown, target = shown_row(result, METRIC), TARGETS[result.task.env]
     verdict = f"{target:,}: {'met' if result.finished and result.scores.mean() >= target else 'MISSED'}"
     return {name: shown[name] for name in ("task", "method", "seeds", "steps", "seconds")} | {
-        "mean": tables.show_number(result.scores.mean()),
-        "each seed": "; ".join(map(tables.show_number, result.scores)),
+        "mean": show_number(result.scores.mean()),
+        "each seed": "; ".join(map(show_number, result.scores)),
         "target": "none" if "memory=none" in result.method else verdict,
     }
 
@@ -28,23 +30,19 @@ def row(result):
 def rows_without_target(results):
     methods, scores = sorted({result.method for result in results}), {}
     for result in results:
-        scores.setdefault(result.title, dict.fromkeys(methods, ""))[result.method] = tables.show_number(
-            result.scores.mean()
-        )
+        scores.setdefault(result.title, dict.fromkeys(methods, ""))[result.method] = show_number(result.scores.mean())
     return [{"env": title} | by_method for title, by_method in scores.items()]
 
 
 def replace_table(rows):
     """The table is found by the heading of its first column."""
     page, old_table = DOCS / "results.md", rf"^\| {next(iter(rows[0]))} \|.*\n(\|.*\n)*"
-    page.write_text(re.sub(old_table, lambda _: tables.markdown_table(rows) + "\n", page.read_text(), flags=re.M))
+    page.write_text(re.sub(old_table, lambda _: markdown_table(rows) + "\n", page.read_text(), flags=re.M))
 
 
 results = read_results([Path(sys.argv[1])], METRIC)
 with_target = [result for result in results if result.task.env in TARGETS]
 replace_table([row(result) for result in with_target])
 replace_table(rows_without_target([result for result in results if result.task.env not in TARGETS]))
-with tempfile.TemporaryDirectory() as scratch:
-    for axis in ("steps", "seconds"):
-        figures.draw_curves(with_target, METRIC, axis, Path(scratch, axis))
-        shutil.copy(Path(scratch, f"{axis}.png"), DOCS / f"results-{axis}.png")
+for axis in ("steps", "seconds"):
+    save_figure(partial(draw_curves, with_target, METRIC, axis, []), DOCS / f"results-{axis}.png")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from oribi.agents import A3C, PPO, R2D2, Agent, Impala
     from oribi.experiments.evaluation.evaluate import evaluate
     from oribi.experiments.evaluation.games import Evaluation
+    from oribi.experiments.reports.report import report
     from oribi.experiments.storage.loading import load
     from oribi.experiments.training.trainer import Run, Trainer, train
     from oribi.networks import Network
@@ -32,6 +33,7 @@ __all__ = [
     "Trainer",
     "evaluate",
     "load",
+    "report",
     "train",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "evaluate": "experiments.evaluation.evaluate",
     **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
     "load": "experiments.storage.loading",
+    "report": "experiments.reports.report",
     "Network": "networks",
     "Policy": "runtime.acting.policy",
 }

@@ -4,22 +4,55 @@ import sys
 from pathlib import Path
 
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.reports.report import write_report
-from oribi.experiments.reports.results import read_results
-from oribi.experiments.reports.tables import scores_as_markdown
+from oribi.experiments.reports.findings import Request, gather
+from oribi.experiments.reports.writing.files import write_report
+from oribi.experiments.reports.writing.page import scores_as_markdown
 from oribi.experiments.settings.flags import Parser
 
 
 def run(words: list[str]) -> None:
     """Carries out the command."""
+    values = _parser().read(words, {})
+    out = Path(values.pop("out") or Path(values["folders"][0], "report"))
+    findings = gather(Request(**values | {"labels": dict(values["labels"])}))
+    write_report(findings, out)
+    encoding = sys.stdout.encoding or "utf-8"  # An ASCII terminal cannot show every name.
+    table = scores_as_markdown(findings.results, findings.metric)
+    print(table.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(f"The curves and tables are in {out}. Begin with report.md.", file=sys.stderr)
+
+
+def _parser() -> Parser:
     parser = Parser("report", COMMANDS["report"])
     parser.add_argument("folders", nargs="+", help="Runs, or folders with runs anywhere below them.")
     parser.add_argument("--out", help="Where the report goes. By default, report/ in the first folder.")
-    parser.add_argument("--metric", default="episode_return", help="A key of metrics.jsonl, such as evaluation_return.")
-    values = parser.read(words, {})
-    folders = [Path(folder).expanduser() for folder in values["folders"]]
-    out, metric = Path(values["out"] or folders[0] / "report").expanduser(), values["metric"]
-    results = read_results(folders, metric)
-    write_report(results, metric, out)
-    print(scores_as_markdown(results, metric), flush=True)
-    print(f"The curves and tables are in {out}. Begin with report.md.", file=sys.stderr)
+    parser.add_argument(
+        "--metric",
+        default="episode_return",
+        help="A key of metrics.jsonl, such as evaluation_return, or stored_evaluation for what oribi eval stored.",
+    )
+    parser.add_argument("--window", metavar="GAMES", help="Games in each point of episode_return. By default, 100.")
+    repeated = parser.add_argument_group("flags that may be repeated")
+    repeated.add_argument(
+        "--baseline",
+        dest="baselines",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A CSV file of published scores, or dopamine for Dopamine's DQN, Rainbow and IQN on Atari.",
+    )
+    repeated.add_argument(
+        "--label",
+        dest="labels",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("NAME", "LABEL"),
+        help="Your own name for a method or a task.",
+    )
+    for flag, text in (
+        ("--only", "Keep the runs with this env, agent, seed or setting. A * stands for anything."),
+        ("--exclude", "Leave such runs out."),
+    ):
+        repeated.add_argument(flag, action="append", default=[], metavar="NAME=VALUE", help=text)
+    return parser

@@ -2,14 +2,43 @@
 
 import collections
 import dataclasses
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from oribi.experiments.reports import atari57, statistics
-from oribi.experiments.reports.results import Result, Task
+from oribi.experiments.reports import statistics
+from oribi.experiments.reports.published import atari57
+from oribi.experiments.reports.published.matching import Published
+from oribi.experiments.reports.reading.curves import STORED_EVALUATION, TRAINING_RETURN
+from oribi.experiments.reports.reading.runs import Task
+from oribi.experiments.reports.results import Result, by_task
 from oribi.experiments.reports.statistics import Estimate
+from oribi.experiments.reports.text import Notes
 
 CLEANBA = "Cleanba IMPALA, published, 200M frames"
+_CURVE_POINTS = 25
+_EVEN_THRESHOLDS = 100
+
+
+class Scale(NamedTuple):
+    """The raw scores of a task that count as 0 and 1."""
+
+    name: str
+    zero: float
+    one: float
+
+    def normalize(self, scores: np.ndarray) -> np.ndarray:
+        """From raw scores."""
+        return (scores - self.zero) / (self.one - self.zero or 1.0)
+
+
+class CurvePoint(NamedTuple):
+    """A method's interquartile mean part of the way through its runs."""
+
+    share: float  # of each task's steps
+    step: float | None  # if that is the same on all tasks
+    interquartile_mean: Estimate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +47,23 @@ class Aggregate:
 
     method: str
     finished: bool
-    interquartile_mean: Estimate
-    median: Estimate
+    scores: list[np.ndarray]  # normalised: the seeds of each task
+    curve: list[CurvePoint]
 
     @property
     def label(self) -> str:
         """The method's name in tables and figures."""
         return self.method if self.finished else f"{self.method} (unfinished)"
+
+    @functools.cached_property
+    def interquartile_mean(self) -> Estimate:
+        """Over all runs."""
+        return statistics.estimate(statistics.interquartile_mean, self.scores)
+
+    @functools.cached_property
+    def median(self) -> Estimate:
+        """Over the tasks' means."""
+        return statistics.estimate(statistics.median, self.scores)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +74,29 @@ class Pool:
     tasks: list[str]
     aggregates: list[Aggregate]
 
+    @functools.cached_property
+    def thresholds(self) -> np.ndarray:
+        """Where the profiles are taken: evenly spread, and at quantiles in case a few scores lie far out."""
+        scores = np.concatenate([seeds for row in self.aggregates for seeds in row.scores])
+        margin = 0.02 * (np.ptp(scores) or 1.0)
+        even = np.linspace(scores.min() - margin, scores.max() + margin, _EVEN_THRESHOLDS)
+        return np.union1d(even, np.quantile(scores, np.linspace(0, 1, _EVEN_THRESHOLDS + 1), method="nearest"))
+
+    @functools.cached_property
+    def profiles(self) -> list[list[Estimate]]:
+        """For each aggregate, the share of its runs above each threshold."""
+        return [statistics.profile(row.scores, self.thresholds) for row in self.aggregates]
+
 
 def is_score(metric: str) -> bool:
     """Whether it is a return, which can be normalised and pooled."""
-    return metric in ("episode_return", "evaluation_return")
+    return metric in (TRAINING_RETURN, "evaluation_return", STORED_EVALUATION)
 
 
-def human_normalized(task: Task, scores: np.ndarray) -> np.ndarray | None:
+def human_scale(task: Task) -> Scale | None:
     """0 for a random player and 1 for a human. None unless the task is one of the 57 Atari games."""
     reference = atari57.reference_for(task.env) if task.protocol else None
-    return None if reference is None else (scores - reference.random) / (reference.human - reference.random)
+    return None if reference is None else Scale("Human-normalised", reference.random, reference.human)
 
 
 def cleanba_score(task: Task) -> float | None:
@@ -54,36 +106,65 @@ def cleanba_score(task: Task) -> float | None:
     return reference.cleanba if reference and same_protocol else None
 
 
-def make_pools(results: list[Result]) -> list[Pool]:
+def make_pools(results: list[Result], published: list[Published], notes: Notes) -> list[Pool]:
     """One pool for each scale and set of two or more tasks."""
-    rows: dict[tuple[str, str], list[tuple[Result, np.ndarray]]] = collections.defaultdict(list)
+    scales = {task: human_scale(task) or _min_max(rivals) for task, rivals in by_task(results).items()}
+    rows: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
     for result in results:
-        task, scores = result.task, human_normalized(result.task, result.scores)
-        scale = "Human-normalised" if scores is not None else "Min-max normalised"
-        notes = [f"{task.protocol} protocol", task.env_kwargs] if task.protocol else []
-        scores = _min_max(result, results) if scores is None else scores
-        rows[", ".join(filter(None, [scale, *notes])), result.method].append((result, scores))
+        task = result.task
+        conditions = [f"{task.protocol} protocol", task.env_kwargs] if task.protocol else []
+        rows[", ".join(filter(None, [scales[task].name, *conditions])), result.method].append(result)
 
     pools: dict[tuple[str, tuple[Task, ...]], Pool] = {}
-    for (scale, method), scored in rows.items():
-        if len(scored) > 1:
-            tasks, titles = tuple(result.task for result, _ in scored), [result.title for result, _ in scored]
+    for (scale, method), own in rows.items():
+        if len(own) > 1:
+            tasks, titles = tuple(result.task for result in own), [result.title for result in own]
             pool = pools.setdefault((scale, tasks), Pool(f"{scale}, {len(tasks)} tasks", titles, []))
-            finished = all(result.finished for result, _ in scored)
-            pool.aggregates.append(_aggregate(method, finished, [scores for _, scores in scored]))
+            scores = [scales[result.task].normalize(result.scores) for result in own]
+            finished = all(result.finished for result in own)
+            pool.aggregates.append(Aggregate(method, finished, scores, _curve(own, scales)))
     for (_, tasks), pool in pools.items():
-        if all(cleanba_score(task) is not None for task in tasks):
-            published = [np.asarray(human_normalized(task, np.array([cleanba_score(task)]))) for task in tasks]
-            pool.aggregates.append(_aggregate(CLEANBA, True, published))
+        for label, raw in _published_scores(tasks, published, pool.title, notes).items():
+            scores = [scales[task].normalize(np.array([score])) for task, score in zip(tasks, raw, strict=True)]
+            pool.aggregates.append(Aggregate(label, True, scores, []))
     return list(pools.values())
 
 
-def _aggregate(method: str, finished: bool, scores: list[np.ndarray]) -> Aggregate:
-    estimates = (statistics.estimate(kind, scores) for kind in (statistics.interquartile_mean, statistics.median))
-    return Aggregate(method, finished, *estimates)
+def _published_scores(
+    tasks: tuple[Task, ...], published: list[Published], title: str, notes: Notes
+) -> dict[str, list[float]]:
+    """The raw scores of those baselines that have a comparable one for every task."""
+    by_label: dict[str, dict[Task, float]] = {}
+    for one in published:
+        if one.task in tasks and not one.caveat:
+            scores = by_label.setdefault(one.label, {})
+            if one.has_same_budget:
+                scores[one.task] = one.score
+    complete = {}
+    for label, scores in by_label.items():
+        if missing := [task.env for task in tasks if task not in scores]:
+            notes.add(f"{label}, is left out of '{title}': it has no score at the runs' steps on {missing[0]}.")
+        else:
+            complete[label] = [scores[task] for task in tasks]
+    cleanba = [score for task in tasks if (score := cleanba_score(task)) is not None]
+    return complete | ({CLEANBA: cleanba} if len(cleanba) == len(tasks) else {})
 
 
-def _min_max(result: Result, results: list[Result]) -> np.ndarray:
+def _curve(own: list[Result], scales: dict[Task, Scale]) -> list[CurvePoint]:
+    """Tasks may have different budgets, so they are aligned by the share of their steps."""
+    first = max(curve.steps[0] / max(result.step, 1) for result in own for curve in result.counted)
+    if first >= 1:
+        return []
+    same_budget = len({result.step for result in own}) == 1
+    points = []
+    for share in np.linspace(first, 1, _CURVE_POINTS).tolist():
+        scores = [scales[result.task].normalize(result.scores_at(share * result.step)) for result in own]
+        step = share * own[0].step if same_budget else None
+        points.append(CurvePoint(share, step, statistics.estimate(statistics.interquartile_mean, scores)))
+    return points
+
+
+def _min_max(rivals: list[Result]) -> Scale:
     """0 and 1 are the lowest and highest points on any curve of the task."""
-    seen = np.concatenate([curve.values for rival in results if rival.task == result.task for curve in rival.curves])
-    return (result.scores - seen.min()) / (np.ptp(seen) or 1.0)
+    curves = [curve.values for rival in rivals for curve in rival.curves]
+    return Scale("Min-max normalised", min(map(np.min, curves)), max(map(np.max, curves)))

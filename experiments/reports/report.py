@@ -1,63 +1,57 @@
-"""Writing a report's files."""
+"""`oribi.report`."""
 
-from pathlib import Path
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from oribi.errors import OribiError
-from oribi.experiments.reports import figures, tables
-from oribi.experiments.reports.aggregates import Pool, is_score, make_pools
-from oribi.experiments.reports.results import Result
-
-_HEADING = "# Oribi report"
-_FILES = (
-    "report.md",
-    *(f"{name}.csv" for name in ("scores", "runs", "aggregates")),
-    *(f"{name}.{kind}" for name in ("steps", "time", "aggregates") for kind in ("png", "pdf")),
-)
+from oribi.experiments.reports.findings import Request, gather
+from oribi.experiments.reports.writing.files import write_report
+from oribi.experiments.reports.writing.tables import TABLES, flat_rows
+from oribi.experiments.settings.keywords import PathLike
 
 
-def write_report(results: list[Result], metric: str, out: Path) -> None:
-    """Replaces any earlier report in `out`, and refuses to replace anything else."""
-    pools = make_pools(results) if is_score(metric) else []
-    page = out / "report.md"
-    try:
-        taken = [name for name in _FILES if (out / name).exists()]
-        if taken and not (page.is_file() and page.read_bytes().startswith(_HEADING.encode())):
-            raise OribiError(f"{out / taken[0]} is not part of a report, and would be replaced. Choose another --out.")
-        out.mkdir(parents=True, exist_ok=True)
-        for name in taken:
-            if name != page.name:  # The page stays, to mark the folder as a report's if writing fails.
-                (out / name).unlink()
-        page.write_text(_page(results, pools, metric), encoding="utf-8")
-        tables.write_csv_files(results, pools, metric, out)
-        figures.draw_curves(results, metric, "steps", out / "steps")
-        figures.draw_curves(results, metric, "seconds", out / "time")
-        if pools:
-            figures.draw_aggregates(pools, results, out / "aggregates")
-    except OSError as error:
-        raise OribiError(f"Cannot write {error.filename or out}: {error.strerror}.") from None
+def report(
+    folders: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    metric: str = "episode_return",
+    window: int | None = None,
+    baselines: PathLike | Sequence[PathLike] = (),
+    labels: Mapping[str, str] | None = None,
+    only: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+) -> dict[str, list[dict[str, Any]]]:
+    """Compares stored runs, as `oribi report` does. docs/reports.md explains the tables.
+
+    Args:
+        folders: runs, or folders with runs anywhere below them.
+        out: a folder for the report's files. Without it, nothing is written.
+        metric: a key of metrics.jsonl, or "stored_evaluation" for what `oribi eval` stored.
+        window: the number of games in each point of `episode_return`. By default, 100.
+        baselines: CSV files of published scores, or "dopamine" for those that ship with Oribi.
+        labels: your own names for methods and tasks, by the names that the report would give them.
+        only: conditions such as "env=Pong*". A run must meet one for each setting that they name.
+        exclude: conditions of the same form. A run that meets any is left out.
+
+    Returns:
+        The rows of each CSV file by the file's name, as in `tables["scores"][0]["score"]`. A row is a dict of text,
+        numbers and None. A table that does not apply is empty.
+    """
+    request = Request(
+        folders=_several(folders),
+        out=out,
+        metric=metric,
+        window=window,
+        baselines=_several(baselines),
+        labels={} if labels is None else labels,
+        only=_several(only),
+        exclude=_several(exclude),
+    )
+    findings = gather(request)
+    if request.out is not None:
+        write_report(findings, request.out)
+    return {name: list(flat_rows(name, findings)) for name in TABLES}
 
 
-def _page(results: list[Result], pools: list[Pool], metric: str) -> str:
-    parts = [
-        _HEADING,
-        f"Each figure is the last {tables.escape(metric)}, as a mean over seeds with a 95% bootstrap interval. Where "
-        "no seed is finished, it is taken at the last step that all have reached. Thin lines are unfinished seeds.",
-        tables.scores_as_markdown(results, metric),
-        _hardware(results),
-        "![Against steps](steps.png)",
-        "![Against time](time.png)",
-        *map(tables.pool_as_markdown, pools),
-    ]
-    if pools:
-        parts.append("![Aggregates](aggregates.png)")
-    return "\n\n".join(parts) + "\n"
-
-
-def _hardware(results: list[Result]) -> str:
-    found = [curve.record.get("hardware") for result in results for curve in result.curves]
-    kinds = {
-        "{hosts} host(s) with {cores} core(s) and {devices} x {device}".format(**hardware) if hardware else "unknown"
-        for hardware in found
-    }
-    warning = " It differs between runs, so their times do not compare." if len(kinds) > 1 else ""
-    return tables.escape(f"Hardware of a run: {'; '.join(sorted(kinds))}.{warning}")
+def _several(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value

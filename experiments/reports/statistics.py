@@ -1,4 +1,4 @@
-"""Means, medians and interquartile means with bootstrap intervals, as in Agarwal et al. 2021."""
+"""Statistics over runs and tasks with bootstrap intervals, as in Agarwal et al. 2021."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,6 +53,37 @@ def estimate(statistic: Statistic, tasks: list[np.ndarray]) -> Estimate:
 
 def band(values: np.ndarray) -> np.ndarray:
     """The interval `[2, points]` of the mean of whole curves `[seeds, points]`."""
-    seeds = len(values)
-    shares = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES) / seeds
+    shares = _resampled_shares(len(values), np.random.default_rng(0))
     return np.percentile(shares @ values, _TAILS, axis=0)
+
+
+def profile(tasks: list[np.ndarray], thresholds: np.ndarray) -> list[Estimate]:
+    """For each threshold, the share of runs that score above it. Tasks weigh the same."""
+    rng = np.random.default_rng(0)
+    above = [scores[:, None] > thresholds for scores in tasks]  # [seeds, thresholds] for each task
+    values = np.mean([own.mean(0) for own in above], axis=0)
+    if max(map(len, tasks)) == 1:
+        return [Estimate(value) for value in values.tolist()]
+    resampled = sum(_resampled_shares(len(own), rng) @ own for own in above) / len(tasks)
+    low, high = np.percentile(resampled, _TAILS, axis=0).tolist()
+    return [Estimate(*numbers) for numbers in zip(values.tolist(), low, high, strict=True)]
+
+
+def probability_of_improvement(tasks: list[np.ndarray], rivals: list[np.ndarray]) -> Estimate:
+    """The chance that a run beats one of the rival's on a task drawn at random. A tie counts half."""
+    rng = np.random.default_rng(0)
+    # [seeds, the rival's seeds] for each task
+    wins = [(np.sign(ours[:, None] - theirs[None, :]) + 1) / 2 for ours, theirs in zip(tasks, rivals, strict=True)]
+    value = float(np.mean([table.mean() for table in wins]))
+    if max(table.size for table in wins) == 1:
+        return Estimate(value)
+    resampled = np.zeros(RESAMPLES)
+    for table in wins:
+        our_shares, their_shares = (_resampled_shares(seeds, rng) for seeds in table.shape)
+        resampled += (our_shares @ table * their_shares).sum(-1) / len(wins)
+    return Estimate(value, *np.percentile(resampled, _TAILS).clip(0, 1).tolist())
+
+
+def _resampled_shares(seeds: int, rng: np.random.Generator) -> np.ndarray:
+    """`[RESAMPLES, seeds]`: the share of each resample that each seed makes up."""
+    return rng.multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES) / seeds

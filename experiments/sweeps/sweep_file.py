@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 
 from oribi.envs.lookup import find_env
 from oribi.errors import OribiError, suggestion
-from oribi.experiments.reports import atari57
+from oribi.experiments.reports.published import atari57
 from oribi.experiments.settings.flags import as_flag, as_text
 from oribi.experiments.settings.groups import Groups, by_full_name, by_owner, overlay, read_toml, settings_of
 from oribi.experiments.settings.named import build_config, groups_for
-from oribi.experiments.settings.owners import flatten, full_name
+from oribi.experiments.settings.owners import Config, flatten, full_name
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
 
 SUITES = {
@@ -26,7 +28,7 @@ SUITES = {
 }
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
-_OWN_KEYS = ("agents", "envs", "seeds", "vary", "name")
+_OWN_KEYS = ("agents", "envs", "seeds", "vary", "name", "hold_preset")
 _IN_THE_SINGULAR = {"agent": "Write agents = [...].", "env": "Write envs = [...]."}
 _SET_BY_THE_SWEEP = {
     "seed": "Write seeds = [...].",
@@ -40,24 +42,29 @@ class _Method(NamedTuple):
 
     agent: str
     folder_name: str
-    flags: list[str]
-    run: RunSettings
+    values: dict[str, Any]  # of its flags, by full name
+    config: Config
     seed_name: str  # the full name of the run's seed
 
 
 def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
     """The sweep's folder and its runs, in an order that depends on the file alone. All settings are checked."""
-    top = read_toml(path)
+    try:
+        top = read_toml(path)
+    except (ValueError, RecursionError):
+        raise OribiError(f"{path} holds a value that is too long or too deeply nested to read.") from None
     try:
         own_out = top.pop("out", f"runs/{Path(path).stem}")
         if not isinstance(own_out, str):
             raise OribiError(f"out must be a folder's name in quotes, but it is {own_out!r}.")
-        root, groups = Path(out or own_out).expanduser(), top.pop("group", [{}])
+        root, groups = Path(os.path.expanduser(out or own_out)), top.pop("group", [{}])
         if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
             raise OribiError("Begin each group with [[group]], in double brackets.")
         by_folder: dict[str, tuple[int, Job]] = {}
+        held = HeldPresets()
         for group in groups:
-            for seed, job in _expand(root, top, group, room=MOST_RUNS - len(by_folder)):
+            for seed, job in _expand(root, top, group, held, room=MOST_RUNS - len(by_folder)):
+                _check_words(job)
                 folder = str(job.folder).casefold()  # as some file systems see it
                 if folder in by_folder:
                     raise OribiError(
@@ -70,7 +77,9 @@ def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
     return root, [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
 
 
-def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -> Iterator[tuple[int, Job]]:
+def _expand(
+    root: Path, top: dict[str, Any], group: dict[str, Any], held: HeldPresets, room: int
+) -> Iterator[tuple[int, Job]]:
     """Every run of one group, with its seed."""
     merged = top | group
     agents = _names(merged, "agents", "impala")
@@ -79,12 +88,27 @@ def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], room: int) -
     if len(agents) * len(envs) * len(seeds) * math.prod(map(len, varied.values())) > room:
         raise OribiError(f"A sweep may have up to {MOST_RUNS:,} runs. Split this one.")
     choices = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
-    methods = [_method(agent, top, group, choice) for agent in agents for choice in choices]
-    for method, env in itertools.product(methods, envs):
-        _check_env(env, method.run)
-    for seed, env, method in itertools.product(seeds, envs, methods):
-        folder = root / _folder_name(env) / method.folder_name / f"seed{seed}"
-        yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *method.flags])
+    variants_of_agents = [[_method(agent, top, group, choice) for choice in choices] for agent in agents]
+    holds_preset = _holds_preset(merged, varied)
+    for env, variants in itertools.product(envs, variants_of_agents):
+        for method in variants:
+            _check_env(env, method.config.run)
+            values = method.values
+            if holds_preset:
+                values = values | held.values_to_hold(method.config, variants[0].config, env)
+            flags = [as_flag(name, values[name]) for name in sorted(values)]
+            for seed in seeds:
+                folder = root / _folder_name(env) / method.folder_name / _folder_name(f"seed{seed}")
+                yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags])
+
+
+def _holds_preset(table: dict[str, Any], varied: dict[str, list[Any]]) -> bool:
+    holds = table.get("hold_preset", False)
+    if not isinstance(holds, bool):
+        raise OribiError(f"hold_preset is true or false, but it is {holds!r}.")
+    if holds and "preset" in varied:
+        raise OribiError("preset is varied, so it cannot be held. Remove hold_preset.")
+    return holds
 
 
 def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
@@ -139,8 +163,7 @@ def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict
     if "name" in top | group:
         labels.append(str((top | group)["name"]))
     labels += [f"{name}={as_text(values[name])}" for name in sorted(choice)]
-    flags = [as_flag(name, values[name]) for name in sorted(values)]
-    return _Method(agent, _folder_name(",".join(labels)), flags, config.run, full_name("run", "seed", agents_names))
+    return _Method(agent, _folder_name(",".join(labels)), values, config, full_name("run", "seed", agents_names))
 
 
 def _settings_in(table: dict[str, Any], groups: Groups) -> dict[str, Any]:
@@ -165,6 +188,16 @@ def _check_env(env: str, settings: RunSettings) -> None:
         if suggestion(env, SUITES):
             raise OribiError(f"{error} The suites are {', '.join(SUITES)}.") from None
         raise
+
+
+def _check_words(job: Job) -> None:
+    """A run's settings reach it as the arguments of a process, which cannot hold every character."""
+    for word in job.all_words():
+        try:
+            if b"\0" in os.fsencode(word):
+                raise OribiError(f"{word!r} holds a null character. Remove it.")
+        except UnicodeEncodeError:
+            raise OribiError(f"{word!a} cannot be written in this locale. Set PYTHONUTF8=1.") from None
 
 
 def _folder_name(text: str) -> str:

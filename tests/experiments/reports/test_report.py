@@ -1,141 +1,79 @@
+"""The command and its files."""
+
 import csv
-import json
+import os
 import re
-import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.stats
 from PIL import Image
 
+import oribi
 from oribi.experiments import cli
-from oribi.experiments.reports import atari57, statistics, tables
-from oribi.experiments.reports.aggregates import CLEANBA, make_pools
-from oribi.experiments.reports.results import read_results
-from support import ROOT
+from oribi.experiments.reports.writing.figures import CAPTIONS
+from support import ORIBI
 
-STORED = ROOT / "tests/releases/stored_runs/1"
+ODD = "=cmd|'/c calc'!A1 <b>$\\nosuch$ __x__"
 
 
-def store(score, env="CartPole-v1", seed=0, protocol=None, kwargs=None, until=100, algorithm="impala", **agent):
-    """A run of 100 steps whose return rises in a line from 0 to `score`."""
-    folder = Path("runs", str(len(list(Path().glob("runs/*")))))
-    folder.mkdir(parents=True)
-    record = json.loads((STORED / algorithm / "settings.json").read_text())
-    record |= {"env": {"name": env, "backend": "envpool", "atari_protocol": protocol}, "env_kwargs": kwargs or {}}
-    record |= {"agent": record["agent"] | agent, "run": record["run"] | {"seed": seed}, "given": list(agent)}
-    (folder / "settings.json").write_text(json.dumps(record))
-    lines = [{"step": n, "seconds": n / 10, "episode_return": score * n / 100} for n in range(0, until + 1, 10)]
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 1')
-    return folder
+def read_csv(name):
+    with Path(f"runs/report/{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
-def results():
-    return read_results([Path("runs")], "episode_return")
+def test_a_report_has_every_file_even_in_an_ascii_locale(store):
+    for seed in range(2):
+        store(-10 * seed, ODD, seed), store(seed, "Caf\xe9", seed, until=100 - 50 * seed)
+    store(1, ODD, algorithm="ppo").rename("runs/\xe9")
+    Path("b.csv").write_text("env,agent,50,200\nCaf\xe9,$\\\xe9,1,2\n", encoding="utf-8")
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = ["report", "runs", "--baseline", "b.csv", "--label", "PPO", "_\xfc$\\x$", "--label", "Caf\xe9", "Th\xe9"]
+    done = subprocess.run([*ORIBI, *words], env=ascii_locale, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr and "flawed" not in done.stderr, done.stderr
+    page = Path("runs/report/report.md").read_text(encoding="utf-8")
+    for name in CAPTIONS:
+        assert np.asarray(Image.open(f"runs/report/{name}.png")).std() > 0 and f"]({name}.png)" in page
+        assert Path(f"runs/report/{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert {row["method"] for row in read_csv("scores")} == {"IMPALA", "_\xfc$\\x$"}
+    assert "Th\xe9" in page and "| 1 (+1 unfinished) |" in page
+    assert any(row["folder"].endswith("\xe9") for row in read_csv("runs"))
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_aggregates_agree_with_scipy_and_weigh_tasks_alike(seed):
-    scores = np.random.default_rng(seed).lognormal(size=(8, 3))
-    assert statistics.interquartile_mean(list(scores)) == pytest.approx(scipy.stats.trim_mean(scores.ravel(), 0.25))
-    assert statistics.median(list(scores)) == pytest.approx(np.median(scores.mean(1)))
-    more_seeds = [np.tile(scores[0], 3), *scores[1:]]
-    assert statistics.interquartile_mean(more_seeds) == pytest.approx(statistics.interquartile_mean(list(scores)))
-
-
-def test_intervals_resample_seeds_and_never_tasks():
-    assert statistics.estimate(statistics.median, [np.full(3, x) for x in (1.0, 5.0, 90.0)]) == (5, 5, 5)
-    assert statistics.estimate(statistics.median, [np.ones(1), np.zeros(1)]) == (0.5, None, None)
-    scores = np.random.default_rng(0).normal(size=(4, 50))
-    _, low, high = statistics.estimate(statistics.mean, list(scores + 100 * np.arange(4)[:, None]))
-    assert high - low == pytest.approx(2 * 1.96 * np.sqrt(scores.var(1).mean() / 200), rel=0.1)
-    low, high = statistics.band(scores.T)
-    assert high - low == pytest.approx(2 * 1.96 * scores.std(1) / np.sqrt(50), rel=0.1)
-
-
-def test_the_reference_scores_give_cleanbas_published_median():
-    games = atari57.references().values()
-    assert np.median([(g.cleanba - g.random) / (g.human - g.random) for g in games]) == pytest.approx(1.658, abs=5e-4)
-    assert atari57.reference_for("ALE/Pong-v5") == atari57.reference_for("PongNoFrameskip-v4") is not None
-
-
-def test_protocols_are_never_pooled_and_cleanba_stands_only_beside_its_own():
-    for protocol, kwargs, share in (("machado", {}, 1), ("impala", {}, 2), ("machado", {"frame_skip": 2}, 3)):
-        for game in ("Pong-v5", "Alien-v5"):
-            random, human, _ = atari57.references()[game]
-            store(random + share * (human - random), game, protocol=protocol, kwargs=kwargs)
-    medians = {pool.title: {row.method: row.median.value for row in pool.aggregates} for pool in make_pools(results())}
-    assert medians["Human-normalised, machado protocol, 2 tasks"].pop(CLEANBA) > 0
-    assert medians == {
-        "Human-normalised, machado protocol, 2 tasks": {"IMPALA": pytest.approx(1)},
-        "Human-normalised, impala protocol, 2 tasks": {"IMPALA": pytest.approx(2)},
-        "Human-normalised, machado protocol, frame_skip=2, 2 tasks": {"IMPALA": pytest.approx(3)},
-    }
-    rows = [tables.score_row(result, "episode_return") for result in results()]
-    assert [row["human_normalized"] for row in rows if row["cleanba_200m_frames"]] == pytest.approx([1, 1])
-
-
-def test_methods_are_compared_only_on_the_same_tasks():
-    for algorithm, envs in (("impala", "ABC"), ("ppo", "AB"), ("a3c", "AB")):
-        for env in envs:
-            store(5 if algorithm == "a3c" else 10, env, algorithm=algorithm)
-    pools = {tuple(p.tasks): {row.method: row.median.value for row in p.aggregates} for p in make_pools(results())}
-    assert pools == {("A", "B"): {"A3C": 0.5, "PPO": 1}, ("A", "B", "C"): {"IMPALA": 1}}
-
-
-def test_settings_that_differ_name_the_methods_and_a_copy_counts_once(caplog):
-    for rate, env, seed in ((0.1, "A", 0), (0.1, "A", 1), (0.2, "A", 0), (0.1, "B", 0)):
-        folder = store(seed, env, seed, learning_rate=rate, discount={"A": 0.9, "B": 0.5}[env])
-    shutil.copytree(folder, "runs/copy")
-    assert [(result.title, result.method, len(result.curves)) for result in results()] == [
-        ("A", "IMPALA learning_rate=0.1", 2),
-        ("A", "IMPALA learning_rate=0.2", 1),
-        ("B", "IMPALA learning_rate=0.1", 1),
-    ]
-    assert "same settings and seed" in caplog.text
-
-
-def test_a_setting_that_tells_one_algorithms_runs_apart_does_not_name_anothers():
-    store(1, learning_rate=0.1), store(1, learning_rate=0.2), store(1, algorithm="ppo", learning_rate=0.1)
-    assert [result.method for result in results()] == ["IMPALA learning_rate=0.1", "IMPALA learning_rate=0.2", "PPO"]
-
-
-def test_unfinished_seeds_are_compared_at_one_step_and_do_not_drag_finished_ones_down():
-    store(100, seed=0, until=40), store(200, seed=1, until=70)
-    (result,) = results()
-    assert (result.finished, result.step, list(result.scores)) == (False, 40, [40, 80])
-    store(300, seed=2)
-    (result,) = results()
-    assert (result.finished, result.step, list(result.scores)) == (True, 100, [300])
-    assert "1 (+2 unfinished)" in tables.scores_as_markdown([result], "episode_return")
-
-
-def test_runs_of_every_stored_format_are_reported():
-    found = read_results([STORED.parent], "episode_return")
-    assert sum(len(result.curves) for result in found) == len(list(STORED.parent.glob("*/*/")))
-    counting = {result.method: list(result.scores) for result in found if result.title == "toy_envs:Counter"}
-    assert counting == {method: [3] for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}
-
-
-def test_a_report_has_every_file_and_keeps_users_text_as_text(capsys, caplog):
-    odd = "=cmd|'/c calc'!A1 <b>$\\nosuch$ __x__"
+def test_users_text_stays_text(store, without_figures, capsys):
     for seed in range(3):
-        store(-10 * seed, odd, seed), store(seed, "Other", seed, until=100 - 50 * seed)
-    (store(0) / "settings.json").write_text("{")
-    assert cli.run(["report", "runs"]) == 0
-    assert "is left out" in caplog.text
-    out = Path("runs/report")
-    for name in ("steps", "time", "aggregates"):
-        assert np.asarray(Image.open(out / f"{name}.png")).std() > 0
-        assert (out / f"{name}.pdf").read_bytes().startswith(b"%PDF")
-    row = next(csv.DictReader((out / "scores.csv").open()))
-    assert [row[key] for key in ("task", "seeds", "score")] == [f"'{odd}", "3", "-10.0"]
-    assert -20 <= float(row["score_low"]) < -10 < float(row["score_high"]) <= 0
-    assert len(list(csv.DictReader((out / "runs.csv").open()))) == 6
+        store(-10 * seed, ODD, seed), store(seed, "[a]&b", seed, until=50)
+    assert cli.run(["report", "runs", "--label", "IMPALA", "50% {of}\n~#^"]) == 0
+    row = read_csv("scores")[0]
+    assert [row[key] for key in ("task", "seeds", "score")] == [f"'{ODD}", "3", "-10.0"]
     table = capsys.readouterr().out
-    assert table in (out / "report.md").read_text() and r"\<b\>\$\\nosuch\$ \_\_x\_\_" in table
+    assert table in Path("runs/report/report.md").read_text() and r"\<b\>\$\\nosuch\$ \_\_x\_\_" in table
     assert len({len(re.findall(r"(?<!\\)\|", line)) for line in table.splitlines()}) == 1
+    latex = Path("runs/report/scores.tex").read_text()
+    assert r"Task & 50\% \{of\} \textasciitilde{}\#\textasciicircum{} \\" in latex
+    assert r"\textless{}b\textgreater{}\$\textbackslash{}nosuch\$ \_\_x\_\_ & $-$10 [$-$20, 0] \\" in latex
+    assert r"{[}a{]}\&b & 0.5 [0, 1]$^\dagger$ \\" in latex
+
+
+def test_python_gets_the_rows_of_the_files_and_released_columns_stay(store, without_figures):
+    store(1, "A"), store(2, "A", 1), store(3, "B"), store(4, "A", algorithm="ppo")
+    tables = oribi.report(Path("runs"))
+    assert not Path("runs/report").exists()
+    assert cli.run(["report", "runs"]) == 0
+    assert {path.stem for path in Path("runs/report").glob("*.csv")} == set(tables) - {"baselines", "notes"}
+    for name, rows in tables.items():
+        as_text = [{key: "" if value is None else str(value) for key, value in row.items()} for row in rows]
+        assert not rows or read_csv(name) == as_text
+    assert {name: ",".join(tables[name][0]) for name in ("scores", "runs", "aggregates")} == {
+        "scores": "task,method,seeds,unfinished_seeds,step,seconds,score,score_low,score_high,human_normalized,"
+        "cleanba_200m_frames",
+        "runs": "task,method,seed,finished,step,seconds,score,folder",
+        "aggregates": "pool,tasks,method,finished,interquartile_mean,interquartile_mean_low,interquartile_mean_high,"
+        "median,median_low,median_high",
+    }
+    assert cli.run(["report", "runs", "--only", "env=A", "--exclude", "agent=ppo"]) == 0
+    assert len(read_csv("scores")) == 1 and not Path("runs/report/profiles.csv").exists()
 
 
 @pytest.mark.parametrize(
@@ -144,12 +82,21 @@ def test_a_report_has_every_file_and_keeps_users_text_as_text(capsys, caplog):
         ("nowhere", "nowhere is not a folder"),
         ("mine", "There are no runs in mine"),
         ("runs --metric evaluation_return", "training with evaluate_every"),
+        ("runs --metric stored_evaluation", "comes from oribi eval"),
         ("runs --metric episode_retrun", "Did you mean 'episode_return'"),
         ("runs --out mine", "scores.csv is not part of a report"),
         ("runs --out mine/scores.csv", "Cannot write"),
+        ("runs --window 0", "window='0' is not valid"),
+        ("runs --window 5 --metric loss", "A window applies to"),
+        ("runs --baseline dopamin", "A baseline is a CSV file, or dopamine"),
+        ("runs --baseline dopamine --metric loss", "Baselines are returns"),
+        ("runs --label impala x", "Did you mean 'IMPALA'"),
+        ("runs --only Pong", "is not NAME=VALUE"),
+        ("runs --only memroy=gru", "Did you mean 'memory'"),
+        ("runs --only env=Pong", "leave none of the 1 run"),
     ],
 )
-def test_bad_input_is_refused_and_no_file_is_lost(words, message, capsys):
+def test_bad_input_is_refused_and_no_file_is_lost(store, words, message, capsys):
     store(1)
     Path("mine").mkdir()
     Path("mine/scores.csv").write_text("kept")

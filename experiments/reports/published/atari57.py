@@ -24,10 +24,15 @@ class Reference(NamedTuple):
 @functools.cache
 def references() -> dict[str, Reference]:
     """By envpool's id."""
-    lines = importlib.resources.files("oribi.experiments.reports").joinpath("atari57.csv").read_text().splitlines()
+    lines = importlib.resources.files(__package__).joinpath("atari57.csv").read_text(encoding="utf-8").splitlines()
     return {env: Reference(*map(float, scores)) for env, *scores in csv.reader(lines[1:])}
+
+
+def envpool_id(env: str) -> str:
+    """The id under which envpool has the game with this id of its own or of ale-py's."""
+    return re.sub(r"^ALE/|(NoFrameskip)?-v\d+$", "", env) + "-v5"
 
 
 def reference_for(env: str) -> Reference | None:
     """Takes ale-py's ids too."""
-    return references().get(re.sub(r"^ALE/|(NoFrameskip)?-v\d+$", "", env) + "-v5")
+    return references().get(envpool_id(env))

@@ -1,0 +1,41 @@
+"""The result that `oribi eval` stored in a run's folder."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from oribi.errors import OribiError, first_line
+from oribi.experiments.reports.reading.metrics import LARGEST
+from oribi.experiments.reports.reading.runs import Step, describe_fault
+from oribi.experiments.reports.text import show_pairs
+
+EVALUATION_FILE = "evaluation.json"
+
+
+class StoredEvaluation(pydantic.BaseModel):
+    """What a report needs of it."""
+
+    step: Step
+    checkpoint: Literal["latest", "best"]
+    mean: Annotated[float, pydantic.Field(gt=-LARGEST, lt=LARGEST, allow_inf_nan=False)]
+    capped: int = 0
+    settings: dict[str, Any] = {}
+
+    @property
+    def procedure(self) -> str:
+        """How it was made. Evaluations that differ in this do not compare."""
+        settings = {name: value for name, value in self.settings.items() if name != "seed"}
+        return show_pairs(settings | {"checkpoint": self.checkpoint})
+
+
+def read_evaluation(folder: Path) -> StoredEvaluation | None:
+    """None if the run has none. Raises if it is damaged."""
+    path = folder / EVALUATION_FILE
+    try:
+        return StoredEvaluation.model_validate(json.loads(path.read_bytes())) if path.is_file() else None
+    except pydantic.ValidationError as error:
+        raise OribiError(f"Its {EVALUATION_FILE} {describe_fault(error)}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise OribiError(f"Its {EVALUATION_FILE} cannot be read: {first_line(error)}.") from None

@@ -1,0 +1,66 @@
+"""Writing a report's folder."""
+
+import csv
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oribi.errors import OribiError
+from oribi.experiments.reports.findings import Findings
+from oribi.experiments.reports.writing.figures import CAPTIONS, draw_figures, figures_of
+from oribi.experiments.reports.writing.latex import latex_tables
+from oribi.experiments.reports.writing.page import HEADING, page
+from oribi.experiments.reports.writing.tables import TABLES, Row, flat_rows
+
+_PAGE = "report.md"
+_LATEX = "scores.tex"
+_FILES = (
+    _PAGE,
+    _LATEX,
+    *(f"{name}.csv" for name in TABLES),
+    *(f"{name}.{kind}" for name in CAPTIONS for kind in ("png", "pdf")),
+)
+
+
+def write_report(findings: Findings, out: Path) -> None:
+    """Replaces any earlier report in `out`, and refuses to replace anything else."""
+    out = Path(os.path.expanduser(out))
+    try:
+        _clear(out)
+        pictures = {name: CAPTIONS[name] for name in figures_of(findings)}
+        (out / _PAGE).write_text(page(findings, pictures), encoding="utf-8")
+        (out / _LATEX).write_text(latex_tables(findings), encoding="utf-8")
+        for name in TABLES:
+            _write_csv(out / f"{name}.csv", flat_rows(name, findings))
+        draw_figures(findings, out)
+    except OSError as error:
+        raise OribiError(f"Cannot write {error.filename or out}: {error.strerror}.") from None
+
+
+def _clear(out: Path) -> None:
+    earlier = out / _PAGE
+    # A link in a downloaded folder must not lead the writing elsewhere.
+    taken = [name for name in _FILES if (out / name).exists() or (out / name).is_symlink()]
+    is_report = earlier.is_file() and not earlier.is_symlink() and earlier.read_bytes().startswith(HEADING.encode())
+    if taken and not is_report:
+        raise OribiError(f"{out / taken[0]} is not part of a report, and would be replaced. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    for name in taken:
+        if name != _PAGE:  # The page stays, to mark the folder as a report's if writing fails.
+            (out / name).unlink()
+
+
+def _write_csv(path: Path, rows: Iterator[Row]) -> None:
+    """Writes nothing for an empty table."""
+    if (first := next(rows, None)) is None:
+        return
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerows([first, map(_inert, first.values())])
+        writer.writerows(map(_inert, row.values()) for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would take such text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

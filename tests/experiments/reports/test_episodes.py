@@ -1,0 +1,115 @@
+"""Curves from the episode log."""
+
+import json
+
+import numpy as np
+import pytest
+
+import oribi
+from oribi.experiments.reports.reading.episodes import balanced_means
+
+HEADER = "step,length,return,task,env\n"
+
+
+def write_log(folder, games, host=0):
+    """`games` holds each one's step, return and env. Its length is twice its return."""
+    (folder / "episodes").mkdir(exist_ok=True)
+    path = folder / f"episodes/host-{host}.csv"
+    path.write_text(HEADER + "".join(f"{step},{2 * score},{score},0,{env}\n" for step, score, env in games))
+    return path
+
+
+def curve(**choices):
+    return {row["step"]: row["score"] for row in oribi.report("runs", **choices)["run_curves"]}
+
+
+def play(num_envs, begin, end, rng):
+    """Games of 10 or 200 steps at even odds, whose return is their length. The mean is 105."""
+    games = []
+    for env in range(num_envs):
+        lengths = rng.choice([10, 200], 100)
+        ends = begin + num_envs * lengths.cumsum()
+        games += [(step, length, env) for step, length in zip(ends, lengths, strict=True) if step <= end]
+    return sorted(games)
+
+
+def test_no_point_favours_short_games_at_the_beginning_or_after_resuming(store):
+    rng, num_envs, steps = np.random.default_rng(0), 1000, 1_000_000
+    starts = [{"step": step, "steps": steps, "learning_rate": 0.1} for step in (0, steps // 2)]
+    folder = store(0, steps=steps, extra={"starts": starts})
+    record = json.loads((folder / "settings.json").read_text())
+    (folder / "settings.json").write_text(json.dumps(record | {"run": record["run"] | {"num_envs": num_envs}}))
+    games = play(num_envs, 0, steps // 2, rng) + play(num_envs, steps // 2, steps, rng)
+    write_log(folder, games)
+    assert [score for step, score, _ in games if step <= 600_000][-100:] == [10] * 100  # the last 100 to end
+    found = curve()
+    assert list(found) == list(range(200_000, steps + 1, 100_000))
+    assert list(found.values()) == pytest.approx([105] * 9, abs=10)
+
+
+@pytest.mark.parametrize("window", [1, 7, 30])
+def test_balanced_means_follow_their_definition(window):
+    rng = np.random.default_rng(window)
+    games = [(step, rng.normal(), rng.integers(3)) for step in range(1, 60)]
+    expected = []
+    for now in range(60):
+        chosen, wanted = [], -(-window // 3)
+        for begin, end in ((27, 60), (25, 27), (0, 25)):
+            by_env = [[v for step, v, e in games if e == env and begin < step <= min(end, now)] for env in range(3)]
+            take = min(wanted, *map(len, by_env))
+            chosen += [value for own in by_env for value in own[len(own) - take :]]
+            wanted -= take
+        expected.append(np.mean(chosen) if chosen else np.nan)
+    table = np.array(games, [("step", float), ("value", float), ("env", float)])
+    assert balanced_means(table, 3, [0, 25, 27], np.arange(60), window) == pytest.approx(expected, nan_ok=True)
+
+
+STEADY = [(step, step, env) for step in range(10, 101, 10) for env in range(4)]
+
+
+def test_a_window_takes_the_games_of_all_hosts_however_the_log_was_saved(store, caplog):
+    folder = store(-1)
+    write_log(folder, [game for game in STEADY if game[2] < 2])
+    path = write_log(folder, [game for game in STEADY if game[2] >= 2], host=1)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"100,1,999,0,2")
+    assert [curve(window=window)[100] for window in (1, 4, 5, 12, None)] == [100, 100, 95, 90, 55]
+    assert curve(window=12, metric="episode_length")[100] == 180
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("30,60,30,0,1", "30,60,nan,0,1", "host-0.csv is damaged in line 11"),
+        ("30,60,30,0,1", "30,60,30,0,4", "damaged in line 11"),
+        ("30,60,30,0,1\n", "30,6", "damaged in line 11"),
+        ("return", "reward", "lacks the columns"),
+    ],
+)
+def test_a_damaged_log_gives_way_to_the_metrics(store, caplog, before, after, message):
+    path = write_log(store(-1), STEADY)
+    path.write_text(path.read_text().replace(before, after))
+    assert curve()[100] == -1 and message in caplog.text
+
+
+def test_a_log_that_was_cut_short_gives_way_to_the_metrics(store, caplog):
+    write_log(folder := store(-1), STEADY[:20])
+    (folder / "metrics.jsonl").write_text('{"step": 100, "seconds": 1, "episodes": 40, "episode_return": -1}\n')
+    assert curve() == {100: -1} and "only 20 of 40 games" in caplog.text
+
+
+def test_an_env_that_never_finishes_is_noted(store, caplog):
+    write_log(store(-1), [game for game in STEADY if game[2]])
+    assert curve(window=6)[100] == 95 and "1 of 4 envs have not finished a game" in caplog.text
+
+
+def test_a_run_that_an_older_release_began_keeps_its_early_points(store):
+    starts = [{"step": step, "steps": 100, "learning_rate": 0.1} for step in (0, 50)]
+    write_log(store(-100, extra={"starts": starts}), STEADY[20:])
+    assert curve(window=4) == {step: -step if step <= 50 else step for step in range(0, 101, 10)}
+
+
+def test_a_window_says_which_runs_it_cannot_apply_to(store, caplog):
+    store(7)
+    assert curve()[100] == 7 and caplog.text == ""
+    assert curve(window=5)[100] == 7 and "no usable episode log" in caplog.text

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+
+from oribi.envs.lookup import find_env
+from oribi.errors import OribiError
+from oribi.experiments.cli.train import read_run
+from oribi.experiments.settings.resolve import resolve
+from oribi.experiments.sweeps.sweep_file import read_sweep
+
+SWEEP = 'agents = ["impala", "r2d2"]\nenvs = ["CartPole-v1", "Pendulum-v1"]\nlearning_rate = 0.5\n'
+
+
+def jobs_of(text):
+    Path("grid.toml").write_text(SWEEP + text)
+    return read_sweep("grid.toml")[1]
+
+
+def resolved(job):
+    env, given = read_run("train", job.words)
+    source = find_env(env, {})
+    agent, network, run = resolve(given, None, source, source.read_spec(in_process=True))
+    return dict(agent) | dict(network) | dict(run)
+
+
+@pytest.mark.parametrize("memories", [["none", "gru"], ["gru", "none"]])
+def test_held_variants_differ_in_the_varied_setting_alone(memories):
+    free, held = (jobs_of(f"hold_preset = {holds}\n[vary]\nmemory = {memories}") for holds in ("false", "true"))
+    assert held[::2] == free[::2] and [job.folder for job in held] == [job.folder for job in free]
+    assert resolved(free[0])["discount"] != resolved(free[1])["discount"]
+    for first, second in zip(held[::2], held[1::2], strict=True):
+        assert resolved(second) == resolved(first) | {"memory": memories[1], "learning_rate": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('hold_preset = "yes"', "true or false"),
+        ('hold_preset = true\n[vary]\npreset = ["vector", "paper"]', "cannot be held"),
+        ("[vary]\nhold_preset = [true]", "Move it above"),
+    ],
+)
+def test_a_hold_that_makes_no_sense_is_refused(text, message):
+    with pytest.raises(OribiError, match=message):
+        jobs_of(text)
