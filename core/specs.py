@@ -72,6 +72,7 @@ class Spec:
     observation: Tree
     action: Tree
     mask_source: Literal["observation", "info"] | None = None
+    tasks: tuple[str, ...] = ()  # their names, where one policy trains on several
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
@@ -94,6 +95,7 @@ class Spec:
             game_over=np.zeros(leading, bool),
             action_mask=np.ones((*leading, sum(self.choices)), bool) if self.mask_source else None,
             previous_action=np.zeros((*leading, len(self.choices) + self.continuous_size), np.float32),
+            task=np.zeros(leading, np.int32) if self.tasks else None,
         )
 
     def named_leaves(self) -> dict[str, Leaf]:
@@ -124,12 +126,13 @@ class Spec:
             "observation": _to_json(self.observation),
             "action": _to_json(self.action),
             "mask_source": self.mask_source,
-        }
+        } | ({"tasks": list(self.tasks)} if self.tasks else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spec":
         """The inverse of `to_json`."""
-        return cls(_from_json(stored["observation"]), _from_json(stored["action"]), stored["mask_source"])
+        spaces = _from_json(stored["observation"]), _from_json(stored["action"])
+        return cls(*spaces, stored["mask_source"], tuple(stored.get("tasks", ())))
 
 
 def _to_json(tree: Tree) -> dict[str, Any]:

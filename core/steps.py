@@ -22,6 +22,7 @@ class TimeStep(NamedTuple):
     game_over: Array  # the score is final. An Atari life can end an episode without ending the game.
     action_mask: Array | None  # the legal choices of all discrete parts, side by side
     previous_action: Array  # float32: the index of each discrete choice, then each continuous value
+    task: Array | None = None  # int32, where a run has several: the index of the env's in `Spec.tasks`
 
 
 class Trajectory(NamedTuple):

@@ -5,10 +5,11 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from oribi.errors import OribiError
 from oribi.specs import Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree
@@ -73,6 +74,10 @@ class BatchedEnv(abc.ABC):
     def render(self) -> np.ndarray:
         """The first env as a uint8 picture `[H, W, 3]`, for envs from `EnvSource.open_to_film`."""
         raise NotImplementedError
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every env between two steps, and returns their results."""
+        raise OribiError(f"These envs have no methods to call, such as {name}. That needs envs written in Python.")
 
     def interrupt(self) -> None:  # noqa: B027
         """Makes a step that another thread is waiting for give up, where that is possible."""
