@@ -42,7 +42,6 @@ def _code_facts(results: list[Result]) -> Iterable[Fact]:
                 for part, digest in start.code.items():
                     subject = f"The {part} code of {owners.get(part, result.method)}"
                     yield subject, digest and digest[:_HASH_DIGITS], run.folder
-                yield f"The commit of {result.method}", start.commit and start.commit[:_HASH_DIGITS], run.folder
 
 
 def _note_disagreements(facts: Iterable[Fact], notes: Notes) -> None:

@@ -31,7 +31,6 @@ class Start(pydantic.BaseModel):
     steps: Step
     learning_rate: float
     versions: dict[str, str | None] = {}
-    commit: str | None = None
     code: dict[str, str | None] = {}
 
 

@@ -117,13 +117,12 @@ def test_a_seed_whose_schedule_was_broken_is_not_pooled_with_the_others(store):
         ({"versions": {"jax": "0.11"}}, "The version of jax differs"),
         ({"code": {"agent": "bb"}}, "The agent code of Impala differs"),
         ({"code": {"env": "bb"}}, "The env code of CartPole-v1 differs"),
-        ({"commit": "bb"}, "The commit of IMPALA differs"),
-        ({"versions": {"jax": "0.10", "flax": "1"}, "code": {"agent": None}, "commit": None}, None),
+        ({"versions": {"jax": "0.10", "flax": "1"}, "code": {"agent": None}}, None),
     ],
 )
 @pytest.mark.parametrize("in_one_run", [False, True])
 def test_code_or_versions_that_differ_warn(store, caplog, facts, message, in_one_run):
-    usual = start(versions={"jax": "0.10"}, code={"agent": "aa", "env": "aa"}, commit="aa")
+    usual = start(versions={"jax": "0.10"}, code={"agent": "aa", "env": "aa"})
     for seed, starts in enumerate([[usual, start(50, **facts)]] if in_one_run else [[usual], [start(**facts)]]):
         store(1, seed=seed, extra={"starts": starts})
     assert len(columns("scores", "method")) == 1

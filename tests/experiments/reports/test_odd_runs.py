@@ -68,7 +68,6 @@ def test_a_mutated_file_never_costs_another_run_its_report(store, without_figure
         "learning_rate": 0.1,
         "versions": {"jax": "1"},
         "code": {"env": "a"},
-        "commit": "b",
     }
     hardware = {"hosts": 1, "cores": 2, "devices": 1, "device": "cpu"}
     extra = {"starts": [start, start | {"step": 50, "steps": 100}], "hardware": hardware}
