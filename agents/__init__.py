@@ -8,5 +8,23 @@ from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.agents.impala import Impala
 from oribi.agents.ppo import PPO
 from oribi.agents.r2d2 import R2D2
+from oribi.agents.sac import SAC
+from oribi.networks.needs import Module, Needs, Spaces
 
-__all__ = ["A3C", "PPO", "R2D2", "ActorCritic", "Agent", "Batch", "Context", "Impala", "Loss", "Replay", "losses"]
+__all__ = [
+    "A3C",
+    "PPO",
+    "R2D2",
+    "SAC",
+    "ActorCritic",
+    "Agent",
+    "Batch",
+    "Context",
+    "Impala",
+    "Loss",
+    "Module",
+    "Needs",
+    "Replay",
+    "Spaces",
+    "losses",
+]

@@ -1,14 +1,18 @@
 """The interface between an algorithm and the runtime. Shapes are named as in `data.py`."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
+import pydantic
 
 from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.errors import OribiError
-from oribi.networks.model import Model, Outputs, Prediction
+from oribi.networks import Model, Network, Prediction
+from oribi.networks.needs import Q_OUTPUTS, Needs, Outputs, Spaces
+from oribi.schedules import is_float_setting, read_float_or_schedule
 from oribi.settings import Fraction, NonNegative, Positive, PositiveCount, Settings
 from oribi.steps import Trajectory
 from oribi.trees import Tree
@@ -19,7 +23,8 @@ _RMSPROP_DECAY = 0.99
 class Agent(Settings):
     """An algorithm: its settings, how it acts and its loss. Only `loss` must be written.
 
-    Every method that takes arrays runs under `jax.jit`, and must have no side effects.
+    Every method that takes arrays runs under `jax.jit`, and must have no side effects. A float setting may be
+    given as a schedule. Those methods see its present value as a traced scalar, so that changing it compiles nothing.
     """
 
     learning_rate: NonNegative = 1e-3
@@ -51,8 +56,33 @@ class Agent(Settings):
     """Take each gradient at the parameters that acted, and apply it to the current ones."""
 
     def outputs(self) -> Outputs:
-        """What the network's outputs mean: "policy", "q" or "dueling_q"."""
+        """What the network's outputs mean: "policy", "squashed_policy", "q" or "dueling_q"."""
         return "policy"
+
+    def network_needs(self, spaces: Spaces, network: Network) -> Needs:
+        """What the agent asks of its network. To refuse an env, raise `oribi.OribiError` here.
+
+        Args:
+            spaces: those of the env.
+            network: the settings as the user and the preset left them.
+        """
+        return Needs()
+
+    def own_parts(self, model: Model) -> dict[str, Any]:
+        """Further things to learn, by name: each a `Module`, or a plain parameter's first value.
+
+        Args:
+            model: the network. Its `spaces` and `example` give the shapes.
+        """
+        return {}
+
+    def part_optimizers(self, context: Context) -> dict[str, optax.GradientTransformation]:
+        """Optimisers for `own_parts`, by name. Each part that is left out gets one of its own from `make_optimizer`.
+
+        Args:
+            context: the run's progress.
+        """
+        return {}
 
     def replay(self) -> Replay | None:
         """How the agent learns from replay, or None to learn from a queue of fresh unrolls."""
@@ -63,7 +93,7 @@ class Agent(Settings):
         return 1, 1
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """Chooses an action for each of `N` envs.
+        """Chooses an action for each of `N` envs. A saved policy does so too, with `context.exploring` false.
 
         Args:
             prediction: the network's prediction for their current steps, `[N, ...]`.
@@ -75,6 +105,23 @@ class Agent(Settings):
         policy = prediction.policy
         action = policy.sample(context.key)
         return action, {"log_prob": policy.log_prob(action)}
+
+    def learned_value(self, prediction: Prediction, action: jax.Array) -> jax.Array:
+        """`[N]`, what a saved policy shows as its `value`.
+
+        Args:
+            prediction: as in `act`.
+            action: `[N, A]`, what `act` chose.
+        """
+        return prediction.q_values.max(-1) if self.outputs() in Q_OUTPUTS else prediction.value
+
+    def unscaled_value(self, value: jax.Array) -> jax.Array:
+        """Such a value as a sum of `batch.rewards`, for an agent that learns it on another scale.
+
+        Args:
+            value: from `learned_value`.
+        """
+        return value
 
     def prepare(self, model: Model, params: Tree, state: Tree, batch: Batch) -> dict[str, jax.Array]:
         """Computes what stays the same through all epochs over a batch.
@@ -135,8 +182,18 @@ class Agent(Settings):
         """
         return state
 
+    def next_params(self, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        """The parameters after an update, for changes that no gradient makes. It comes before `next_state`.
+
+        Args:
+            params: as the optimisers left them.
+            metrics: as in `next_state`.
+            updates: as in `next_state`.
+        """
+        return params
+
     def make_optimizer(self, context: Context) -> optax.GradientTransformation:
-        """The optimiser. It is built anew inside each update, and its state must keep one structure.
+        """The network's optimiser. It is built anew inside each update, and its state must keep one structure.
 
         Args:
             context: the run's progress, for schedules.
@@ -152,12 +209,18 @@ class Agent(Settings):
             adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=0.0, eps_in_sqrt=False)
         else:
             adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=1.0, eps_in_sqrt=True)
-        clip = optax.clip_by_global_norm(self.max_gradient_norm) if self.max_gradient_norm else optax.identity()
-        cap = optax.clip_by_block_rms(self.max_update_size) if self.max_update_size else optax.identity()
+        clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
+        cap = optax.identity() if self.max_update_size is None else optax.clip_by_block_rms(self.max_update_size)
         # Checkpoints name the optimiser's state by its place in this chain, so the order must stay.
         chain = optax.chain(optax.scale(scale[self.loss_reduction]), clip, adapt, cap, optax.scale(-rate))
         # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
         return optax.flatten(chain)
+
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _float_or_schedule(cls, value: Any, validate: Callable[[Any], Any], field: pydantic.ValidationInfo) -> Any:
+        is_float = is_float_setting(cls.model_fields[str(field.field_name)].annotation)
+        return read_float_or_schedule(value, validate) if is_float else validate(value)
 
     @classmethod
     def _hint(cls, name: str) -> str:
@@ -167,11 +230,12 @@ class Agent(Settings):
 
 def agents_with_setting(name: str) -> list[str]:
     """The names of the agent classes defined so far that have such a setting."""
-    return list(dict.fromkeys(kind.__name__ for kind in _descendants(Agent) if name in kind.model_fields))
+    return list(dict.fromkeys(kind.__name__ for kind in agent_classes() if name in kind.model_fields))
 
 
-def _descendants(kind: type[Agent]) -> list[type[Agent]]:
-    return [found for child in kind.__subclasses__() for found in (child, *_descendants(child))]
+def agent_classes(parent: type[Agent] = Agent) -> list[type[Agent]]:
+    """Its descendants that have been defined so far, the oldest first among siblings."""
+    return [found for child in parent.__subclasses__() for found in (child, *agent_classes(child))]
 
 
 def make_batch(agent: Agent, trajectory: Trajectory, reward_scale: jax.Array | float = 1.0) -> Batch:

@@ -22,12 +22,16 @@ class Context:
         progress: a scalar from 0 at the start of the run to 1 at its end.
         key: a random key that is fresh on every call.
         env_position: `[N]`, in `act` alone: 0 for the run's first env and 1 for its last.
+        exploring: false where a saved policy acts. It is a plain bool, so `if` can test it.
+        greedy: whether a saved policy is asked for its most likely action. It is a plain bool too.
     """
 
     steps: jax.Array
     progress: jax.Array
     key: jax.Array
     env_position: jax.Array | None = None
+    exploring: bool = dataclasses.field(default=True, metadata={"static": True})
+    greedy: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +70,8 @@ class Loss:
 
     Attributes:
         per_step: `[unroll_length, B]`, the loss of each transition.
-        metrics: arrays `[unroll_length, B]` whose means are reported, by name.
+        metrics: arrays `[unroll_length, B]` or scalars, by name. Their means are reported, unless the name begins with
+            an underscore.
         values: `[unroll_length, B]`. With `targets`, they give the explained variance.
         targets: `[unroll_length, B]`, what `values` are trained toward.
         priorities: `[B]`, for prioritised replay.
@@ -87,6 +92,7 @@ class Replay:
         capacity: steps that replay holds.
         min_size: steps in replay before learning starts. At most half of the capacity and of the run is waited for.
         ratio: trained steps for each new step. Every epoch over a batch counts.
+        fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh, and sets the pace.
         period: steps between the starts of stored sequences, up to `unroll_length`.
         burn_in: steps before the `unroll_length` trained ones of a sequence.
         priority_exponent: a sequence is drawn in proportion to its priority to this power. 0 draws uniformly.
@@ -95,8 +101,9 @@ class Replay:
 
     capacity: int
     min_size: int
-    ratio: float
     period: int
+    ratio: float | None = None
+    fraction: float | None = None
     burn_in: int = 0
     priority_exponent: float = 0.0
     importance_exponent: float = 0.0

@@ -1,15 +1,18 @@
 """R2D2 (Kapturowski et al. 2019): recurrent Q-learning from prioritised replay of sequences."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Callable
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
+import pydantic
 
 from oribi.agents import losses
 from oribi.agents.agent import Agent
 from oribi.agents.data import Batch, Context, Loss, Replay
-from oribi.networks import Model, Prediction
+from oribi.networks import Model, Network, Prediction
+from oribi.networks.needs import Needs, Spaces
 from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
 from oribi.trees import Tree
 
@@ -29,6 +32,8 @@ class R2D2(Agent):
     """Read the head as advantages and a value."""
     value_rescaling: bool = True
     """Learn values on a square-root scale."""
+    quantiles: Annotated[PositiveCount, pydantic.Field(le=1024)] | None = None
+    """Learn this many quantiles of each return, rather than its mean alone."""
     target_period: PositiveCount = 100
     """Updates between copies to the target network. 1 does without one."""
     replay_capacity: PositiveCount = 100_000
@@ -57,6 +62,9 @@ class R2D2(Agent):
     def outputs(self) -> Literal["q", "dueling_q"]:
         return "dueling_q" if self.dueling else "q"
 
+    def network_needs(self, spaces: Spaces, network: Network) -> Needs:
+        return Needs(width=self.quantiles or 1)
+
     def replay(self) -> Replay:
         return Replay(
             capacity=self.replay_capacity,
@@ -69,10 +77,16 @@ class R2D2(Agent):
         )
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
-        action = prediction.epsilon_greedy(context.key, self._epsilon(context))
-        q = prediction.q_values
+        q = self._mean_q_values(prediction)
+        action = prediction.epsilon_greedy(context.key, self._epsilon(context), q)
         taken = jnp.take_along_axis(q, prediction.action_index(action)[:, None], axis=-1)[:, 0]
         return action, {"q_taken": taken, "q_best": q.max(-1)}
+
+    def learned_value(self, prediction: Prediction, action: jax.Array) -> jax.Array:
+        return self._mean_q_values(prediction).max(-1)
+
+    def unscaled_value(self, value: jax.Array) -> jax.Array:
+        return losses.unscale_value(value) if self.value_rescaling else value
 
     def first_priorities(self, batch: Batch) -> jax.Array | None:
         if self.unroll_length == 1:
@@ -82,7 +96,7 @@ class R2D2(Agent):
         q = jnp.stack([batch.extras["q_taken"], batch.extras["q_best"]], axis=-1)[self.burn_in :]
         batch = batch[self.burn_in : -1]
         first_action = jnp.zeros(batch.valid.shape, jnp.int32)
-        terms = self._q_loss(q, q, first_action, batch)
+        terms = self._q_loss(losses.r2d2_loss, q, q, first_action, batch)
         return losses.sequence_priorities(terms.errors, valid=batch.valid)
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
@@ -99,7 +113,11 @@ class R2D2(Agent):
         target, _ = model.unroll(state["target"], batch.steps, batch.memory)
         target = target[self.burn_in :]
 
-        terms = self._q_loss(online.q_values, target.q_values, online.action_index(trained.actions), trained)
+        actions = online.action_index(trained.actions)
+        if self.quantiles:
+            terms = self._q_loss(losses.quantile_loss, online.wide_q_values, target.wide_q_values, actions, trained)
+        else:
+            terms = self._q_loss(losses.r2d2_loss, online.q_values, target.q_values, actions, trained)
         taken = terms.targets - terms.errors
         return Loss(
             terms.total,
@@ -116,13 +134,21 @@ class R2D2(Agent):
         due = updates % self.target_period == 0
         return {"target": jax.tree.map(lambda new, old: jnp.where(due, new, old), params, state["target"])}
 
-    def _q_loss(self, q: jax.Array, target_q: jax.Array, actions: jax.Array, batch: Batch) -> losses.QLoss:
+    def _mean_q_values(self, prediction: Prediction) -> jax.Array:
+        if not (self.quantiles and self.value_rescaling):
+            return prediction.q_values
+        # The mean of rescaled quantiles would shy away from risk.
+        return losses.rescale_value(losses.unscale_value(prediction.wide_q_values).mean(-1))
+
+    def _q_loss(
+        self, loss: Callable[..., losses.QLoss], q: jax.Array, target_q: jax.Array, actions: jax.Array, batch: Batch
+    ) -> losses.QLoss:
         options = {"n": self.n_step, "double": self.double_q, "rescale": self.value_rescaling}
-        return losses.r2d2_loss(q, target_q, actions, batch.rewards, batch.discounts, valid=batch.valid, **options)
+        return loss(q, target_q, actions, batch.rewards, batch.discounts, valid=batch.valid, **options)
 
     def _epsilon(self, context: Context) -> jax.Array:
         start, end, steps = self.epsilon_start, self.epsilon_end, self.epsilon_steps
-        if (start, end, steps) == (None, None, None):
+        if start is None and end is None and steps is None:
             assert context.env_position is not None
             return self.ladder_base ** (1 + self.ladder_spread * context.env_position)
         start = 1.0 if start is None else start

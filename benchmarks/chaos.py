@@ -116,7 +116,8 @@ def torment(name, kills, seed, scratch):
 
 def main():
     kills, seed = (int(sys.argv[1]) if sys.argv[1:] else 200), (int(sys.argv[2]) if sys.argv[2:] else 0)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would ignore it too.
+    for number in (signal.SIGHUP, signal.SIGINT):  # Under nohup or in the background, the runs would ignore them too.
+        signal.signal(number, signal.SIG_DFL)
     slowest_first = list(SCENARIOS)[::-1]
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         outcomes = pool.map(lambda name: torment(name, round(kills * SCENARIOS[name][2]), seed, scratch), slowest_first)

@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any
 from oribi.errors import OribiError
 
 if TYPE_CHECKING:
-    from oribi.agents import A3C, PPO, R2D2, Agent, Impala
+    from oribi.agents import A3C, PPO, R2D2, SAC, Agent, Impala
     from oribi.experiments.evaluation.evaluate import evaluate
     from oribi.experiments.evaluation.games import Evaluation
     from oribi.experiments.reports.report import report
     from oribi.experiments.storage.loading import load
     from oribi.experiments.training.trainer import Run, Trainer, train
     from oribi.networks import Network
-    from oribi.runtime.acting.policy import Policy
+    from oribi.runtime.serving.policy import Policy
 
 __version__ = "0.1.0"
 __all__ = [
     "A3C",
     "PPO",
     "R2D2",
+    "SAC",
     "Agent",
     "Evaluation",
     "Impala",
@@ -38,14 +39,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(["A3C", "PPO", "R2D2", "Agent", "Impala"], "agents"),
+    **dict.fromkeys(["A3C", "PPO", "R2D2", "SAC", "Agent", "Impala"], "agents"),
     "Evaluation": "experiments.evaluation.games",
     "evaluate": "experiments.evaluation.evaluate",
     **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
     "load": "experiments.storage.loading",
     "report": "experiments.reports.report",
     "Network": "networks",
-    "Policy": "runtime.acting.policy",
+    "Policy": "runtime.serving.policy",
 }
 
 

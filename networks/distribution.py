@@ -1,5 +1,8 @@
 """Distributions over flat actions: the index of each discrete choice, then each continuous value."""
 
+# ruff: noqa: SLF001  (Distributions read each other's members.)
+
+import copy
 import itertools
 import math
 
@@ -12,6 +15,8 @@ from oribi.specs import Spec
 
 ILLEGAL = -1e9  # Finite, so that a zero probability times its logarithm is zero.
 LOG_STD_RANGE = (-5.0, 2.0)
+_NEARLY_ONE = 1 - 1e-6
+_QUADRATURE_POINTS = 16
 
 
 def count_parameters(spec: Spec) -> int:
@@ -68,6 +73,15 @@ class ActionDistribution:
         noise = jax.random.normal(noise_key, self._mean.shape)
         return self._join(chosen, self._mean + jnp.exp(self._log_std) * noise)
 
+    def sample_and_log_prob(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Actions `[..., A]` and their `log_prob`. The gradient of both flows through the continuous values.
+
+        Args:
+            key: a random key.
+        """
+        action = self.sample(key)
+        return action, self.log_prob(action)
+
     def mode(self) -> jax.Array:
         """The most likely actions, `[..., A]`."""
         return self._join([x.argmax(-1) for x in self._log_probs], self._mean)
@@ -91,6 +105,33 @@ class ActionDistribution:
         gaussian = (self._log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
         return gaussian - sum((jnp.exp(x) * x).sum(-1) for x in self._log_probs)
 
+    def kl(self, other: "ActionDistribution") -> jax.Array:
+        """`[...]`, the Kullback-Leibler divergence of this distribution from another.
+
+        Args:
+            other: one over the same actions, at the same steps.
+        """
+        log_ratio = self._log_std - other._log_std
+        shift = (self._mean - other._mean) * jnp.exp(-other._log_std)
+        gaussian = (0.5 * (jnp.expm1(2 * log_ratio) + shift**2) - log_ratio).sum(-1)
+        pairs = zip(self._log_probs, other._log_probs, strict=True)
+        return gaussian + sum((jnp.exp(own) * (own - theirs)).sum(-1) for own, theirs in pairs)
+
+    def implied_by(self, behaviour: "ActionDistribution", rho_bar: jax.Array | float) -> "ActionDistribution":
+        """The policy whose value V-trace learns, in proportion to min(rho_bar * behaviour, this) in each discrete part.
+
+        For a Gaussian that has no closed form, and the behaviour's own stands in, which errs on the far side.
+
+        Args:
+            behaviour: the policy that acted.
+            rho_bar: V-trace's cap on the importance ratio.
+        """
+        pairs = zip(self._log_probs, behaviour._log_probs, strict=True)
+        implied = copy.copy(behaviour)
+        capped = [jnp.minimum(own, jnp.log(rho_bar) + theirs) for own, theirs in pairs]
+        implied._log_probs = [jax.nn.log_softmax(x) for x in capped]
+        return implied
+
     @property
     def _has_several_parts(self) -> bool:
         gaussians = 1 if self._mean.shape[-1] else 0
@@ -99,6 +140,48 @@ class ActionDistribution:
     @staticmethod
     def _join(chosen: list[jax.Array], continuous: jax.Array) -> jax.Array:
         return jnp.concatenate([*(x[..., None].astype(jnp.float32) for x in chosen), continuous], axis=-1)
+
+
+class SquashedDistribution(ActionDistribution):
+    """Its continuous values pass through tanh, and so lie within their bounds (Haarnoja et al. 2018)."""
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self._squash(super().sample(key))
+
+    def sample_and_log_prob(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unsquashed = super().sample(key)  # Near a bound, it could not be recovered from the action.
+        return self._squash(unsquashed), self._log_prob_before_squashing(unsquashed)
+
+    def mode(self) -> jax.Array:
+        return self._squash(super().mode())
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        chosen, continuous = self._split(action)
+        unsquashed = jnp.arctanh(jnp.clip(continuous, -_NEARLY_ONE, _NEARLY_ONE))
+        return self._log_prob_before_squashing(jnp.concatenate([chosen, unsquashed], axis=-1))
+
+    def entropy(self) -> jax.Array:
+        """By Gauss-Hermite quadrature, since it has no closed form."""
+        points, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_POINTS)
+        spread = jnp.tensordot(points, jnp.exp(self._log_std), axes=0)
+        mean_log_slope = jnp.tensordot(weights / weights.sum(), _log_slope_of_tanh(self._mean[None] + spread), axes=1)
+        return super().entropy() + mean_log_slope.sum(-1)
+
+    def _split(self, action: jax.Array) -> list[jax.Array]:
+        return jnp.split(action, [len(self._log_probs)], axis=-1)
+
+    def _squash(self, unsquashed: jax.Array) -> jax.Array:
+        chosen, continuous = self._split(unsquashed)
+        return jnp.concatenate([chosen, jnp.tanh(continuous)], axis=-1)
+
+    def _log_prob_before_squashing(self, unsquashed: jax.Array) -> jax.Array:
+        _, continuous = self._split(unsquashed)
+        return super().log_prob(unsquashed) - _log_slope_of_tanh(continuous).sum(-1)
+
+
+def _log_slope_of_tanh(x: jax.Array) -> jax.Array:
+    """log(1 - tanh(x)^2), in a form that stays finite."""
+    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
 
 
 def select(values: jax.Array, index: jax.Array) -> jax.Array:

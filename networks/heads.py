@@ -1,4 +1,4 @@
-"""The built-in head."""
+"""The built-in heads."""
 
 import flax.linen as nn
 import jax
@@ -40,6 +40,24 @@ class Head(nn.Module):
             outputs = jnp.concatenate([outputs, jnp.repeat(log_std, len(outputs), axis=0)], axis=-1)
         baseline = _BASELINE_GAIN * self.param("baseline", nn.initializers.zeros, ())
         return outputs, branch(1, 0.1, "value")[:, 0] + baseline
+
+
+class FurtherOutputs(nn.Module):
+    """A branch like the value's for each name in `sizes`. Each starts at zero."""
+
+    sizes: tuple[tuple[str, int], ...]
+    widths: tuple[int, ...]
+    activation: str
+
+    @nn.compact
+    def __call__(self, features: jax.Array) -> dict[str, jax.Array]:
+        outputs = {}
+        for name, size in self.sizes:
+            x = features
+            for width in self.widths:
+                x = dense_layer(x, width, self.activation)
+            outputs[name] = nn.Dense(size, kernel_init=nn.initializers.zeros, name=name)(x)
+        return outputs
 
 
 def with_log_std_in_range(weights: Tree) -> Tree:

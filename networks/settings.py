@@ -7,6 +7,7 @@ import flax.linen as nn
 import pydantic
 
 from oribi.errors import suggestion
+from oribi.networks.building.bridge import as_linen
 from oribi.networks.memory import MEMORIES
 from oribi.settings import PositiveCount, Settings
 
@@ -18,11 +19,15 @@ class Network(Settings):
     """Torso, memory and head. Settings that are left out come from the preset for the env."""
 
     torso: str | nn.Module = "auto"
-    """auto, mlp, nature, deep, or a Flax module from the encoded observation to features."""
+    """auto, mlp, nature, deep, or a Flax module from the encoded observation to features. A bound one is pretrained."""
     memory: str | nn.Module = "none"
-    """none, lstm, gru, or a Flax RNN cell."""
+    """none, lstm, gru, attention, linear, a Flax RNN cell, or an oribi.networks.Memory."""
     memory_size: PositiveCount = 256
-    """Width of the LSTM or GRU."""
+    """Width of a built-in memory."""
+    memory_layers: Annotated[PositiveCount, pydantic.Field(le=64)] = 1
+    """Layers of attention or of the linear recurrence."""
+    memory_window: Annotated[PositiveCount, pydantic.Field(le=4096)] = 64
+    """Earlier steps that each layer of attention sees, up to 4,096."""
     head: Callable[..., Any] | None = None
     """Called with the number of outputs; returns a Flax module from features to (outputs, value)."""
     previous_action: bool = False
@@ -51,11 +56,14 @@ class Network(Settings):
     """Where an image's channels are. auto takes the shorter end."""
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     """Type that the built-in torsos compute in. Parameters stay float32."""
+    frozen: tuple[str, ...] = ()
+    """Parts that do not learn, such as torso, memory, head or value.torso. A torso takes its normaliser with it."""
 
     @pydantic.field_validator("torso", "memory", mode="plain")
     @classmethod
     def _name_or_module(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
         names = _NAMED_PARTS[str(field.field_name)]
+        value = as_linen(value)
         if isinstance(value, nn.Module) or (isinstance(value, str) and value in names):
             return value
         if isinstance(value, type) and issubclass(value, nn.Module):
@@ -69,6 +77,11 @@ class Network(Settings):
         if isinstance(head, nn.Module):
             raise ValueError(f"pass the class {type(head).__name__}, or a function of the number of outputs")
         return head
+
+    @pydantic.field_validator("frozen", mode="before")
+    @classmethod
+    def _one_name_or_several(cls, names: Any) -> Any:
+        return (names,) if isinstance(names, str) else names
 
     @pydantic.field_validator("convolutions")
     @classmethod

@@ -1,11 +1,9 @@
 """Choosing a run's components and checking all that can be checked before any env steps."""
 
-import contextlib
 import dataclasses
-import inspect
+import functools
 import math
 import numbers
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +15,23 @@ from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, format_bytes
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime import trajectories
-from oribi.runtime.acting.act import compile_act, trace_act
+from oribi.runtime.acting.act import Act, compile_act, trace_act
 from oribi.runtime.acting.actor_threads import ActorThreads
 from oribi.runtime.acting.collector import Collector
+from oribi.runtime.batching.mixed import MixedSource
 from oribi.runtime.batching.queue import QueueSource
 from oribi.runtime.batching.replay import ReplaySource
 from oribi.runtime.batching.source import MOST_UPDATES_AT_ONCE, BatchSource
+from oribi.runtime.blame import blaming
 from oribi.runtime.component import Component
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import available_memory
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.monitoring.env_monitor import EnvMonitor
 from oribi.runtime.monitoring.episodes import Episodes
-from oribi.runtime.monitoring.progress import Progress
+from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock, Progress
 from oribi.runtime.settings import RuntimeSettings
+from oribi.runtime.steering import Steering, agent_at, find_traceable, float_names, with_settings
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
@@ -45,6 +46,7 @@ class Components:
     learner: Learner
     batch_source: BatchSource
     collector: Collector
+    steering: Steering
 
     def __iter__(self) -> Iterator[Component]:
         return iter(vars(self).values())
@@ -57,40 +59,58 @@ def assemble(
 
     Memory is checked whenever more is known of it, because each step of tracing makes larger blank arrays.
     """
-    _check_passes(agent, layout)
+    first = agent_at(agent, 0)
+    _check_passes(first, layout)
     one_step = _bytes(model.spec.blank_step(1))
     _check_memory({"learner state": _bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
-    act = compile_act(agent, model)
-    with _blaming(agent):
-        blank = trace_act(act, model, len(layout.actor_envs[0]))
-        batch_source = _choose_batch_source(agent, model, blank, layout, settings)
-        memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
-        memory_use |= batch_source.memory_use
-        _check_memory(memory_use)
-        blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size)
-        learner = Learner(agent, model, layout, blank_batch, fresh_batches=batch_source.fresh, jit=settings.jit)
-    memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
-    _check_memory(memory_use)
+    act = compile_act(first, model)
+    trace = functools.partial(_trace, first, model, act, layout, settings)
+    traced = float_names(first)
+    try:
+        batch_source, learner, memory_use = trace(with_settings(ZERO_CLOCK, first, traced))
+    except Exception:
+        with blaming(agent):
+            trace(ZERO_CLOCK)  # If it fails with plain numbers too, the fault is another.
+            traced = find_traceable(first, trace)
+            batch_source, learner, memory_use = trace(with_settings(ZERO_CLOCK, first, traced))
     keep_on = _device_for_observations(batch_source, layout, settings)
+    progress = Progress(settings.steps)
     components = Components(
-        Progress(settings.steps),
+        progress,
         Episodes(layout.num_envs),
         EnvMonitor(settings.info_keys, settings.max_restarts),
         learner,
         batch_source,
         ActorThreads(source, model, act, layout, settings, unroll_length=batch_source.unroll_length, keep_on=keep_on),
+        Steering(agent, traced, progress),
     )
     return components, memory_use
 
 
+def _trace(
+    agent: Agent, model: BuiltModel, act: Act, layout: Layout, settings: RuntimeSettings, clock: Clock
+) -> tuple[BatchSource, Learner, dict[str, int]]:
+    blank = trace_act(act, model, len(layout.actor_envs[0]), clock)
+    batch_source = _choose_batch_source(agent, model, blank, layout, settings, clock)
+    memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
+    memory_use |= batch_source.memory_use
+    _check_memory(memory_use)
+    blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size)
+    learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
+    memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
+    _check_memory(memory_use)
+    return batch_source, learner, memory_use
+
+
 def _choose_batch_source(
-    agent: Agent, model: BuiltModel, blank: Trajectory, layout: Layout, settings: RuntimeSettings
+    agent: Agent, model: BuiltModel, blank: Trajectory, layout: Layout, settings: RuntimeSettings, clock: Clock
 ) -> BatchSource:
     replay = agent.replay()
     if replay is None:
         return QueueSource(agent, layout.batch_size)
     sizes = ReplaySizes(replay, agent.unroll_length, model.spec, blank, layout.num_envs, layout.hosts.count)
-    return ReplaySource(agent, sizes, layout, settings.steps)
+    kind = ReplaySource if replay.fraction is None else MixedSource
+    return kind(agent, sizes, layout, settings.steps, clock)
 
 
 def _device_for_observations(batch_source: BatchSource, layout: Layout, settings: RuntimeSettings) -> Any:
@@ -139,18 +159,3 @@ def _check_memory(memory_use: dict[str, int]) -> None:
             f"This run needs {format_bytes(size)} ({size:,} bytes) for {largest}, "
             f"but {format_bytes(available)} of memory is available. Lower {remedy}."
         )
-
-
-@contextlib.contextmanager
-def _blaming(agent: Agent) -> Iterator[None]:
-    """Turns an error in tracing into a refusal that names the last line of the agent's own code on the way to it."""
-    try:
-        yield
-    except OribiError:
-        raise
-    except Exception as error:
-        methods = [getattr(type(agent), name) for name, member in vars(Agent).items() if inspect.isfunction(member)]
-        files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
-        place = f" in {frames[-1].name} at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise OribiError(f"{type(agent).__name__} failed{place}: {type(error).__name__}: {error}") from error

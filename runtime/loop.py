@@ -1,7 +1,8 @@
 """The training loop. Every host runs it, a round at a time and in step with the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.assembly import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.keys import Stream, host_stream
@@ -16,18 +17,18 @@ class StopRequested(Exception):
         self.signal = signal
 
 
-def start(components: Components, hosts: Hosts, seed: int) -> None:
-    """Sets the actors going. The learner must have its state by now."""
-    progress, learner = components.progress, components.learner
+def start(components: Components, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = ()) -> None:
+    """Sets the actors going, after those calls of their envs. The learner must have its state by now."""
+    progress, learner, steering = components.progress, components.learner, components.steering
     components.batch_source.start(host_stream(seed, Stream.REPLAY, hosts.rank, progress.steps))
-    components.collector.start(learner.snapshot(progress.clock), progress.steps)
+    components.collector.start(learner.snapshot(steering.clock), progress.steps, calls)
     learner.warm_up()  # It compiles while the actors do.
 
 
 def train_until_report(components: Components, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
     """Collects and learns until a report is due. `signal` returns the number of any signal that asks for a stop."""
     collector, source, learner = components.collector, components.batch_source, components.learner
-    progress = components.progress
+    progress, steering = components.progress, components.steering
     progress.start()
     while True:
         this_round = receive_round(components, hosts, signal, reporter.wants_report())
@@ -35,7 +36,8 @@ def train_until_report(components: Components, hosts: Hosts, reporter: Reporter,
             reporter.report()
             raise StopRequested(this_round.signal)
 
-        clock = progress.clock
+        clock = steering.clock
+        source.steer(steering.agent)
         for unroll in this_round.unrolls:
             learner.observe(unroll)
             for batch in source.batches(unroll, this_round.ready):
@@ -48,6 +50,6 @@ def train_until_report(components: Components, hosts: Hosts, reporter: Reporter,
                 learner.learn(batch, clock)
         learner.settle()
         if not progress.finished:
-            collector.publish(learner.snapshot(progress.clock))
+            collector.publish(learner.snapshot(steering.clock))
         if report := reporter.after_round(this_round.report_wanted):
             return report

@@ -4,9 +4,10 @@ import contextlib
 import math
 from typing import Any
 
-from oribi.errors import RunFailed
+from oribi.errors import OribiError, RunFailed
 from oribi.runtime.assembly import Components
 from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.monitoring.names import is_reserved
 
 Report = dict[str, Any]
 
@@ -26,6 +27,12 @@ class Listener:
     def on_report(self, report: Report, hosts: Hosts) -> None:
         """Hears a report, at the same time as on all of `hosts`. What it adds to it, later listeners hear too."""
 
+    def on_addition(self, report: Report, added: dict[str, float]) -> None:
+        """Hears that the user has added to the last report. `report` has it all."""
+
+    def on_save(self, last_report: Report) -> None:
+        """Hears that the user wants the run saved now."""
+
     def on_stop(self, last_report: Report, alone: bool) -> None:
         """Hears that training has ended, for whatever reason, with its state whole. If `alone`, a host was lost."""
 
@@ -42,6 +49,9 @@ class Reporter:
         self.reports = list(earlier)
         self._components, self._hosts, self._listeners = components, hosts, listeners
         self._periods = [report_every, *(listener.every for listener in listeners if listener.every)]
+        self._has_reported = False  # in this start of the run
+        self._added_names: set[str] = set()
+        self._for_the_next: dict[str, float] = {}
 
     def wants_report(self) -> bool:
         """Whether a listener on this host needs a report after the next round."""
@@ -59,6 +69,24 @@ class Reporter:
         """Makes a report, unless no step was taken since the last. All hosts call this together."""
         return self._report(self._hosts)
 
+    def add(self, values: dict[str, float]) -> None:
+        """Adds the user's own values to the report of the present step, or to the next if none was made of it."""
+        for name in values:
+            if is_reserved(name) or (self._has_reported and name in self.reports[-1] and name not in self._added_names):
+                raise OribiError(f"Reports already have a metric {name!r}. Log yours under another name.")
+        self._added_names |= set(values)
+        if not self._has_reported:
+            self._for_the_next |= values
+            return
+        self.reports[-1] |= values
+        for listener in self._listeners:
+            listener.on_addition(self.reports[-1], values)
+
+    def save(self) -> None:
+        """Has the listeners save the run, and waits for them."""
+        for listener in self._listeners:
+            listener.on_save(self.reports[-1] if self.reports else {})
+
     def stop(self, alone: bool) -> None:
         """Reports what this host alone knows of any last steps, and tells the listeners that training has ended."""
         with contextlib.suppress(RunFailed):  # A log that cannot be written must not cost the checkpoint.
@@ -72,6 +100,8 @@ class Reporter:
         report: Report = {}
         for component in self._components:
             report |= {name: value for name, value in component.take_metrics(hosts).items() if math.isfinite(value)}
+        report |= self._for_the_next
+        self._has_reported, self._for_the_next = True, {}
         self.reports.append(report)
         for listener in self._listeners:
             listener.on_report(report, hosts)

@@ -33,10 +33,13 @@ def receive_round(components: Components, hosts: Hosts, signal: Callable[[], int
         failure = error
     counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
     ready = components.batch_source.ready
-    by_host = hosts.gather(steps=sum(counts), ready=ready, report=report_wanted, signal=signal(), failed=bool(failure))
+    wishes = {"report": report_wanted, "signal": signal(), "changes": components.steering.checksum}
+    by_host = hosts.gather(steps=sum(counts), ready=ready, failed=bool(failure), **wishes)
     components.learner.stopwatch.lap("wait")
     if by_host["failed"].any():
         raise failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
+    if len(set(by_host["changes"])) > 1:
+        raise RunFailed("The hosts' settings differ. Call trainer.set on every host, with the same values.")
 
     # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
     steps_left = components.progress.total_steps - components.progress.steps - int(by_host["steps"][: hosts.rank].sum())

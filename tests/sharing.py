@@ -9,13 +9,15 @@ from pathlib import Path
 
 import jax
 
-from oribi import Agent
+from oribi import Agent, Impala
 from oribi.experiments.training import setup
+from oribi.networks.building import places
 from oribi.runtime import assembly
 from oribi.runtime.keys import make_key
 from oribi.runtime.learning import learner
 from oribi.runtime.learning.devices import LearnerDevices
 from oribi.runtime.learning.state import initial_state
+from oribi.runtime.steering import float_names
 
 _MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530, and each compiled program takes dozens.
 _made, _originals = {}, {}
@@ -26,6 +28,10 @@ def _share(owner, name, key):
 
     def shared(*arguments, **keywords):
         identity = name, key(*arguments, **keywords)
+        try:
+            hash(identity)
+        except TypeError:  # as for a pretrained module
+            return make(*arguments, **keywords)
         if identity not in _made:
             _made[identity] = make(*arguments, **keywords)
         return _made[identity]
@@ -35,21 +41,40 @@ def _share(owner, name, key):
 
 # Most of an agent's settings change neither how it acts nor its first state, so such agents share those too.
 def _acting(agent, model):
-    return model, Agent.act if type(agent).act is Agent.act else agent
+    samples = type(agent).act is Agent.act or (type(agent).act is Impala.act and not agent.replay_fraction)
+    return model, Agent.act if samples else _without_floats(agent)
+
+
+def _without_floats(agent):
+    """Compiled code takes a built-in agent's float settings as arguments."""
+    if not (isinstance(agent, Agent) and type(agent).__module__.startswith("oribi.")):
+        return agent
+    return agent.model_copy(update=dict.fromkeys(float_names(agent), 1.0))
+
+
+def _model(network, spec, outputs, needs, declare_parts):
+    agent = declare_parts.__self__
+    has_parts = type(agent).own_parts not in (Agent.own_parts, Impala.own_parts) or getattr(agent, "popart", False)
+    return network, json.dumps(spec.to_json()), outputs, repr(needs), has_parts and agent
 
 
 @functools.cache
 def _initial_state(agent, model):
     create = functools.partial(initial_state, agent, model, make_key(0))
-    traced, shapes = jax.make_jaxpr(create, return_shape=True)(model.param_shapes)
+    traced, shapes = jax.make_jaxpr(create, return_shape=True)(places.by_place(model.param_shapes))
     return model, str(traced), repr(traced.consts), jax.tree.structure(shapes)
 
 
 def share_compiled_code():
-    _share(setup, "BuiltModel", lambda network, spec, outputs: (network, json.dumps(spec.to_json()), outputs))
+    _share(setup, "BuiltModel", _model)
+    _share(setup, "Serving", lambda model, agent: (model, _without_floats(agent)))
     _share(assembly, "compile_act", _acting)
     _share(learner, "compile_initial_state", _initial_state)
-    _share(LearnerDevices, "map", lambda self, f, *_, **__: (f.func, f.args, tuple(self._all_hosts), self._jit))
+    _share(
+        LearnerDevices,
+        "map",
+        lambda self, f, *_, **__: (f.func, *map(_without_floats, f.args), tuple(self._all_hosts), self._jit),
+    )
 
 
 def stop_sharing(monkeypatch):

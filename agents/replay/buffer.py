@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from oribi.agents.data import Replay
 from oribi.agents.replay.frame_store import FrameStore
 from oribi.agents.replay.sizes import ReplaySizes
 from oribi.agents.replay.sum_tree import SumTree
@@ -48,6 +49,10 @@ class ReplayBuffer:
     def size(self) -> int:
         """Steps held."""
         return int((self._written - self._oldest).sum()) * self._period
+
+    def retune(self, replay: Replay) -> None:
+        """Takes on new exponents. A stored priority keeps the old one until it is set again."""
+        self._replay = replay
 
     def has_seen(self, steps: float) -> bool:
         """Whether that many steps have been added, and a sequence can be sampled."""

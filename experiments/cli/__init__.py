@@ -30,7 +30,7 @@ COMMANDS = {
 _HELP = f"""\
 usage: oribi COMMAND ...
 
-Distributed reinforcement learning in JAX: IMPALA, R2D2, A3C and PPO.
+Distributed reinforcement learning in JAX: IMPALA, R2D2, A3C, PPO and SAC.
 
 commands:
 {"".join(f"  {name:<8}{text}{os.linesep}" for name, text in COMMANDS.items())}

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from oribi.agents import Agent
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
 from oribi.experiments.settings.flags import Parser
+from oribi.experiments.settings.named import find_agent
 from oribi.experiments.storage.loading import Which
 from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
 from oribi.experiments.terminal import say
@@ -22,24 +24,33 @@ def run(words: list[str]) -> None:
     parser = Parser("eval", COMMANDS["eval"])
     parser.add_argument("run", help="A run's folder, or one with runs below it, whose results are then stored.")
     parser.add_argument("--env", help="By default, the env that it was trained on, with the same env_kwargs.")
-    parser.add_argument("--checkpoint", choices=["latest", "best"], default="latest")
+    parser.add_argument("--checkpoint", default="latest", help="latest, best, or the step of one that is kept.")
+    parser.add_argument("--agent", help="module:Class, for an agent of yours that the run needs and cannot import.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each run.")
     settings = parser.read(words, {"evaluation": EvaluationSettings})
     path, env, which, as_json = (settings.pop(name) for name in ("run", "env", "checkpoint", "json"))
+    which = int(which) if which.replace("_", "").isdecimal() else which
+    agent = find_agent(name) if (name := settings.pop("agent")) else None
     EvaluationSettings(**settings)  # A bad flag is refused before any run is loaded.
     folder = RunFolder(path)
     below = [] if folder.holds_a_run() else sorted(found.parent for found in folder.path.rglob(METRICS_FILE))
     if below:
-        _evaluate_all(below, folder.path, env, which, settings, as_json)
+        _evaluate_all(below, folder.path, env, which, settings, as_json, agent)
         return
-    env, _, games = evaluate_run(folder, env, which, settings, untrusted=folder.path)
+    env, _, games = evaluate_run(folder, env, which, settings, folder.path, agent)
     print(_as_json(games) if as_json else _in_words(env, games))
     if settings.get("video") and not as_json:
         print(f"The first game, with a return of {games.returns[0]:,.2f}, is in {settings['video']}.")
 
 
 def _evaluate_all(
-    runs: list[Path], root: Path, env: str | None, which: Which, settings: dict[str, Any], as_json: bool
+    runs: list[Path],
+    root: Path,
+    env: str | None,
+    which: Which,
+    settings: dict[str, Any],
+    as_json: bool,
+    agent: type[Agent] | None,
 ) -> None:
     """A report takes the results as scores on each run's own task, so nothing here may change the task."""
     for name in _FOR_ONE_RUN:
@@ -48,8 +59,10 @@ def _evaluate_all(
     failed = 0
     for folder in map(RunFolder, runs):
         try:
-            own_env = folder.read()["env"]["name"]
-            _, step, games = evaluate_run(folder, env if env == own_env else None, which, settings, untrusted=root)
+            stored = folder.read()
+            own_env = env if env == stored["env"]["name"] else None
+            own_agent = agent if agent and agent.__name__ == stored["algorithm"] else None
+            _, step, games = evaluate_run(folder, own_env, which, settings, root, own_agent)
             store_evaluation(folder, step, which, games, settings)
         except OribiError as error:
             failed += 1

@@ -14,7 +14,8 @@ def run(words: list[str]) -> None:
     """Carries out the command."""
     values = _parser().read(words, {})
     out = Path(values.pop("out") or Path(values["folders"][0], "report"))
-    findings = gather(Request(**values | {"labels": dict(values["labels"])}))
+    values["labels"] = dict(values["labels"])
+    findings = gather(Request(**values))
     write_report(findings, out)
     encoding = sys.stdout.encoding or "utf-8"  # An ASCII terminal cannot show every name.
     table = scores_as_markdown(findings.results, findings.metric)

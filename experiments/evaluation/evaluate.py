@@ -10,8 +10,8 @@ from oribi.experiments.evaluation.games import Evaluation, evaluation_seeds, pla
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.video import filming
 from oribi.experiments.settings.keywords import EvaluationKeywords
-from oribi.runtime.acting.policy import Policy, trained_model_of
 from oribi.runtime.hardware.machine import usable_cores
+from oribi.runtime.serving.policy import Policy, trained_model_of
 
 
 def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[EvaluationKeywords]) -> Evaluation:
@@ -29,17 +29,17 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
     if not isinstance(policy, Policy):
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)  # type: ignore[arg-type]
-    model, params, trained_on = trained_model_of(policy)
-    source = _find_source(env, options, trained_on)
+    trained = trained_model_of(policy)
+    source = _find_source(env, options, trained.env)
     seeds, workers = evaluation_seeds(source, options.episodes, options.seed), source.evaluation_workers(usable_cores())
     envs = source.open_to_film(seeds, workers) if options.video else source.open(seeds, workers)
     with contextlib.closing(envs):
-        if differences := model.spec.differences(envs.spec):
+        if differences := trained.model.spec.differences(envs.spec):
             raise OribiError(f"The policy was trained for other spaces than {source.name}'s: {'; '.join(differences)}.")
         if not options.video:
-            return play(model, params, envs, options)
+            return play(trained, envs, options)
         with filming(envs, options.video, options.video_frames, options.video_fps) as film:
-            return play(model, params, envs, options, watch=film.shoot)
+            return play(trained, envs, options, watch=film.shoot)
 
 
 def _find_source(env: Any, options: EvaluationSettings, trained_on: dict[str, Any]) -> EnvSource:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 
 from oribi.envs.batched import EnvOptions
 from oribi.envs.source import EnvSource
@@ -10,11 +11,11 @@ from oribi.experiments.evaluation.games import evaluation_seeds, play
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import Interrupted, StopSignals
-from oribi.networks.built_model import BuiltModel
 from oribi.runtime.assembly import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.reporting import Listener, Report
+from oribi.runtime.serving.player import TrainedModel
 
 _log = logging.getLogger("oribi")
 
@@ -27,14 +28,14 @@ class Evaluator(Listener):
     def __init__(
         self,
         source: EnvSource,
-        model: BuiltModel,
+        trained_model: Callable[[], TrainedModel],
         components: Components,
         layout: Layout,
         settings: RunSettings,
         signals: StopSignals,
     ) -> None:
         self.every = settings.evaluate_every or settings.steps
-        self._source, self._model, self._learner = source, model, components.learner
+        self._source, self._trained_model = source, trained_model
         self._layout, self._settings, self._signals = layout, settings, signals
         self._last_step = components.progress.steps
 
@@ -56,4 +57,4 @@ class Evaluator(Listener):
         seeds = evaluation_seeds(self._source, settings.episodes, settings.seed, step)
         envs = self._source.open(seeds, self._layout.workers, EnvOptions(timeout=self._settings.env_timeout))
         with contextlib.closing(envs):
-            return play(self._model, self._learner.params(), envs, settings).mean
+            return play(self._trained_model(), envs, settings).mean

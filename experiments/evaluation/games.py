@@ -11,10 +11,9 @@ from oribi.envs.batched import BatchedEnv
 from oribi.envs.source import EnvSource, env_seeds
 from oribi.envs.spaces.actions import clip_to_space
 from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.networks.built_model import BuiltModel
-from oribi.runtime.acting.player import Player
 from oribi.runtime.keys import Stream
-from oribi.trees import Tree, map_tree
+from oribi.runtime.serving.player import Player, TrainedModel
+from oribi.trees import map_tree
 
 _log = logging.getLogger("oribi")
 
@@ -46,8 +45,7 @@ def evaluation_seeds(source: EnvSource, episodes: int, seed: int, *entropy: int)
 
 
 def play(
-    model: BuiltModel,
-    params: Tree,
+    trained: TrainedModel,
     envs: BatchedEnv,
     settings: EvaluationSettings,
     watch: Callable[[], object] = lambda: None,
@@ -56,7 +54,7 @@ def play(
 
     `watch` is called at each moment of the first game.
     """
-    player = Player(model, params, settings.seed)
+    player = Player(trained, settings.seed)
     returns: list[float] = []
     lengths: list[int] = []
     capped = 0

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from oribi.agents import Agent
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.evaluate import evaluate
 from oribi.experiments.evaluation.games import Evaluation
@@ -19,7 +20,12 @@ EVALUATION_FILE = "evaluation.json"
 
 
 def evaluate_run(
-    folder: RunFolder, env: str | None, which: Which, settings: dict[str, Any], untrusted: Path
+    folder: RunFolder,
+    env: str | None,
+    which: Which,
+    settings: dict[str, Any],
+    untrusted: Path,
+    agent: type[Agent] | None = None,
 ) -> tuple[str, int, Evaluation]:
     """The env's name, the checkpoint's step and the games. Without `env` it is the run's own, if that is trusted."""
     stored = folder.read()
@@ -27,7 +33,7 @@ def evaluate_run(
         env = _trusted_env(stored["env"]["name"], untrusted)
     if env == stored["env"]["name"]:
         settings = settings | {"env_kwargs": stored_arguments(stored, settings.get("env_kwargs") or {}, exact=False)}
-    policy, step = open_policy(folder, None, which, untrusted)
+    policy, step = open_policy(folder, which, untrusted, agent=agent)
     return env, step, evaluate(policy, env, **settings)
 
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from oribi.experiments.storage.run_folder import METRICS_FILE, append
+from oribi.experiments.storage.run_folder import METRICS_FILE, append, replace_end
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.reporting import Listener, Report
 
@@ -17,14 +17,22 @@ class MetricsLog(Listener):
 
     def __init__(self, run: Path, first_step: int) -> None:
         self._run = run
+        self._last_line = ""
         self._purge_from = first_step + 1 if first_step else 0
         self._events: Any = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-tensorboard")
         append(run / METRICS_FILE, "")
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
-        append(self._run / METRICS_FILE, json.dumps(report) + "\n")
+        self._last_line = json.dumps(report) + "\n"
+        append(self._run / METRICS_FILE, self._last_line)
         self._thread.submit(self._write_events, dict(report))
+
+    def on_addition(self, report: Report, added: dict[str, float]) -> None:
+        line = json.dumps(report) + "\n"
+        replace_end(self._run / METRICS_FILE, self._last_line, line)  # A step has one line.
+        self._last_line = line
+        self._thread.submit(self._write_events, added | {"step": report["step"]})
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -46,6 +46,12 @@ class WandbLog(Listener):
             ) from None
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
+        self._send(report)
+
+    def on_addition(self, report: Report, added: dict[str, float]) -> None:
+        self._send(added | {"step": report["step"]})
+
+    def _send(self, report: Report) -> None:
         if self._run is None:
             return
         try:

@@ -17,15 +17,14 @@ def note_cautions(results: list[Result], window: int | None, notes: Notes) -> No
     """`window` is the user's, if they chose one."""
     curves = [curve for result in results for curve in result.curves]
     _note_disagreements(_code_facts(results), notes)
-    _note_disagreements(
-        (("The evaluation", c.evaluation and c.evaluation.procedure, c.run.folder) for c in curves), notes
-    )
+    evaluations = [("The evaluation", c.evaluation.procedure, c.run.folder) for c in curves if c.evaluation]
+    _note_disagreements(evaluations, notes)
     if capped := [curve.run.folder for curve in curves if curve.evaluation and curve.evaluation.capped]:
         notes.add(f"Games were stopped at max_steps in the evaluations of {show_some(capped)}.")
     if broken := [curve.run.folder for curve in curves if curve.run.history]:
         notes.add(
-            f"{len(broken)} run(s) changed their steps or learning rate on resuming, and are not pooled with seeds "
-            f"that ran straight through: {show_some(broken)}."
+            f"{len(broken)} run(s) were steered, or changed their steps or learning rate on resuming, and are not "
+            f"pooled with seeds that ran straight through: {show_some(broken)}."
         )
     _note_missing_logs(curves, window, notes)
     _note_confounds(results, notes)

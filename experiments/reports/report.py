@@ -39,11 +39,11 @@ def report(
     """
     request = Request(
         folders=_several(folders),
-        out=out,
+        out=out,  # type: ignore[arg-type]
         metric=metric,
         window=window,
         baselines=_several(baselines),
-        labels={} if labels is None else labels,
+        labels={} if labels is None else labels,  # type: ignore[arg-type]
         only=_several(only),
         exclude=_several(exclude),
     )

@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
         settings = settings_of(groups)
         sections = {owner: self.add_argument_group(f"{owner} settings") for owner in groups}
         for name, setting in settings.items():
-            options: dict[str, Any] = {"nargs": "+" if setting.takes(tuple, dict) else None}
+            options: dict[str, Any] = {"nargs": "+" if setting.is_a_collection else None}
             if setting.field.annotation is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             text = (setting.field.description or "").replace("%", "%%")

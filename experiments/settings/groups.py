@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from oribi.agents.agent import agents_with_setting
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.settings.owners import full_name
+from oribi.schedules import is_float_setting
 from oribi.settings import Settings
 
 Groups = dict[str, type[Settings]]  # by owner
@@ -26,6 +27,16 @@ class Setting(NamedTuple):
     def takes(self, *kinds: type) -> bool:
         """Whether its type is one of `kinds`, or a union with one."""
         return _holds(self.field.annotation, kinds)
+
+    @property
+    def is_a_collection(self) -> bool:
+        """Whether it is typed as several words. A path is one, whatever else it may be in Python."""
+        return self.takes(tuple, dict) and not self.takes(Path)
+
+    @property
+    def takes_a_schedule(self) -> bool:
+        """Whether it may be a list of (step, value) pairs."""
+        return self.owner == "agent" and is_float_setting(self.field.annotation)
 
 
 def settings_of(groups: Groups) -> dict[str, Setting]:

@@ -4,9 +4,12 @@ A comparison often leaves one in place while it switches a part off, so they are
 """
 
 import logging
+from pathlib import Path
 
 from oribi.experiments.settings.owners import Config
 from oribi.networks import Network, torsos
+from oribi.networks.memory import MEMORIES
+from oribi.runtime.steering import agent_at
 from oribi.specs import Spec
 from oribi.trees import leaves
 
@@ -31,6 +34,7 @@ def warn_of_idle_settings(given: Config, config: Config, spec: Spec, idle_for_th
 def _agent_rules(config: Config) -> list[Rule]:
     scheduled = any(value is not None for name, value in config.agent if name.startswith("epsilon_"))
     return [
+        (not agent_at(config.agent, 0).replay(), "without replay", ["replay_capacity", "trust_region"]),
         (config.network.memory == "none", "without memory", ["burn_in", "stored_state"]),
         (scheduled, "beside an epsilon schedule", ["ladder_base", "ladder_spread"]),
     ]
@@ -38,10 +42,11 @@ def _agent_rules(config: Config) -> list[Rule]:
 
 def _network_rules(network: Network, spec: Spec) -> list[Rule]:
     own_torso = not isinstance(network.torso, str)
-    built_in_memory = isinstance(network.memory, str) and network.memory != "none"
+    used = MEMORIES[network.memory].settings if isinstance(network.memory, str) else ()
     convolves = not own_torso and any(torsos.is_convolved(leaf, network) for leaf in leaves(spec.observation))
     return [
-        (not built_in_memory, "without a built-in memory", ["memory_size"]),
+        (not used, "without a built-in memory", ["memory_size"]),
+        (True, "with this memory", [name for name in ("memory_layers", "memory_window") if name not in used]),
         (own_torso, "on a torso of your own", ["compute_dtype", "dense"]),
         (own_torso and not network.head_dense, "on a torso of your own", ["activation"]),
         (not convolves, "without built-in convolutions", ["convolution_activation", "image_layout"]),
@@ -54,6 +59,12 @@ def _run_rules(config: Config) -> list[Rule]:
     run = config.run
     return [
         (not run.evaluate_every, "without evaluate_every", ["evaluation_episodes"]),
+        (run.init_from is None, "without init_from", ["init_partial"]),
+        (not isinstance(run.init_from, Path), "unless init_from is a run", ["init_checkpoint"]),
         (not run.out, "without out", ["checkpoint_seconds", "keep_checkpoints"]),
-        (not (run.out and config.agent.replay()), "without out and an agent with replay", ["checkpoint_replay"]),
+        (
+            not (run.out and agent_at(config.agent, 0).replay()),
+            "without out and an agent with replay",
+            ["checkpoint_replay"],
+        ),
     ]

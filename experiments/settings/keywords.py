@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
+from oribi.runtime.serving.policy import Policy
+
 Backend = Literal["auto", "envpool", "gymnasium"]
 AtariProtocol = Literal["impala", "r2d2", "machado", "envpool", "ale"]
 PathLike = str | os.PathLike[str]
@@ -37,7 +39,9 @@ class RunKeywords(TypedDict, total=False):
     env_kwargs: dict[str, Any]
     backend: Backend
     atari_protocol: AtariProtocol | None
-    init_from: PathLike | None
+    init_from: PathLike | Policy | dict[str, Any] | None
+    init_checkpoint: Literal["latest", "best"] | int
+    init_partial: bool
     report_every: float | None
     evaluate_every: float | None
     evaluation_episodes: int

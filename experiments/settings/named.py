@@ -4,20 +4,21 @@ from typing import Any, cast
 
 import flax.linen as nn
 
-from oribi.agents import A3C, PPO, R2D2, Agent, Impala
+from oribi.agents import A3C, PPO, R2D2, SAC, Agent, Impala
 from oribi.envs.user_modules import import_user_module
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.settings.groups import Groups, by_owner
 from oribi.experiments.settings.owners import Config
 from oribi.experiments.settings.run import RunSettings
 from oribi.networks import Network
+from oribi.networks.building.bridge import as_linen
 
-AGENTS: dict[str, type[Agent]] = {"impala": Impala, "r2d2": R2D2, "a3c": A3C, "ppo": PPO}
+AGENTS: dict[str, type[Agent]] = {"impala": Impala, "r2d2": R2D2, "a3c": A3C, "ppo": PPO, "sac": SAC}
 
 
 def groups_for(agent: str | None) -> Groups:
     """The groups of settings in a run of the agent with that name. None stands for what all agents have."""
-    return {"agent": Agent if agent is None else _find_agent(agent), "network": Network, "run": RunSettings}
+    return {"agent": Agent if agent is None else find_agent(agent), "network": Network, "run": RunSettings}
 
 
 def build_config(values: dict[str, Any], groups: Groups) -> Config:
@@ -31,7 +32,8 @@ def build_config(values: dict[str, Any], groups: Groups) -> Config:
     return Config(agent, Network(**network), RunSettings(**keywords["run"]))
 
 
-def _find_agent(name: str) -> type[Agent]:
+def find_agent(name: str) -> type[Agent]:
+    """The class with that short name, or at module:Class."""
     found = _import_attribute(name) if ":" in name else AGENTS.get(name.lower())
     if not (isinstance(found, type) and issubclass(found, Agent)):
         raise OribiError(
@@ -43,7 +45,7 @@ def _find_agent(name: str) -> type[Agent]:
 def _make_module(path: str) -> Any:
     found = _import_attribute(path)
     try:
-        return found if isinstance(found, nn.Module) else found()
+        return found if isinstance(as_linen(found), nn.Module) else found()
     except TypeError as error:
         raise OribiError(f"{path} must be a Flax module, or make one without arguments: {error}.") from None
 

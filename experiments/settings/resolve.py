@@ -5,10 +5,14 @@ from typing import Any
 
 from oribi.agents import Agent
 from oribi.envs.source import EnvSource
+from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.settings.owners import Config
 from oribi.networks import Network
-from oribi.settings import fill_in
+from oribi.networks.building.bridge import brings_weights
+from oribi.networks.needs import Needs
+from oribi.schedules import Schedule
+from oribi.settings import fill_in, given_values
 from oribi.specs import Spec
 from oribi.trees import leaves
 
@@ -24,9 +28,26 @@ def resolve(given: Config, stored: ByOwner | None, source: EnvSource, spec: Spec
     run = fill_in(given.run, table | {"preset": name} | stored_run)
     if stored:  # A setting that is newer than the run keeps its default, which is how the run was trained.
         return Config(fill_in(given.agent, stored["agent"]), fill_in(given.network, stored["network"]), run)
-    agent = fill_in(given.agent, _without(table, _declared_by_the_user(given.agent)))
-    network = fill_in(given.network, _without(table, _implied_by(given.network)))
-    return Config(agent, network, run)
+    for_the_agent = _without(table, _declared_by_the_user(given.agent))
+    if isinstance(given.agent.learning_rate, Schedule):  # It is meant as it stands.
+        for_the_agent["anneal_learning_rate"] = False
+    network = fill_in(given.network, _without(table, _implied_by(given.network, given.run.init_from is not None)))
+    return Config(fill_in(given.agent, for_the_agent), network, run)
+
+
+def meet_needs(given: Network, resolved: Network, agent: Agent, needs: Needs) -> Network:
+    """The network with the settings that the agent requires. They win over the preset's, but not over the user's."""
+    if not isinstance(needs, Needs):
+        raise OribiError(f"{type(agent).__name__}.network_needs returned {needs!r}. Return oribi.agents.Needs(...).")
+    required = Network(**needs.settings)
+    for name, value in given_values(required).items():
+        if name in given.model_fields_set and getattr(given, name) != value:
+            raise OribiError(
+                f"{type(agent).__name__} needs a network with {name}={value!r} here, but it was given "
+                f"{getattr(given, name)!r}. Leave {name} out."
+            )
+    overridden = {"torso", "convolutions"} if required.model_fields_set & {"torso", "convolutions"} else set()
+    return fill_in(required, _without(given_values(resolved), overridden - given.model_fields_set))
 
 
 def _without(table: dict[str, Any], names: set[str]) -> dict[str, Any]:
@@ -39,7 +60,7 @@ def _declared_by_the_user(agent: Agent) -> set[str]:
     return {name for kind in own_classes for name in inspect.get_annotations(kind)}
 
 
-def _implied_by(network: Network) -> set[str]:
+def _implied_by(network: Network, has_init_from: bool) -> set[str]:
     """Settings with which a preset would override what the user has built."""
     names = set()
     if network.model_fields_set & {"torso", "convolutions"}:
@@ -47,4 +68,7 @@ def _implied_by(network: Network) -> set[str]:
     has_own_modules = network.head or not isinstance(network.torso, str) or not isinstance(network.memory, str)
     if has_own_modules:
         names.add("separate_value")
+    has_frozen_input = any(name.endswith(("torso", "normalizer", "policy", "value")) for name in network.frozen)
+    if brings_weights(network.torso) or (has_frozen_input and not has_init_from):  # It expects raw inputs.
+        names |= {"normalize_observations", "normalize_images"}
     return names

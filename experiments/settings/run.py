@@ -1,13 +1,14 @@
 """The settings of a run, beside those of its agent and its network."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
 from oribi.experiments.settings.keywords import AtariProtocol, Backend
+from oribi.runtime.serving.policy import Policy
 from oribi.runtime.settings import RuntimeSettings
-from oribi.settings import NonNegative, PositiveCount
+from oribi.settings import Count, NonNegative, PositiveCount
 
 
 class RunSettings(RuntimeSettings):
@@ -23,8 +24,12 @@ class RunSettings(RuntimeSettings):
     """Who runs an id. auto prefers envpool."""
     atari_protocol: AtariProtocol | None = None
     """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
-    init_from: Path | None = None
-    """Another run, whose weights a new run starts from."""
+    init_from: Path | Policy | dict[str, Any] | None = None
+    """What a new run's weights start from: another run or, in Python, a policy or its params."""
+    init_checkpoint: Literal["latest", "best"] | Count = "latest"
+    """Which of that run's checkpoints: latest, best or a step."""
+    init_partial: bool = False
+    """Take just those parts of init_from that fit, and say which. Without it, all must fit."""
     report_every: PositiveCount | None = None
     """Steps between reports. By default a hundredth of the run, up to 10,000 for all but the longest."""
     evaluate_every: PositiveCount | None = None
@@ -52,9 +57,9 @@ class RunSettings(RuntimeSettings):
 
     @classmethod
     def _hint(cls, name: str) -> str:
-        from oribi import A3C, PPO, R2D2, Impala, Network
+        from oribi import A3C, PPO, R2D2, SAC, Impala, Network
 
-        owner = next((kind for kind in (Network, Impala, R2D2, PPO, A3C) if name in kind.model_fields), None)
+        owner = next((kind for kind in (Network, Impala, R2D2, PPO, A3C, SAC) if name in kind.model_fields), None)
         return f" Give it to its owner, as in oribi.{owner.__name__}({name}=...)." if owner else super()._hint(name)
 
 

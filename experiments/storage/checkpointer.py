@@ -57,11 +57,14 @@ class Checkpointer(Listener):
         if hosts.sum(self.wants_report() or "evaluation_return" in report):
             self._save(report)
 
+    def on_save(self, last_report: Report) -> None:
+        self._save(last_report)
+        self._wait()
+
     def on_stop(self, last_report: Report, alone: bool) -> None:
         if alone and self._rank != 0:
             self._alone, self._saved_step = True, None  # Rank 0 may never have written what this host counts as saved.
-        self._save(last_report)
-        self._wait()
+        self.on_save(last_report)
         self._say(f"Saved step {self._saved_step:,} in {self._settings.out}.")
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Whether a stored run can go on under the settings that are wanted now."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,16 @@ def _decisive(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
     return flatten({"agent": agent, "network": record["network"], "run": run}, wanted["agent"])
 
 
-def _may_lower(before: Any, now: float, folder: Path) -> bool:
-    return isinstance(before, int | float) and now < before and Checkpoints(folder).has_diverged()
+def _may_lower(before: Any, now: Any, folder: Path) -> bool:
+    return _highest(now) < _highest(before) and Checkpoints(folder).has_diverged()
+
+
+def _highest(rate: Any) -> float:
+    """Of a number or a schedule. Anything else is lower and higher than nothing."""
+    try:
+        return max(float(value) for _, value in rate) if isinstance(rate, list) else float(rate)
+    except (TypeError, ValueError):
+        return math.nan
 
 
 def _changed_arguments(stored: Record, wanted: Record) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from oribi.errors import OribiError
 from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE, parse_report, read_reports
+from oribi.experiments.storage.run_folder import CHANGES_FILE, EPISODES_FOLDER, METRICS_FILE, parse_report, read_reports
 
 _log = logging.getLogger("oribi")
 
@@ -16,6 +16,7 @@ _log = logging.getLogger("oribi")
 def cut_back(run: Path, step: int) -> None:
     """Drops what was logged after that step, because those steps will be taken again."""
     _truncate(run / METRICS_FILE, step, _step_of_report)
+    _truncate(run / CHANGES_FILE, step, _step_of_report)
     for file in (run / EPISODES_FOLDER).glob("*.csv"):
         _truncate(file, step, _step_of_episode)
 
@@ -25,6 +26,7 @@ def set_aside(run: Path, total_steps: int) -> None:
     reports = read_reports(run)
     if not reports:
         cut_back(run, 0)
+        (run / CHANGES_FILE).unlink(missing_ok=True)
         return
     if reports[-1]["step"] >= total_steps and Checkpoints(run).were_removed():
         raise OribiError(
@@ -32,7 +34,7 @@ def set_aside(run: Path, total_steps: int) -> None:
             "To train it again, choose another out or remove the folder."
         )
     suffix = next(f".earlier-{n}" for n in itertools.count(1) if not any(run.glob(f"*.earlier-{n}")))
-    for name in (EPISODES_FOLDER, "tensorboard", METRICS_FILE):
+    for name in (EPISODES_FOLDER, "tensorboard", CHANGES_FILE, METRICS_FILE):
         if (run / name).exists():
             (run / name).rename(run / f"{name}{suffix}")
     _log.warning(

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from oribi.errors import OribiError
 from oribi.experiments.storage.trust import import_named_by_run
 
 UNSTORABLE = "unstorable"
+_NNX_MODULE = "flax.nnx.module.Module"  # by name, because NNX is slow to import
 _FUNCTIONS = {name: getattr(nn, name) for name in ("relu", "tanh", "sigmoid", "elu", "gelu", "silu", "leaky_relu")}
 _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16", "int32")}
 
@@ -25,10 +28,15 @@ def describe_value(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, nn.Module):
+        value = value if value.scope is None else value.unbind()[0]  # Its weights are in the checkpoints.
         fields = [f for f in dataclasses.fields(value) if f.init and f.name != "parent"]
         changed = {f.name: getattr(value, f.name) for f in fields if getattr(value, f.name) is not f.default}
         path = f"{type(value).__module__}:{type(value).__qualname__}"
         return {"module": path, "fields": {name: describe_value(field) for name, field in changed.items()}}
+    if _is_nnx_class(value):
+        return {"nnx": f"{value.__module__}:{value.__qualname__}"}
+    if isinstance(value, flax.core.FrozenDict):
+        value = dict(value)
     if type(value) in (tuple, list):
         return {type(value).__name__: [describe_value(part) for part in value]}
     if type(value) is dict and all(isinstance(key, str) for key in value):
@@ -49,7 +57,11 @@ def rebuild_value(stored: Any, untrusted: Path) -> Any:
     rebuild = functools.partial(rebuild_value, untrusted=untrusted)
     match stored:
         case {"module": str(path), "fields": dict(fields)}:
-            return _module_class(path, untrusted)(**{name: rebuild(field) for name, field in fields.items()})
+            return _module_class(path, untrusted, _is_linen_class)(
+                **{name: rebuild(field) for name, field in fields.items()}
+            )
+        case {"nnx": str(path)}:
+            return _module_class(path, untrusted, _is_nnx_class)
         case {"tuple": parts}:
             return tuple(map(rebuild, parts))
         case {"list": parts}:
@@ -65,12 +77,20 @@ def rebuild_value(stored: Any, untrusted: Path) -> Any:
     return stored
 
 
-def _module_class(path: str, untrusted: Path) -> type[nn.Module]:
+def _is_linen_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _is_nnx_class(value: Any) -> bool:
+    return isinstance(value, type) and any(f"{x.__module__}.{x.__name__}" == _NNX_MODULE for x in value.__mro__)
+
+
+def _module_class(path: str, untrusted: Path, is_module_class: Callable[[Any], bool]) -> Any:
     module_name, _, name = path.partition(":")
     try:
         found = functools.reduce(getattr, name.split("."), import_named_by_run(module_name, untrusted))
     except AttributeError:
         raise OribiError(f"{path} cannot be imported") from None
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+    if not is_module_class(found):
         raise OribiError(f"{path} is not a Flax module class")
     return found

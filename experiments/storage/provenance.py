@@ -26,7 +26,7 @@ _log = logging.getLogger("oribi")
 
 def describe_start(step: int, config: Config, source: EnvSource, model: BuiltModel) -> Start:
     """An entry of the record's `starts`."""
-    modules = [config.network.torso, config.network.memory, model.head]
+    modules = [config.network.torso, config.network.memory, model.tower.head]
     return {
         "step": step,
         "steps": config.run.steps,
@@ -34,7 +34,9 @@ def describe_start(step: int, config: Config, source: EnvSource, model: BuiltMod
         "command": sys.orig_argv,
         "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | _library_versions(),
         "code": {
-            "agent": _hash_code([type(config.agent)]),
+            "agent": _hash_code(
+                [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())]
+            ),
             "network": _hash_code([type(module) for part in modules for module in _modules_in(part)]),
             "env": _hash_code(source.code()),
         },
@@ -71,7 +73,7 @@ def _modules_in(part: Any) -> list[nn.Module]:
         return [module for item in part for module in _modules_in(item)]
     if not isinstance(part, nn.Module):
         return []
-    return [part, *_modules_in([value for name, value in vars(part).items() if name != "parent"])]
+    return [part, *_modules_in([value for name, value in vars(part).items() if "parent" not in name])]
 
 
 def _hash_code(things: list[Any]) -> str | None:

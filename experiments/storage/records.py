@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import oribi
@@ -11,34 +12,40 @@ from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import Config
 from oribi.experiments.settings.run import OF_THE_MACHINE
+from oribi.experiments.storage.agent_records import name_agent
+from oribi.experiments.storage.digests import digest
 from oribi.experiments.storage.env_arguments import describe_arguments
 from oribi.experiments.storage.module_records import UNSTORABLE, describe_value, is_complete, rebuild_value
 from oribi.experiments.storage.run_folder import FORMAT_VERSION
 from oribi.networks import Network
-from oribi.networks.built_model import BuiltModel
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import usable_cores
+from oribi.runtime.serving.policy import Policy
+from oribi.runtime.serving.serving import Serving
 from oribi.settings import fill_in
 
 Record = dict[str, Any]
 _MODULE_SETTINGS = ("torso", "memory", "head")
 
 
-def describe_run(config: Config, given: set[str], source: EnvSource, model: BuiltModel, layout: Layout) -> Record:
+def describe_run(config: Config, given: set[str], source: EnvSource, serving: Serving, layout: Layout) -> Record:
     """The record of a run with these resolved settings. `given` has the full names of those that the user chose."""
-    network, placement = config.network, layout.placement
-    modules = {"torso": network.torso, "memory": network.memory, "head": model.head if network.head else None}
+    network, placement, model = config.network, layout.placement, serving.model
+    run = {name: value for name, value in config.run if name not in ("env_kwargs", "backend", "atari_protocol")}
+    modules = {"torso": network.torso, "memory": network.memory, "head": model.tower.head if network.head else None}
     record = {
         "format_version": FORMAT_VERSION,
         "oribi_version": oribi.__version__,
         "algorithm": type(config.agent).__name__,
         "outputs": model.outputs,
+        "needs": {"width": model.needs.width, "further_outputs": model.needs.further_outputs},
+        "policy_agent": name_agent(serving.agent),
         "agent": dict(config.agent),
         "network": dict(network) | {name: describe_value(part) for name, part in modules.items()},
         "env": {"name": source.name, "backend": source.backend, "atari_protocol": source.atari_protocol},
         "env_kwargs": source.kwargs,
         "env_data": describe_arguments(source.kwargs),
-        "run": {name: value for name, value in config.run if name not in ("env_kwargs", "backend", "atari_protocol")},
+        "run": run | {"init_from": _describe_init_from(config.run.init_from)},
         "given": sorted(given),
         "hardware": {
             "hosts": layout.hosts.count,
@@ -54,6 +61,14 @@ def describe_run(config: Config, given: set[str], source: EnvSource, model: Buil
         raise OribiError(f"The settings cannot be stored: {error}.") from None
 
 
+def _describe_init_from(given: Any) -> Any:
+    """Weights are known by their hash, so that reports can tell such runs apart."""
+    if given is None or isinstance(given, Path):
+        return given
+    params = given.params if isinstance(given, Policy) else given
+    return {UNSTORABLE: "weights", "digest": digest(jax.tree.leaves(params))}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
@@ -67,6 +82,8 @@ def inherited_settings(stored: Record) -> dict[str, dict[str, Any]]:
         return {name: value for name, value in settings.items() if not isinstance(value, dict) and is_complete(value)}
 
     run = {name: value for name, value in stored["run"].items() if name not in OF_THE_MACHINE}
+    if isinstance(run.get("init_from"), dict):
+        del run["init_from"]
     return {"agent": plain_values(stored["agent"]), "network": plain_values(stored["network"]), "run": run}
 
 

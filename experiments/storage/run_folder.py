@@ -14,6 +14,7 @@ from oribi.experiments.storage.schema import check_record
 
 FORMAT_VERSION = 1
 SETTINGS_FILE, METRICS_FILE, EPISODES_FOLDER = "settings.json", "metrics.jsonl", "episodes"
+CHANGES_FILE = "changes.jsonl"
 PARTIAL = ".partial"
 
 
@@ -54,6 +55,17 @@ def append(path: Path, text: str, header: str = "") -> None:
         path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
             file.write(text if file.tell() else header + text)
+    except OSError as error:
+        raise RunFailed(f"Cannot write {path}: {error.strerror}. Free some space and resume.") from None
+
+
+def replace_end(path: Path, old: str, new: str) -> None:
+    """Overwrites the text with which a log ends."""
+    try:
+        with path.open("r+b") as file:
+            file.seek(-len(old.encode()), os.SEEK_END)
+            file.write(new.encode())
+            file.truncate()
     except OSError as error:
         raise RunFailed(f"Cannot write {path}: {error.strerror}. Free some space and resume.") from None
 

@@ -52,6 +52,8 @@ class _Record(_Table):
     env_kwargs: dict[str, Any]
     run: _Run
     spaces: dict[str, Any]
+    policy_agent: str = ""
+    needs: dict[str, Any] = {}
     given: list[str] = []
     env_data: dict[str, _Argument] = {}
     starts: list[_Start] = []

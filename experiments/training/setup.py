@@ -12,7 +12,7 @@ from oribi.experiments import presets
 from oribi.experiments.logs.wandb_log import require_wandb
 from oribi.experiments.settings.idle import warn_of_idle_settings
 from oribi.experiments.settings.owners import Config, given_names
-from oribi.experiments.settings.resolve import resolve
+from oribi.experiments.settings.resolve import meet_needs, resolve
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage import records
 from oribi.experiments.storage.conflicts import refuse_conflicts
@@ -21,9 +21,17 @@ from oribi.experiments.storage.provenance import earlier_starts
 from oribi.experiments.storage.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
+from oribi.networks.agreement import check_agreement
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.needs import spaces_of
 from oribi.runtime.assembly import Components, assemble
+from oribi.runtime.blame import blaming
 from oribi.runtime.hardware.layout import Layout, lay_out
+from oribi.runtime.serving.player import TrainedModel
+from oribi.runtime.serving.serving import Serving
+from oribi.runtime.serving.stand_in import serving_agent
+from oribi.runtime.steering import agent_at
+from oribi.specs import Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +43,14 @@ class Experiment:
     model: BuiltModel
     layout: Layout
     components: Components
+    serving: Serving
     memory_use: dict[str, int]  # bytes on this host, by what they are for
     record: Record
+
+    def trained_model(self) -> TrainedModel:
+        """The run as it is now, to act with. Later training does not change it."""
+        learner, clock = self.components.learner, self.components.steering.clock
+        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), self.record["env"])
 
 
 def set_up(
@@ -55,16 +69,29 @@ def set_up(
     if config.run.wandb_project:
         require_wandb()
     layout = lay_out(config.run, config.agent.batch_size, source, signal)
-    model = BuiltModel(config.network, spec, config.agent.outputs())
+    model = _build_model(config, given.network, spec)
+    config = config._replace(network=model.network)
     components, memory_use = assemble(config.agent, model, source, layout, config.run)
+    if not stored:  # A stored run goes on as it began.
+        check_agreement(model)
+    with blaming(config.agent):
+        serving = Serving(model, serving_agent(agent_at(config.agent, 0), model))
 
     ever_given = given_names(given).union(stored.get("given", ()) if stored else ())
-    record = records.describe_run(config, ever_given, source, model, layout)
+    record = records.describe_run(config, ever_given, source, serving, layout)
     if folder and stored:
         refuse_conflicts(stored, record, folder.path)
         record["starts"] = earlier_starts(stored)
     warn_of_idle_settings(given, config, spec, source.idle_settings(layout.workers))
-    return Experiment(config, source, model, layout, components, memory_use, record)
+    return Experiment(config, source, model, layout, components, serving, memory_use, record)
+
+
+def _build_model(config: Config, given: Network, spec: Spec) -> BuiltModel:
+    agent = agent_at(config.agent, 0)
+    with blaming(agent):
+        needs = agent.network_needs(spaces_of(spec), config.network)
+        network = meet_needs(given, config.network, agent, needs)
+        return BuiltModel(network, spec, agent.outputs(), needs, agent.own_parts)
 
 
 def _checked(given: Config) -> Config:

@@ -1,6 +1,7 @@
 """Starting an experiment: its folder is opened, its state is made or resumed, and its listeners are gathered."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from oribi.experiments.logs.silence import SilenceWarnings
 from oribi.experiments.logs.wandb_log import WandbLog
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals
+from oribi.experiments.storage import changes
 from oribi.experiments.storage.checkpointer import Checkpointer
 from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.loading import read_params
+from oribi.experiments.storage.first_weights import first_weights
 from oribi.experiments.storage.provenance import describe_start, warn_of_changes
 from oribi.experiments.storage.resuming import resume
 from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
@@ -23,7 +25,10 @@ from oribi.experiments.training.compilation_cache import compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment
 from oribi.runtime import loop
+from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.reporting import Listener, Report, Reporter
+
+_log = logging.getLogger("oribi")
 
 
 def start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack) -> Reporter:
@@ -37,9 +42,12 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
     if folder and hosts.leads:
         resources.enter_context(locked(folder, "trainer"))
     resumed = folder is not None and resume(folder, components, hosts)
+    calls = _repeat_changes(experiment, folder) if folder and resumed else []
     if not resumed:
-        params = read_params(RunFolder(settings.init_from), experiment.model) if settings.init_from else None
-        components.learner.initialize(settings.seed, params)
+        weights, account = first_weights(settings, experiment.model)
+        components.learner.initialize(settings.seed, weights)
+        if account and hosts.leads:
+            _log.warning(account)
     earlier_reports = (
         [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder and resumed else []
     )
@@ -53,7 +61,7 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
         return Reporter(components, hosts, [], _report_period(settings), earlier_reports)
 
     resources.callback(components.collector.close)
-    loop.start(components, hosts, settings.seed)
+    loop.start(components, hosts, settings.seed, calls)
     if folder and hosts.leads:
         _record_start(experiment, folder, resumed)
     listeners = []
@@ -61,6 +69,21 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
         listeners.append(listener)
         resources.callback(listener.close)
     return Reporter(components, hosts, listeners, _report_period(settings), earlier_reports)
+
+
+def _repeat_changes(experiment: Experiment, folder: Path) -> list[EnvCall]:
+    """Sets again what the user had set by the checkpoint's step, and returns the calls to make of the new envs."""
+    agent, step = experiment.config.agent, experiment.components.progress.steps
+    made = changes.read_changes(folder, step)
+    settings = changes.changed_settings(made, type(agent))
+    lowered = experiment.record["agent"]["learning_rate"] != RunFolder(folder).read()["agent"].get("learning_rate")
+    if lowered and "learning_rate" in settings:  # A run that has diverged resumes with the rate that it is given.
+        settings["learning_rate"] = agent.learning_rate
+        if experiment.layout.hosts.leads:
+            changes.add_settings(folder, step, {"learning_rate": agent.learning_rate})
+    if settings:
+        experiment.components.steering.set(settings)
+    return changes.calls_to_repeat(made)
 
 
 def _record_start(experiment: Experiment, folder: Path, resumed: bool) -> None:
@@ -84,7 +107,7 @@ def _listeners(
     """In the order in which they hear a report. They come one by one, so each is closed if the next fails."""
     settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
     if settings.evaluate_every:
-        yield Evaluator(experiment.source, experiment.model, components, experiment.layout, settings, signals)
+        yield Evaluator(experiment.source, experiment.trained_model, components, experiment.layout, settings, signals)
     yield display
     if folder and hosts.leads:
         yield MetricsLog(folder, components.progress.steps)

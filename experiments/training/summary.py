@@ -58,11 +58,15 @@ def _layers(model: BuiltModel) -> list[str]:
         layers.append(type(network.memory).__name__)
     elif network.memory != "none":
         layers.append(f"{network.memory} {network.memory_size}")
-    return [*layers, type(model.head).__name__]
+    return [*layers, type(model.tower.head).__name__]
 
 
 def _describe_parameters(model: BuiltModel) -> str:
-    notes = [f"{sum(x.size for x in jax.tree.leaves(model.param_shapes['weights'])):,}"]
+    notes = [f"{sum(x.size for x in jax.tree.leaves(model.trainable(model.param_shapes))):,}"]
+    if model.own_parts.declared:
+        notes.append(f"with the agent's {' and '.join(model.own_parts.declared)}")
+    if model.network.frozen:
+        notes.append(f"besides the frozen {' and '.join(model.network.frozen)}")
     if model.network.separate_value:
         notes.append("separate policy and value")
     if model.normalizer.active:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import math
+import reprlib
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self, Unpack
+from typing import Any, Self, SupportsFloat, Unpack
 
 import jax
 
@@ -14,11 +16,14 @@ from oribi.errors import HostLost, OribiError, RunFailed, first_line
 from oribi.experiments.settings.keywords import RunKeywords
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals, stop_for
+from oribi.experiments.storage import changes
+from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.training.setup import set_up
 from oribi.experiments.training.starting import start
 from oribi.networks import Network
 from oribi.runtime import loop
-from oribi.runtime.acting.policy import Policy, TrainedModel
+from oribi.runtime.acting.collector import EnvCall
+from oribi.runtime.serving.policy import Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +95,7 @@ class Trainer:
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._components, self._hosts = self._experiment.components, self._experiment.layout.hosts
         self._lost_a_host = False
+        self._folder_to_write = RunFolder(run_settings.out).path if run_settings.out and self._hosts.leads else None
         self.metrics = self._reporter.reports
 
     @property
@@ -100,9 +106,65 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """The policy as it is now. Later training does not change it."""
-        experiment = self._experiment
-        trained = TrainedModel(experiment.model, self._components.learner.params(), experiment.record["env"])
-        return Policy(trained, experiment.config.run.seed)
+        return Policy(self._experiment.trained_model(), self._experiment.config.run.seed)
+
+    def set(self, **settings: Any) -> None:
+        """Changes float settings of the agent from the next update on. On several hosts, call it alike on each.
+
+        Nothing is compiled. The change is stored, and reports show it as `setting/NAME`.
+
+        Args:
+            **settings: a number or a schedule for each, such as `learning_rate=1e-4`.
+        """
+        self._check_open()
+        with self._signals.deferred():
+            validated = self._components.steering.set(settings)
+            if validated and self._folder_to_write:
+                changes.add_settings(self._folder_to_write, self.steps, validated)
+
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every training env on this host, after the unrolls that actors have under way.
+
+        An env that is restarted, or made anew on resuming, gets the latest call of each method again.
+
+        Args:
+            name: the method's, such as "set_level".
+            *args: its arguments.
+            **kwargs: its keywords.
+
+        Returns:
+            Each env's result.
+        """
+        self._check_open()
+        call = EnvCall(name, args, kwargs)
+        results = self._components.collector.call_envs(call)
+        if results and self._folder_to_write:
+            changes.add_call(self._folder_to_write, self.steps, call)
+        return results
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Adds numbers of your own to the latest report and its logs. Before the first report, they go into that.
+
+        Args:
+            **metrics: by name. One that is not finite is left out.
+        """
+        self._check_open()
+        numbers = {}
+        for name, value in metrics.items():
+            try:
+                numbers[name] = float(value)
+            except (TypeError, ValueError):
+                raise OribiError(f"log takes single numbers, but {name} is {reprlib.repr(value)}.") from None
+        with self._signals.deferred():
+            self._reporter.add({name: number for name, number in numbers.items() if math.isfinite(number)})
+
+    def save(self) -> None:
+        """Writes a checkpoint of the present step, and returns once it is on the disk."""
+        self._check_open()
+        if not self._experiment.config.run.out:
+            raise OribiError("This run has no folder to save in. Give the Trainer an out.")
+        with self._signals.deferred():
+            self._reporter.save()
 
     def __enter__(self) -> Self:
         return self
@@ -112,8 +174,7 @@ class Trainer:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Trains, and yields each report. After a `break`, iterating again goes on from there."""
-        if not self._release.alive:
-            raise OribiError("This Trainer is closed. Make a new one; with the same out, it resumes.")
+        self._check_open()
         while not self._components.progress.finished:
             with self._signals.deferred():
                 report = self._next_report()
@@ -129,6 +190,10 @@ class Trainer:
                     self._reporter.stop(alone=self._lost_a_host)
             finally:
                 self._release()
+
+    def _check_open(self) -> None:
+        if not self._release.alive:
+            raise OribiError("This Trainer is closed. Make a new one; with the same out, it resumes.")
 
     def _next_report(self) -> dict[str, Any]:
         try:

@@ -4,11 +4,11 @@ import abc
 
 import jax
 
-from oribi.networks.part import Part
+from oribi.networks.building.part import Part
 from oribi.trees import Tree
 
 
-class Memory(abc.ABC):
+class TowerMemory(abc.ABC):
     """A function of whole sequences. Unrolling one step at a time must give the same as unrolling them all at once.
 
     Its state is any nest of arrays that begin with the batch axis.
@@ -28,7 +28,7 @@ class Memory(abc.ABC):
         """
 
 
-class NoMemory(Memory):
+class NoMemory(TowerMemory):
     """Passes its inputs on."""
 
     def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:

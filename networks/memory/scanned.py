@@ -4,13 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from oribi.networks.building.part import Part, describe_shapes
 from oribi.networks.cells import Gru, Lstm
-from oribi.networks.memory.interface import Memory
-from oribi.networks.part import Part, describe_shapes
+from oribi.networks.memory.interface import TowerMemory
 from oribi.trees import Tree
 
 
-class ScannedCell(Memory):
+class ScannedCell(TowerMemory):
     """Any Flax RNN cell. It needs no reset logic: each episode starts from its `initialize_carry`."""
 
     def __init__(self, cell: nn.Module) -> None:
@@ -58,7 +58,7 @@ class ScannedCell(Memory):
         return jax.tree.map(lambda new, old: new.astype(old.dtype), new_state, state), output.reshape(rows, -1)
 
 
-class ProjectedCell(Memory):
+class ProjectedCell(TowerMemory):
     """A built-in cell. Its inputs are projected for all steps at once, so only the recurrent product is scanned."""
 
     def __init__(self, cell: Lstm | Gru) -> None:

@@ -12,7 +12,8 @@ from oribi.agents import Agent, Context
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.keys import make_key, wrap_key
-from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
+from oribi.runtime.monitoring.progress import Clock
+from oribi.runtime.steering import traced_agent
 from oribi.steps import Array, TimeStep, Trajectory
 from oribi.trees import Tree
 
@@ -43,7 +44,7 @@ def act(
     key, next_key = jax.random.split(wrap_key(state.key))
     prediction, memory = model.step(behaviour.params, step, state.memory)
     context = Context(behaviour.clock.steps, behaviour.clock.progress, key, behaviour.env_position)
-    action, extras = agent.act(prediction, context)
+    action, extras = traced_agent(agent, behaviour.clock).act(prediction, context)
     envs, action_size = step.previous_action.shape
     if action.shape not in ((envs, action_size), (envs * action_size,)):
         raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(envs, action_size)}.")
@@ -58,9 +59,9 @@ def compile_act(agent: Agent, model: BuiltModel) -> Act:
     return jax.jit(functools.partial(act, agent, model))
 
 
-def trace_act(act: Act, model: BuiltModel, envs: int) -> Trajectory:
+def trace_act(act: Act, model: BuiltModel, envs: int, clock: Clock) -> Trajectory:
     """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes that it gives."""
-    behaviour = Behaviour(model.param_shapes, ZERO_CLOCK, np.zeros(envs, np.float32))
+    behaviour = Behaviour(model.param_shapes, clock, np.zeros(envs, np.float32))
     state = ActorState(model.blank_memory(envs), make_key(0))
     _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.blank_step(envs))
     blank_extras = {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()}

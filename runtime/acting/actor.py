@@ -1,15 +1,17 @@
 """One actor thread."""
 
+import concurrent.futures
 import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from oribi.runtime.acting.act import Behaviour
-from oribi.runtime.acting.collector import Snapshot, Unroll
+from oribi.runtime.acting.collector import EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.rollouts import Rollout
 from oribi.runtime.hardware.placement import first_replica
 from oribi.trees import Tree
@@ -28,7 +30,7 @@ class Actor:
         self.error: BaseException | None = None
         self._envs, self._outbox, self._jit = envs, outbox, jit
         self._env_position = jax.device_put(env_position, rollout.device)
-        self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name=f"oribi-actor-{envs[0]}", daemon=True)
 
@@ -38,13 +40,26 @@ class Actor:
 
     def give(self, ticket: Ticket) -> None:
         """Allows one more unroll."""
-        self._tickets.put(ticket)
+        self._jobs.put(lambda: self._outbox.put((self, self._collect(ticket()))))
+
+    def call_envs(self, call: EnvCall) -> concurrent.futures.Future[list[Any]]:
+        """Has the thread make the call once it has spent its tickets. A failure goes to the future alone."""
+        results: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+
+        def job() -> None:
+            try:
+                results.set_result(self.rollout.envs.call(call.name, *call.args, **call.kwargs))
+            except Exception as error:
+                results.set_exception(error)
+
+        self._jobs.put(job)
+        return results
 
     def interrupt(self) -> None:
         """Asks the thread to stop, without waiting for it."""
         self._stopping = True
         self.rollout.interrupt()
-        self._tickets.put(None)
+        self._jobs.put(None)
 
     def join(self) -> None:
         """Waits for the thread, because its envs must outlive it. It gives up only on envs that may hang for ever."""
@@ -55,9 +70,9 @@ class Actor:
     def _run(self) -> None:
         try:
             with jax.disable_jit(not self._jit):
-                while (ticket := self._tickets.get()) and not self._stopping:
+                while (job := self._jobs.get()) and not self._stopping:
                     self.rollout.stopwatch.lap("wait")
-                    self._outbox.put((self, self._collect(ticket())))
+                    job()
         except BaseException as error:
             self.error = error
             self._outbox.put((self, error))

@@ -1,9 +1,10 @@
 """The collector that acts in threads of the learner's process."""
 
+import concurrent.futures
 import contextlib
 import queue
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from oribi.envs.source import EnvSource, env_seeds
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import Act, ActorState
 from oribi.runtime.acting.actor import Actor, Outbox, Ticket
-from oribi.runtime.acting.collector import Collector, Snapshot, Unroll
+from oribi.runtime.acting.collector import Collector, EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.rollouts import Rollout, ScannedRollout, SteppedRollout
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
@@ -54,8 +55,8 @@ class ActorThreads(Collector):
         self._open_envs = contextlib.ExitStack()
         self._waiting_share = WaitingShare()
 
-    def start(self, snapshot: Snapshot, first_step: int) -> None:
-        self._newest = snapshot
+    def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
+        self._newest, self._first_calls = snapshot, calls
         for number in range(len(self._layout.actor_envs)):
             self._actors.append(self._make_actor(number, first_step))
         for actor in self._actors:
@@ -84,6 +85,12 @@ class ActorThreads(Collector):
         self._newest = snapshot
         for actor in self._in_last_round:
             actor.give(self._ticket(snapshot))
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        by_actor = [actor.call_envs(call) for actor in self._actors]
+        while concurrent.futures.wait(by_actor, _POLL_SECONDS).not_done:
+            self._raise_any_error()
+        return [result for results in by_actor for result in results.result()]
 
     def seconds(self) -> Counter[str]:
         return sum((actor.rollout.stopwatch.seconds() for actor in self._actors), Counter())
@@ -125,6 +132,8 @@ class ActorThreads(Collector):
         options = EnvOptions(settings.info_keys, restart=settings.max_restarts > 0, timeout=settings.env_timeout)
         envs = self._source.open(seeds, max(dealt, 1) if workers else 0, options)
         self._open_envs.callback(envs.close)
+        for call in self._first_calls:
+            envs.call(call.name, *call.args, **call.kwargs)
         return envs
 
     def _make_rollout(self, envs: BatchedEnv, device: Any, state: ActorState) -> Rollout:

@@ -2,8 +2,8 @@
 
 import abc
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,20 @@ class Unroll(NamedTuple):
     events: EnvEvents
 
 
+class EnvCall(NamedTuple):
+    """A call of a method of every env."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Collector(Component, abc.ABC):
     """Takes parameters and gives trajectories, a round at a time. Nothing runs until `start`."""
 
     @abc.abstractmethod
-    def start(self, snapshot: Snapshot, first_step: int) -> None:
-        """Makes the envs and begins to act. Random streams follow from the seed and `first_step`."""
+    def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
+        """Makes the envs, makes those calls and begins to act. Random streams follow from the seed and `first_step`."""
 
     @abc.abstractmethod
     def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
@@ -46,6 +54,10 @@ class Collector(Component, abc.ABC):
     @abc.abstractmethod
     def publish(self, snapshot: Snapshot) -> None:
         """Hands over new parameters. It also says that the learner is done with the last round."""
+
+    @abc.abstractmethod
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Each env's result. The call comes after the unrolls that actors have been given leave for."""
 
     @abc.abstractmethod
     def seconds(self) -> Counter[str]:

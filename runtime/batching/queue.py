@@ -13,34 +13,19 @@ from oribi.steps import Trajectory
 from oribi.trees import Tree
 
 
-class QueueSource(BatchSource):
-    """Cuts the stream of unrolls into batches of `batch_size`, first in, first out.
+class UnrollQueue:
+    """Unrolls that wait to be learned from, first in, first out."""
 
-    Less than one batch ever waits here, and it is not saved.
-    """
-
-    fresh = True
-
-    def __init__(self, agent: Agent, batch_size: int) -> None:
-        self.unroll_length = self.batch_length = agent.unroll_length
-        self.memory_use = {}
-        self._batch_size, self._stale_gradients = batch_size, agent.stale_gradients
-        self._equal_weights = np.broadcast_to(np.float32(1), batch_size)
+    def __init__(self) -> None:
         self._waiting: list[Trajectory] = []
 
-    def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
-        acting_params = unroll.snapshot.params if self._stale_gradients else None
-        self._waiting.append(unroll.trajectory)
-        for trajectory in self._cut_full_batches():
-            yield WholeBatch(trajectory, self._equal_weights, acting_params)
-        if self._stale_gradients:  # A gradient has one set of parameters, so a batch cannot wait for the next unroll.
-            yield from self._padded_rest(acting_params)
+    def put(self, trajectory: Trajectory) -> None:
+        """Adds its unrolls."""
+        self._waiting.append(trajectory)
 
-    def last_batches(self) -> Iterator[WholeBatch]:
-        return self._padded_rest(acting_params=None)
-
-    def _cut_full_batches(self) -> list[Trajectory]:
-        size, waiting = self._batch_size, sum(trajectory.num_unrolls for trajectory in self._waiting)
+    def take(self, size: int) -> list[Trajectory]:
+        """As many groups of `size` unrolls as there are."""
+        waiting = sum(trajectory.num_unrolls for trajectory in self._waiting)
         if waiting < size:
             return []
         joined = trajectories.join(self._waiting)
@@ -52,8 +37,35 @@ class QueueSource(BatchSource):
         self._waiting = pieces[full:]
         return pieces[:full]
 
-    def _padded_rest(self, acting_params: Tree | None) -> Iterator[WholeBatch]:
+    def take_rest(self) -> list[Trajectory]:
+        """One group of all that wait, or none."""
         waiting, self._waiting = self._waiting, []
-        if waiting:
-            padded = trajectories.pad(trajectories.join(waiting), self._batch_size)
-            yield WholeBatch(padded, self._equal_weights, acting_params)
+        return [trajectories.join(waiting)] if waiting else []
+
+
+class QueueSource(BatchSource):
+    """Cuts the stream of unrolls into batches of `batch_size`. Less than one ever waits here, and it is not saved."""
+
+    fresh = True
+
+    def __init__(self, agent: Agent, batch_size: int) -> None:
+        self.unroll_length = self.batch_length = agent.unroll_length
+        self.memory_use = {}
+        self._batch_size, self._stale_gradients = batch_size, agent.stale_gradients
+        self._equal_weights = np.broadcast_to(np.float32(1), batch_size)
+        self._queue = UnrollQueue()
+
+    def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
+        acting_params = unroll.snapshot.params if self._stale_gradients else None
+        self._queue.put(unroll.trajectory)
+        for trajectory in self._queue.take(self._batch_size):
+            yield WholeBatch(trajectory, self._equal_weights, acting_params)
+        if self._stale_gradients:  # A gradient has one set of parameters, so a batch cannot wait for the next unroll.
+            yield from self._padded_rest(acting_params)
+
+    def last_batches(self) -> Iterator[WholeBatch]:
+        return self._padded_rest(acting_params=None)
+
+    def _padded_rest(self, acting_params: Tree | None) -> Iterator[WholeBatch]:
+        for rest in self._queue.take_rest():
+            yield WholeBatch(trajectories.pad(rest, self._batch_size), self._equal_weights, acting_params)

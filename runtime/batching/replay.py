@@ -20,6 +20,8 @@ from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.runtime.learning.statistics import reward_scale
+from oribi.runtime.monitoring.progress import Clock
+from oribi.runtime.steering import traced_agent
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
@@ -33,7 +35,7 @@ class ReplaySource(BatchSource):
 
     fresh = False
 
-    def __init__(self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int) -> None:
+    def __init__(self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int, clock: Clock) -> None:
         if agent.stale_gradients:
             raise OribiError(
                 f"{type(agent).__name__} has both replay() and stale_gradients, but replay does not keep the "
@@ -44,17 +46,13 @@ class ReplaySource(BatchSource):
         self.memory_use = {"replay": sizes.bytes}
         self._agent, self._sizes, self._batch_size = agent, sizes, layout.batch_size
         self._min_size = min(replay.min_size, replay.capacity / 2, total_steps / 2) / layout.hosts.count
-        self._prioritized = replay.priority_exponent > 0
-        epochs, _ = agent.passes()
-        self._batches_per_step = replay.ratio / (layout.batch_size * agent.unroll_length * epochs)
-        if self._batches_per_step * replay.period * len(layout.actor_envs[0]) > MOST_UPDATES_AT_ONCE:
-            raise OribiError(
-                f"A replay ratio of {replay.ratio:g} takes over {MOST_UPDATES_AT_ONCE:,} updates an unroll. Lower it."
-            )
+        self._most_envs = len(layout.actor_envs[0])
+        self._tune(agent)
         self._batches_due = 0.0
+        self._last_keys: Keys | None = None
         self._unapplied: list[tuple[Keys, jax.Array | None]] = []
         self._first_priorities = jax.jit(functools.partial(_first_priorities, agent))
-        self._trace_first_priorities(len(layout.actor_envs[0]))
+        self._trace_first_priorities(self._most_envs, clock)
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
@@ -67,6 +65,11 @@ class ReplaySource(BatchSource):
 
     def start(self, entropy: tuple[int, ...]) -> None:
         self._rng = np.random.default_rng(entropy)
+
+    def steer(self, agent: Agent) -> None:
+        if agent is not self._tuned_to:
+            self._tune(agent)
+            self.buffer.retune(self._replay)
 
     def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
         if all_ready:  # Resets count as steps here, so that every host makes the same number of batches.
@@ -82,7 +85,7 @@ class ReplaySource(BatchSource):
 
     def set_priorities(self, priorities: jax.Array | None) -> None:
         self._apply_priorities()
-        if priorities is not None and self._prioritized:
+        if priorities is not None and self._prioritized and self._last_keys:
             self._unapplied.append((self._last_keys, priorities))
 
     def get_state(self) -> State:
@@ -98,6 +101,17 @@ class ReplaySource(BatchSource):
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         return {"replay_size": int(hosts.sum(self.buffer.size))}
 
+    def _tune(self, agent: Agent) -> None:
+        replay = agent.replay()
+        assert replay is not None
+        self._tuned_to, self._replay, self._prioritized = agent, replay, replay.priority_exponent > 0
+        epochs, _ = agent.passes()
+        self._batches_per_step = (replay.ratio or 0) / (self._batch_size * agent.unroll_length * epochs)
+        if self._batches_per_step * replay.period * self._most_envs > MOST_UPDATES_AT_ONCE:
+            raise OribiError(
+                f"A replay ratio of {replay.ratio:g} takes over {MOST_UPDATES_AT_ONCE:,} updates an unroll. Lower it."
+            )
+
     def _store(self, unroll: Unroll) -> None:
         completed = self.buffer.add(unroll.envs, unroll.trajectory)
         if completed is None:
@@ -105,7 +119,8 @@ class ReplaySource(BatchSource):
         priorities = None
         if self._prioritized:
             moments = jax.device_get(unroll.snapshot.reward_moments) if self._agent.normalize_rewards else None
-            priorities = self._first_priorities(moments, self.buffer.gather(completed, observations=False))
+            sequences = self.buffer.gather(completed, observations=False)
+            priorities = self._first_priorities(unroll.snapshot.clock, moments, sequences)
         self._unapplied.append((completed, priorities))
 
     def _apply_priorities(self) -> None:
@@ -115,15 +130,16 @@ class ReplaySource(BatchSource):
             self.buffer.set_priorities(keys, values)
         self._unapplied = []
 
-    def _trace_first_priorities(self, count: int) -> None:
+    def _trace_first_priorities(self, count: int, clock: Clock) -> None:
         sequences = trajectories.stretch(self._sizes.blank, self.batch_length, count)
         sequences = sequences._replace(steps=sequences.steps._replace(observation=None))
         moments = jax.eval_shape(normalizer.initial_moments) if self._agent.normalize_rewards else None
-        priorities = jax.eval_shape(self._first_priorities, moments, sequences)
+        priorities = jax.eval_shape(self._first_priorities, clock, moments, sequences)
         if priorities is not None and priorities.size != count:
             name = type(self._agent).__name__
             raise OribiError(f"{name}.first_priorities returned shape {priorities.shape}, but ({count},) is needed.")
 
 
-def _first_priorities(agent: Agent, reward_moments: Tree, sequences: Trajectory) -> jax.Array | None:
+def _first_priorities(agent: Agent, clock: Clock, reward_moments: Tree, sequences: Trajectory) -> jax.Array | None:
+    agent = traced_agent(agent, clock)
     return agent.first_priorities(make_batch(agent, sequences, reward_scale(agent, reward_moments)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
+from oribi.agents import Agent
 from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.component import Component
 from oribi.runtime.learning.learn import WholeBatch
@@ -27,6 +28,9 @@ class BatchSource(Component, abc.ABC):
 
     def start(self, entropy: tuple[int, ...]) -> None:
         """Seeds its draws, before the first unroll."""
+
+    def steer(self, agent: Agent) -> None:
+        """Hears the agent's settings before each round. Only those that are floats ever change."""
 
     @abc.abstractmethod
     def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:

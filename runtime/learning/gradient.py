@@ -13,6 +13,7 @@ from oribi.runtime.learning import chunks
 from oribi.runtime.learning.metrics import COUNT, Metrics, variance_terms
 from oribi.runtime.learning.state import AXIS, LearnerState, sum_over_devices
 from oribi.runtime.learning.statistics import reward_scale
+from oribi.runtime.monitoring.names import reported_name
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
@@ -20,7 +21,7 @@ from oribi.trees import Tree
 class Gradient(NamedTuple):
     """Means over the valid transitions of all devices."""
 
-    weights: Tree
+    trainable: Tree  # laid out as by `BuiltModel.trainable`
     metrics: dict[str, jax.Array]
     transitions: jax.Array  # how many those are
     priorities: jax.Array | None  # [B], for this device's unrolls
@@ -37,26 +38,28 @@ def mean_gradient(
 ) -> Gradient:
     """Sums over chunks and devices, and only then divides. So any split of a minibatch gives the same gradient."""
     scale = reward_scale(agent, state.rewards)
+    trainable = model.trainable(state.params)
     first_unroll_here = jax.lax.axis_index(AXIS) * trajectory.num_unrolls
 
-    def summed_loss(weights: Tree, start: jax.Array) -> tuple[jax.Array, tuple[Metrics, jax.Array | None]]:
+    def summed_loss(trainable: Tree, start: jax.Array) -> tuple[jax.Array, tuple[Metrics, jax.Array | None]]:
         batch = make_batch(agent, chunks.take_chunk(trajectory, start, chunk_size), scale)
         own_context = Context(
             context.steps, context.progress, jax.random.fold_in(context.key, first_unroll_here + start)
         )
-        loss = agent.loss(model, state.params | {"weights": weights}, state.agent, batch, own_context)
+        loss = agent.loss(model, model.with_trainable(state.params, trainable), state.agent, batch, own_context)
         valid = batch.valid[-agent.unroll_length :]  # Any steps before these are a burn-in.
         _check_shapes(agent, loss, valid.shape)
         weighted = loss.per_step * jax.lax.dynamic_slice_in_dim(importance_weights, start, chunk_size)[None]
-        measures = Metrics.stack(loss.metrics | {"loss": weighted} | variance_terms(loss) | {COUNT: valid})
+        own = {reported_name(name): jnp.broadcast_to(x, valid.shape) for name, x in loss.metrics.items()}
+        measures = Metrics.stack(own | {"loss": weighted} | variance_terms(loss) | {COUNT: valid})
         sums = Metrics(measures.names, jnp.where(valid[None], measures.values, 0.0).sum((1, 2)))
         return jnp.where(valid, weighted, 0.0).sum(), (sums, loss.priorities)
 
     def add_chunk(gradient: Tree, start: jax.Array) -> tuple[Tree, Tree]:
-        more, results = jax.grad(summed_loss, has_aux=True)(state.params["weights"], start)
+        more, results = jax.grad(summed_loss, has_aux=True)(trainable, start)
         return jax.tree.map(jnp.add, gradient, more), results
 
-    zeros = jax.tree.map(jnp.zeros_like, state.params["weights"])
+    zeros = jax.tree.map(jnp.zeros_like, trainable)
     gradient, (by_chunk, priorities) = jax.lax.scan(add_chunk, zeros, chunks.chunk_starts(trajectory, chunk_size))
     gradient, sums = sum_over_devices((gradient, Metrics(by_chunk.names, by_chunk.values.sum(0))))
     count = sums.unstack()[COUNT]
@@ -69,11 +72,13 @@ def _check_shapes(agent: Agent, loss: Loss, shape: tuple[int, ...]) -> None:
     name = type(agent).__name__
     if not isinstance(loss, Loss):
         raise OribiError(f"{name}.loss returned a {type(loss).__name__}. Return oribi.agents.Loss(per_step).")
-    per_transition = {"per_step": loss.per_step, "values": loss.values, "targets": loss.targets} | loss.metrics
+    per_transition = {"per_step": loss.per_step, "values": loss.values, "targets": loss.targets}
+    per_transition |= {name: metric for name, metric in loss.metrics.items() if jnp.ndim(metric)}
     needed = [(part, array, shape) for part, array in per_transition.items()]
     for part, array, expected in [*needed, ("priorities", loss.priorities, shape[1:])]:
         if array is not None and jnp.shape(array) != expected:
             raise OribiError(
                 f"{name}.loss returned {part} of shape {jnp.shape(array)}, but {expected} is needed. "
-                "Give a number for each transition, [unroll_length, B], and one priority for each unroll."
+                "Give a number for each transition, [unroll_length, B], and one priority for each unroll. "
+                "A metric may also be a scalar."
             )

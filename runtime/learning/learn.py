@@ -17,6 +17,7 @@ from oribi.runtime.learning.metrics import Metrics
 from oribi.runtime.learning.state import AXIS, LearnerState
 from oribi.runtime.learning.update import apply_gradient
 from oribi.runtime.monitoring.progress import Clock
+from oribi.runtime.steering import traced_agent
 from oribi.steps import Array, Trajectory
 from oribi.trees import Tree
 
@@ -47,6 +48,7 @@ def learn(
     Returns:
         The next state, the metrics `[updates, names]`, and the last epoch's priorities `[B]` if the loss gives any.
     """
+    agent = traced_agent(agent, clock)
     if fresh:
         state = state._replace(rewards=statistics.observe_rewards(agent, state.rewards, batch.trajectory))
     trajectory = _prepared(agent, model, state, batch.trajectory, chunk_pixels)

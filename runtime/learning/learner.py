@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
+from oribi.networks.building import places
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Snapshot, Unroll
@@ -20,7 +21,7 @@ from oribi.runtime.learning.health import Health
 from oribi.runtime.learning.learn import WholeBatch, learn
 from oribi.runtime.learning.metrics import FINITE, MetricMeans, Metrics, by_update
 from oribi.runtime.learning.state import LearnerState, compile_initial_state
-from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
+from oribi.runtime.monitoring.progress import Clock
 from oribi.runtime.monitoring.stopwatch import Stopwatch, WaitingShare
 from oribi.steps import Trajectory
 from oribi.trees import Tree
@@ -39,11 +40,13 @@ class Learner(Component):
         model: BuiltModel,
         layout: Layout,
         blank_batch: Trajectory,
+        first_clock: Clock,
         *,
         fresh_batches: bool,
         jit: bool,
     ) -> None:
         self._agent, self._blank_batch, self._jit = agent, blank_batch, jit
+        self._first_clock = first_clock
         self._devices = LearnerDevices(layout.placement, jit)
         self._epochs, self._minibatches = agent.passes()
         self._most_envs = len(layout.actor_envs[0])
@@ -68,20 +71,21 @@ class Learner(Component):
         self._lags: list[int] = []
 
         self._initial_state = compile_initial_state(agent, model)
-        shapes = jax.eval_shape(self._initial_state, make_key(0), model.param_shapes)
+        shapes = jax.eval_shape(self._initial_state, make_key(0), places.by_place(model.param_shapes))
         self.state_shapes: LearnerState = self._devices.replicated_shapes(shapes)
-        jax.eval_shape(self._learn, *self._arguments(self.state_shapes, self._blank(self.state_shapes), ZERO_CLOCK))
+        jax.eval_shape(self._learn, *self._arguments(self.state_shapes, self._blank(self.state_shapes), first_clock))
 
-    def initialize(self, seed: int, params: Tree | None = None) -> None:
-        """Takes on the state of a new run, with new parameters unless some are given."""
-        self._state: LearnerState = self._devices.replicate(self._initial_state(make_key(seed, Stream.LEARNER), params))
+    def initialize(self, seed: int, given: dict[places.Place, Tree] | None = None) -> None:
+        """Takes on the state of a new run, with new parameters wherever none are given."""
+        state = self._initial_state(make_key(seed, Stream.LEARNER), given or {})
+        self._state: LearnerState = self._devices.replicate(state)
         self._settled = self._state
 
     def warm_up(self) -> None:
         """Compiles, by learning from a batch with no valid step, which changes nothing."""
         if not self._jit:
             return
-        arguments = self._arguments(self._state, self._blank(self._state), ZERO_CLOCK)
+        arguments = self._arguments(self._state, self._blank(self._state), self._first_clock)
         self._state, _, _ = self._hosts.together(lambda: jax.block_until_ready(self._learn(*arguments)))
         self._settled = self._state
 
@@ -127,6 +131,10 @@ class Learner(Component):
     def params(self) -> Tree:
         """The current parameters, on one device. If the run has diverged, the last healthy ones."""
         return first_replica(self._health.worth_keeping(self._state).params)
+
+    def reward_scale(self) -> float:
+        """The present factor on the rewards."""
+        return statistics.plain_reward_scale(self._agent.normalize_rewards, first_replica(self._state.rewards))
 
     def get_state(self) -> State:
         arrays = jax.tree.map(np.array, first_replica(self._health.worth_keeping(self._state)))

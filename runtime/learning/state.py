@@ -10,8 +10,11 @@ import optax
 
 from oribi.agents import Agent, Context
 from oribi.networks import normalizer
+from oribi.networks.building import places
+from oribi.networks.building.places import Place
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.keys import wrap_key
+from oribi.runtime.learning.optimizers import Optimizers
 from oribi.steps import Array
 from oribi.trees import Tree
 
@@ -27,25 +30,30 @@ class LearnerState(NamedTuple):
     rewards: normalizer.Moments
     updates: jax.Array  # those that were applied
     key: jax.Array  # raw key data. It never changes: each update folds its own number into it.
-    optimizer: optax.OptState
+    optimizer: optax.OptState  # the network's
+    part_optimizers: dict[str, optax.OptState]
 
 
-def initial_state(agent: Agent, model: BuiltModel, key_data: Array, params: Tree | None = None) -> LearnerState:
-    """The state of a new run, with new parameters unless some are given."""
+def initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[Place, Tree]) -> LearnerState:
+    """The state of a new run, with new parameters wherever none are given."""
     params_key, key = jax.random.split(wrap_key(key_data))
-    params = model.init(params_key) if params is None else params
+    is_complete = given.keys() == places.by_place(model.param_shapes).keys()
+    params = places.nest(given if is_complete else places.by_place(model.init(params_key)) | given)
+    optimizers = Optimizers(agent, model, Context(jnp.zeros(()), jnp.zeros(()), key))
+    optimizer, part_optimizers = optimizers.init(model.trainable(params))
     state = LearnerState(
         params=params,
         agent=agent.initial_state(params),
         rewards=normalizer.initial_moments(),
         updates=jnp.zeros((), jnp.int32),
         key=jax.random.key_data(key),
-        optimizer=agent.make_optimizer(Context(jnp.zeros(()), jnp.zeros(()), key)).init(params["weights"]),
+        optimizer=optimizer,
+        part_optimizers=part_optimizers,
     )
     # A weak type would become a strong one in the first update, and the second would then compile again.
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.result_type(x)), state)
 
 
-def compile_initial_state(agent: Agent, model: BuiltModel) -> Callable[[Array, Tree | None], LearnerState]:
+def compile_initial_state(agent: Agent, model: BuiltModel) -> Callable[[Array, dict[Place, Tree]], LearnerState]:
     """`initial_state` for this agent and model, under `jax.jit`."""
     return jax.jit(functools.partial(initial_state, agent, model))

@@ -1,17 +1,21 @@
 """Running statistics of rewards and observations. Give them each step once, as it comes from the envs."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from oribi.agents import Agent
 from oribi.agents.agent import make_batch
 from oribi.networks import normalizer
+from oribi.networks.building.places import NORMALIZER
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.learning.state import sum_over_devices
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
 _NORMALIZED_REWARD_SIZE = 0.1  # keeps values of order 1 to 10 at the usual discounts
+_LEAST_SQUARE = 1e-12
 
 
 def reward_scale(agent: Agent, moments: normalizer.Moments) -> jax.Array | float:
@@ -19,7 +23,15 @@ def reward_scale(agent: Agent, moments: normalizer.Moments) -> jax.Array | float
     if not agent.normalize_rewards:
         return 1.0
     mean_square = moments["variance"] + moments["mean"] ** 2
-    return _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(jnp.where(mean_square > 0, mean_square + 1e-12, 1.0))
+    return _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(jnp.where(mean_square > 0, mean_square + _LEAST_SQUARE, 1.0))
+
+
+def plain_reward_scale(normalize_rewards: bool, moments: normalizer.Moments) -> float:
+    """The same as a Python number, for which nothing is compiled."""
+    if not normalize_rewards:
+        return 1.0
+    mean_square = float(moments["variance"]) + float(moments["mean"]) ** 2
+    return _NORMALIZED_REWARD_SIZE / math.sqrt(mean_square + _LEAST_SQUARE if mean_square > 0 else 1.0)
 
 
 def observe_rewards(agent: Agent, moments: normalizer.Moments, trajectory: Trajectory) -> normalizer.Moments:
@@ -32,6 +44,8 @@ def observe_rewards(agent: Agent, moments: normalizer.Moments, trajectory: Traje
 
 def observe_observations(model: BuiltModel, moments: Tree, trajectory: Trajectory) -> Tree:
     """The normaliser's moments, with the observations of every device's trajectory merged in."""
+    if NORMALIZER in model.frozen:
+        return moments
     acted_on = jax.tree.map(lambda x: x[:-1], trajectory.steps.observation)
     updated = model.normalizer.update(moments, acted_on, trajectory.valid, sum_over_devices)
     return {name: _unless_overflowed(updated[name], moments[name]) for name in moments}

@@ -1,7 +1,7 @@
 """How far a run has come, in steps and in seconds."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Clock(NamedTuple):
 
     steps: Array
     progress: Array  # from 0 to 1
+    settings: Any = None  # the agent's `FloatSettings` at that step
 
 
 ZERO_CLOCK = Clock(np.float32(0), np.float32(0))

@@ -15,7 +15,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.agent import make_batch
-from oribi.runtime.monitoring.progress import ZERO_CLOCK
 from oribi.steps import Trajectory
 from support import (
     AGENTS,
@@ -100,10 +99,10 @@ def test_a3c_takes_its_gradient_at_the_stale_parameters_and_applies_it_to_the_cu
         with_plain_descent(AGENTS["a3c"].replace(normalize_advantages=False, normalize_rewards=False)), Sampler
     )
     learner, batch = built.components.learner, collect_batch(built, 2)
-    stale = learner.snapshot(ZERO_CLOCK).params
+    stale = learner.snapshot(built.components.steering.clock).params
     first = raw_gradient(built, batch, acting_params=stale)
     assert_allclose(raw_gradient(built, batch, acting_params=stale), first, atol=1e-5)
-    current = learner.snapshot(ZERO_CLOCK).params
+    current = learner.snapshot(built.components.steering.clock).params
     assert not np.allclose(raw_gradient(built, batch, acting_params=current), first, atol=1e-2)
 
 

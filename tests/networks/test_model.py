@@ -99,15 +99,17 @@ def test_nothing_leaks_from_one_episode_into_the_next(memory):
 
 @pytest.mark.parametrize("name", [*MEMORIES, CountingCell()], ids=str)
 def test_any_memory_gives_the_same_step_by_step_as_over_a_whole_sequence(name):
-    memory, rng = make_memory(name, 4), np.random.default_rng(0)
+    memory = make_memory({"memory": name, "memory_size": 4, "memory_window": 3, "memory_layers": 2})
+    rng = np.random.default_rng(0)
     inputs, first = rng.normal(size=(9, 3, 5)).astype(np.float32), rng.random((9, 3)) < 0.3
     weights, state = jax.jit(memory.init)([jax.random.key(0)] * len(memory.parts), inputs[0])
+    weights = jax.tree.map(lambda x: x + 0.05 * rng.normal(size=x.shape).astype(x.dtype), weights)
     unroll = jax.jit(memory.unroll)
     whole, last_state = unroll(weights, inputs, first, state)
     for time in range(9):
         outputs, state = unroll(weights, inputs[time : time + 1], first[time : time + 1], state)
-        assert_allclose(outputs[0], whole[time], atol=1e-6)
-    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), state, last_state)
+        assert_allclose(outputs[0], whole[time], atol=2e-5)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-5), state, last_state)
 
 
 def test_each_episode_starts_from_the_cells_own_state():

@@ -17,6 +17,9 @@ RELEASES = sorted(Path(__file__).parent.glob("*.json"))
 def accepts_every_call(released, now):
     """Whether the parameters or flags of `now` take every call that those of `released` did, to the same effect."""
     positional = [parameter for parameter in released if parameter.startswith("POSITIONAL")]
+    # A parameter that was required may gain a default.
+    required = {parameter.partition("=")[0]: parameter for parameter in released if parameter.endswith(REQUIRED)}
+    now = [required.get(parameter.partition("=")[0], parameter) for parameter in now]
     added = [parameter for parameter in now if parameter not in released]
     return (
         now[: len(positional)] == positional

@@ -43,7 +43,7 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
                 # A killed run may have left half of its last line, which is no cause for a note.
                 odd = line.endswith(b"\n") and not line.isspace()
                 if report is not None:
-                    value = report.get(metric)
+                    value: Any = report.get(metric)
                     rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan))
                     names.update(report)
                     episodes = report["episodes"] if is_number(report.get("episodes")) else episodes

@@ -3,16 +3,18 @@
 import dataclasses
 import itertools
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
 from oribi.errors import OribiError, first_line
-from oribi.experiments.reports.text import readable, show_pairs
+from oribi.experiments.reports.text import readable, show_pairs, show_value
 from oribi.experiments.settings.named import AGENTS
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN, RunSettings
+from oribi.experiments.storage.changes import read_changes
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
 
@@ -29,7 +31,7 @@ class Start(pydantic.BaseModel):
 
     step: Step
     steps: Step
-    learning_rate: float
+    learning_rate: float | list[tuple[float, float]]
     versions: dict[str, str | None] = {}
     code: dict[str, str | None] = {}
 
@@ -91,11 +93,12 @@ class StoredRun:
     given: frozenset[str] | None  # the settings that the user chose, if that was recorded
     hardware: str
     starts: list[Start]  # at least one
+    steered: str  # what `trainer.set` and `trainer.call_envs` changed, or nothing
 
     @property
     def history(self) -> str:
-        """How its learning rate's schedule was broken, or nothing if it ran straight through."""
-        events = []
+        """How it departed from its settings, or nothing if it ran straight through."""
+        events: list[str] = []
         for before, start in itertools.pairwise(self.starts):
             if start.step == 0:
                 events = []  # It began anew.
@@ -103,7 +106,11 @@ class StoredRun:
             if start.steps != before.steps:
                 events.append(f"{'extended' if start.steps > before.steps else 'cut'} from {before.steps:,} steps")
             if start.learning_rate != before.learning_rate:
-                events.append(f"learning rate {before.learning_rate:g} then {start.learning_rate:g}")
+                events.append(
+                    f"learning rate {show_value(before.learning_rate)} then {show_value(start.learning_rate)}"
+                )
+        if self.steered:
+            events.append(self.steered)
         return ", ".join(events)
 
 
@@ -139,7 +146,9 @@ def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun
     only_start = Start(step=0, steps=record.run.steps, learning_rate=0, versions={"oribi": record.oribi_version})
     return StoredRun(
         folder=folder,
-        task=Task(*map(readable, (env.name, env.backend, env.atari_protocol or "")), show_pairs(record.env_kwargs)),
+        task=Task(
+            readable(env.name), readable(env.backend), readable(env.atari_protocol or ""), show_pairs(record.env_kwargs)
+        ),
         algorithm=readable(record.algorithm),
         seed=record.run.seed,
         steps=record.run.steps,
@@ -149,7 +158,15 @@ def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun
         given=None if record.given is None else frozenset(record.given),
         hardware=readable(hardware),
         starts=record.starts or [only_start],
+        steered=_describe_changes(read_changes(folder, math.inf)),
     )
+
+
+def _describe_changes(changes: list[dict[str, Any]]) -> str:
+    """By name alone, so that seeds of one controller, whose values differ, stay one method."""
+    settings = {name for change in changes if isinstance(change.get("settings"), dict) for name in change["settings"]}
+    calls = {f"{change['call']}()" for change in changes if "call" in change}
+    return readable(f"steered: {' '.join([*sorted(settings), *sorted(calls)])}") if settings or calls else ""
 
 
 def _defaults(kind: type[pydantic.BaseModel] | None) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from oribi.agents.agent import make_batch
 from oribi.runtime import trajectories
 from oribi.runtime.learning.learn import WholeBatch, deal_minibatches, learn
 from oribi.runtime.learning.state import AXIS, LearnerState
-from oribi.runtime.monitoring.progress import ZERO_CLOCK
 from support import AGENTS, collect_batch, experiment, flat, learner_state, raw_gradient, with_plain_descent
 from toy_envs import Sampler
 
@@ -30,7 +29,7 @@ def dealt(state, unrolls, epochs, minibatches, devices=1):
 
 
 def bare_state(seed, updates=0):
-    return LearnerState(None, None, None, np.int32(updates), np.array([seed, 1], np.uint32), None)
+    return LearnerState(None, None, None, np.int32(updates), np.array([seed, 1], np.uint32), None, {})
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -80,14 +79,16 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
     once = functools.partial(learn, built.config.agent, built.model, fresh=True, chunk_pixels=None)
 
     def three_times(_):
-        return jax.lax.scan(lambda state, _: (once(state, on_device, ZERO_CLOCK)[0], None), state, length=3)[0]
+        return jax.lax.scan(
+            lambda state, _: (once(state, on_device, built.components.steering.clock)[0], None), state, length=3
+        )[0]
 
     attributes = dict(vars(built.model))
     with jax.checking_leaks():
         scanned = jax.jit(jax.vmap(three_times, axis_name=AXIS, out_axes=None))(np.zeros(1))
     assert all(vars(built.model)[name] is attributes[name] for name in vars(built.model))
     for _ in range(3):
-        built.components.learner.learn(batch, ZERO_CLOCK)
+        built.components.learner.learn(batch, built.components.steering.clock)
     assert_allclose(flat(scanned._asdict()), flat(learner_state(built)), rtol=1e-4, atol=1e-5)
 
 
@@ -103,5 +104,5 @@ def test_priorities_come_back_in_the_order_of_the_batch(devices):
     built = experiment(Tagged(unroll_length=2, batch_size=7), Sampler, devices=devices)
     trajectory = trajectories.stretch(built.components.learner._blank_batch, 2, 7)
     tagged = trajectory._replace(extras={"log_prob": np.tile(np.arange(7, dtype=np.float32), (2, 1))})
-    priorities = built.components.learner.learn(WholeBatch(tagged, 1.0), ZERO_CLOCK)
+    priorities = built.components.learner.learn(WholeBatch(tagged, 1.0), built.components.steering.clock)
     assert np.ravel(priorities)[:7].tolist() == list(range(7))

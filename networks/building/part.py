@@ -1,7 +1,6 @@
 """A Flax module in its role in the network. A fault in it is reported in terms of that module."""
 
 import contextlib
-import dataclasses
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -13,30 +12,30 @@ import jax
 from oribi.errors import OribiError
 from oribi.trees import Tree
 
+CONSTANTS = "_constants"  # after a role, for the module's variables that are no parameters
 
-@dataclasses.dataclass(frozen=True)
+
 class Part:
-    """`role` names the module in messages, and its weights among those of the tower."""
+    """`role` names the module in messages, and its weights among those of its neighbours.
 
-    role: str
-    module: nn.Module
+    A module that is bound to variables starts from those, as `pretrained`.
+    """
+
+    def __init__(self, role: str, module: nn.Module, method: str = "__call__") -> None:
+        self.role, self._method = role, method
+        self.module, variables = module.unbind() if module.scope is not None else (module, None)
+        self.pretrained = {} if variables is None else self._by_role(variables)
 
     def init(self, key: jax.Array, *inputs: Tree) -> dict[str, Tree]:
-        """New weights for such inputs, as `{role: weights}`."""
+        """New weights for such inputs, as `{role: weights}`. Any batch statistics and the like stand beside them."""
         with self.blaming(inputs):
-            variables = dict(self.module.init(key, *inputs))
-        weights = variables.pop("params", {})
-        if variables:
-            raise self.refusal(
-                f"keeps {' and '.join(variables)} beside its parameters, so actor and learner would disagree. "
-                "Use nn.LayerNorm or nn.GroupNorm instead of nn.BatchNorm, and keep state in the memory."
-            )
-        return {self.role: weights}
+            return self._by_role(self.module.init(key, *inputs, method=self._method))
 
     def apply(self, weights: dict[str, Tree], *inputs: Tree) -> Any:
-        """Calls the module with its own entry of the tower's `weights`."""
+        """Calls the module with its own entries of `weights`."""
+        variables = {"params": weights.get(self.role, {})} | weights.get(self.role + CONSTANTS, {})
         with self.blaming(inputs):
-            return self.module.apply({"params": weights.get(self.role, {})}, *inputs)
+            return self.module.apply(variables, *inputs, method=self._method)
 
     def refusal(self, cause: str) -> OribiError:
         """An error whose sentence has the module as its subject."""
@@ -52,12 +51,22 @@ class Part:
                 "draws random numbers, as dropout does, so actor and learner would disagree. "
                 "Remove the dropout or give it deterministic=True."
             ) from None
+        except flax.errors.ModifyScopeVariableError:
+            raise self.refusal(
+                "changes variables such as batch_stats as it runs, so actor and learner would disagree. Freeze "
+                "nn.BatchNorm with use_running_average=True, or use nn.LayerNorm. Keep state in the memory."
+            ) from None
         except Exception as error:
             below_oribi = traceback.extract_tb(error.__traceback__)[2:]  # The first two are this and its caller.
             users = [frame for frame in below_oribi if "site-packages" not in frame.filename]
             place = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
             called = call if isinstance(call, str) else ", ".join(map(describe_shapes, call))
             raise self.refusal(f"failed on {called}{place}: {type(error).__name__}: {error}") from error
+
+    def _by_role(self, variables: Any) -> dict[str, Tree]:
+        constants = dict(flax.core.unfreeze(variables))
+        weights = {self.role: constants.pop("params", {})}
+        return weights | {self.role + CONSTANTS: constants} if constants else weights
 
 
 def describe_shapes(tree: Tree) -> str:

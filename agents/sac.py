@@ -1,0 +1,138 @@
+"""Soft actor-critic (Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications")."""
+
+import math
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from oribi.agents import losses
+from oribi.agents.agent import Agent
+from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.errors import OribiError
+from oribi.networks import Model, Network, Prediction
+from oribi.networks.needs import Module, Needs, Spaces
+from oribi.settings import Count, Fraction, Positive, PositiveCount
+from oribi.trees import Tree
+
+
+class Critics(nn.Module):
+    """Two networks from a state `[..., n]` and an action `[..., A]` to their values `[2, ...]`."""
+
+    widths: tuple[int, ...]
+    layer_norm: bool
+
+    @nn.compact
+    def __call__(self, state: jax.Array, action: jax.Array) -> jax.Array:
+        rows = jnp.concatenate([state, action], axis=-1).reshape(-1, state.shape[-1] + action.shape[-1])
+        values = []
+        for _ in range(2):
+            x = rows
+            for width in self.widths:
+                x = nn.Dense(width)(x)
+                x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            values.append(nn.Dense(1)(x).reshape(state.shape[:-1]))
+        return jnp.stack(values)
+
+
+class SAC(Agent):
+    """Off-policy learning of continuous actions, with twin critics and a learned weight on entropy."""
+
+    critic_dense: tuple[PositiveCount, ...] = (256, 256)
+    """Widths of each critic's hidden layers."""
+    layer_norm: bool = True
+    """Normalise the critics' hidden layers, which keeps their values from running away."""
+    n_step: PositiveCount = 3
+    """Rewards in each target before it bootstraps."""
+    target_rate: Fraction = 0.01
+    """How far each update moves the target critics toward the critics."""
+    initial_temperature: Positive = 0.2
+    """The first weight on entropy."""
+    target_entropy: float = -1.0
+    """The entropy for each continuous value that the temperature steers toward."""
+    replay_capacity: PositiveCount = 1_000_000
+    """Steps that replay holds."""
+    replay_min_size: Count = 1_000
+    """Steps in replay before learning starts. At most half of the capacity and of the run is waited for."""
+    replay_ratio: Positive = 256.0
+    """Trained steps for each new step."""
+
+    def outputs(self) -> Literal["squashed_policy"]:
+        return "squashed_policy"
+
+    def network_needs(self, spaces: Spaces, network: Network) -> Needs:
+        if spaces.choices or not spaces.is_bounded:
+            found = "has discrete parts" if spaces.choices else "is unbounded"
+            raise OribiError(
+                f"SAC needs continuous actions with finite bounds, but this env's action {found}. "
+                "Use IMPALA, A3C or PPO, which can act in this space."
+            )
+        # The critics read plain vectors as they are. Anything else takes a torso and a memory of their own.
+        is_plain = spaces.is_vector and network.memory == "none"
+        return Needs() if is_plain else Needs(settings={"separate_value": True})
+
+    def own_parts(self, model: Model) -> dict[str, Any]:
+        example = model.example
+        action = example.outputs[:, : model.spaces.action_size]
+        critics = Module(Critics(self.critic_dense, self.layer_norm), _critics_input(example), action)
+        return {"critics": critics, "log_temperature": math.log(self.initial_temperature)}
+
+    def replay(self) -> Replay:
+        sizes = {"capacity": self.replay_capacity, "min_size": self.replay_min_size}
+        return Replay(ratio=self.replay_ratio, period=max(1, self.unroll_length // 2), **sizes)
+
+    def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
+        return prediction.policy.sample(context.key), {}
+
+    def learned_value(self, prediction: Prediction, action: jax.Array) -> jax.Array:
+        return prediction.parts["critics"](_critics_input(prediction), action).min(0)
+
+    def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
+        prediction, _ = model.unroll(params, batch.steps, batch.memory)
+        target, _ = model.unroll(_with_targets(params, state), batch.steps, batch.memory)
+        log_temperature = prediction.parts["log_temperature"]
+        temperature = jax.lax.stop_gradient(jnp.exp(log_temperature))
+        # One draw for each step serves both the policy's loss there and the targets of the steps before it.
+        actions, log_probs = prediction.policy.sample_and_log_prob(context.key)
+
+        states = _critics_input(prediction)[:-1]
+        taken = prediction.parts["critics"](states, batch.actions)
+        bootstraps = target.parts["critics"](_critics_input(target)[1:], actions[1:]).min(0)
+        options = {"valid": batch.valid, "n": self.n_step, "temperature": temperature}
+        targets = losses.soft_returns(bootstraps, log_probs[1:], batch.rewards, batch.discounts, **options)
+        critic_loss = 0.5 * ((taken - targets[None]) ** 2).sum(0)
+
+        fixed_critics = model.parts(model.stop_gradient(params, "critics"))["critics"]
+        chosen = fixed_critics(jax.lax.stop_gradient(states), actions[:-1]).min(0)
+        policy_loss = temperature * log_probs[:-1] - chosen
+
+        entropy = jax.lax.stop_gradient(-log_probs[:-1])
+        temperature_loss = log_temperature * (entropy - self.target_entropy * model.spaces.continuous_size)
+        metrics = {"value_loss": critic_loss, "policy_loss": policy_loss, "entropy": entropy}
+        metrics |= {"q_value": taken.mean(0), "temperature": temperature}
+        return Loss(critic_loss + policy_loss + temperature_loss, metrics, values=taken[0], targets=targets)
+
+    def initial_state(self, params: Tree) -> Tree:
+        return _behind_the_critics(params)
+
+    def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        return optax.incremental_update(_behind_the_critics(params), state, self.target_rate)
+
+
+def _critics_input(prediction: Prediction) -> jax.Array:
+    if prediction.separate_value:
+        return prediction.value_features
+    leaves = jax.tree.leaves(prediction.observation)
+    return jnp.concatenate([leaf.reshape(*prediction.value.shape, -1) for leaf in leaves], axis=-1)
+
+
+def _behind_the_critics(params: Tree) -> Tree:
+    """The weights that a critic's value depends on, of which the agent's state is a slow copy."""
+    towers = {name: weights for name, weights in params["weights"].items() if name == "value"}
+    return {"weights": towers, "parts": {"critics": params["parts"]["critics"]}}
+
+
+def _with_targets(params: Tree, state: Tree) -> Tree:
+    return params | {group: params[group] | slow for group, slow in state.items()}

@@ -1,0 +1,65 @@
+"""changes.jsonl: what `trainer.set` and `trainer.call_envs` did to a run, a line for each."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from oribi.agents import Agent
+from oribi.errors import OribiError
+from oribi.experiments.storage.env_arguments import _decode_argument, describe_arguments
+from oribi.experiments.storage.run_folder import CHANGES_FILE, append, parse_report
+from oribi.runtime.acting.collector import EnvCall
+
+_log = logging.getLogger("oribi")
+
+
+def add_settings(run: Path, step: int, settings: dict[str, Any]) -> None:
+    """Notes that settings took those values."""
+    append(run / CHANGES_FILE, json.dumps({"step": step, "settings": settings}) + "\n")
+
+
+def add_call(run: Path, step: int, call: EnvCall) -> None:
+    """Notes that a method of the envs was called."""
+    described = describe_arguments({"args": call.args, "kwargs": call.kwargs})
+    stored = {name: argument["value"] for name, argument in described.items() if "value" in argument}
+    append(run / CHANGES_FILE, json.dumps({"step": step, "call": call.name, **stored}) + "\n")
+
+
+def read_changes(run: Path, last_step: float) -> list[dict[str, Any]]:
+    """Those up to that step, oldest first."""
+    if not (run / CHANGES_FILE).is_file():
+        return []
+    with (run / CHANGES_FILE).open("rb") as lines:
+        return [change for change in map(parse_report, lines) if change and change["step"] <= last_step]
+
+
+def changed_settings(changes: list[dict[str, Any]], kind: type[Agent]) -> dict[str, Any]:
+    """The latest value of each setting of such an agent that was changed."""
+    tables = [change["settings"] for change in changes if isinstance(change.get("settings"), dict)]
+    return {name: value for table in tables for name, value in table.items() if name in kind.model_fields}
+
+
+def calls_to_repeat(changes: list[dict[str, Any]]) -> list[EnvCall]:
+    """The latest call of each method, in their order. One whose arguments were not stored gets a warning instead."""
+    latest: dict[str, dict[str, Any]] = {}
+    for change in changes:
+        if isinstance(change.get("call"), str):
+            latest.pop(change["call"], None)
+            latest[change["call"]] = change
+    calls = []
+    for name, change in latest.items():
+        try:
+            calls.append(_call_in(change))
+        except (OribiError, KeyError, TypeError, ValueError):
+            _log.warning(
+                f"The run called its envs' {name!r}, which cannot be repeated from what is stored. Call it again."
+            )
+    return calls
+
+
+def _call_in(change: dict[str, Any]) -> EnvCall:
+    if not change["call"].isidentifier() or change["call"].startswith("_"):  # The folder may come from anyone.
+        raise ValueError
+    args, kwargs = (_decode_argument(name, change[name]) for name in ("args", "kwargs"))
+    return EnvCall(change["call"], tuple(args), dict(kwargs))

@@ -1,0 +1,1 @@
+"""Acting after training, or beside it: saved policies and evaluation."""
