@@ -12,6 +12,8 @@ from oribi.trees import Tree, leaves, map_tree, named_leaves
 
 SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
 
+Role = Literal["image", "grid", "vector"]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:
@@ -23,6 +25,7 @@ class Leaf:
     low: np.ndarray
     high: np.ndarray
     frames: int = 1  # how many consecutive frames are stacked along the first axis
+    taken_as: Role | None = None  # the role of a Box, where that is not the one that its shape and type suggest
 
     @functools.cached_property
     def size(self) -> int:
@@ -45,10 +48,12 @@ class Leaf:
         return np.dtype(np.int32 if fits_int32 else np.float32)
 
     @functools.cached_property
-    def role(self) -> Literal["image", "grid", "vector", "discrete", "text"]:
-        """What an observation of this shape and type most likely is."""
+    def role(self) -> Literal[Role, "discrete", "text"]:
+        """What the network takes it for. Stored runs rely on these rules, so a better guess sets `taken_as`."""
         if self.kind != "box":
             return self.kind
+        if self.taken_as:
+            return self.taken_as
         if len(self.shape) not in (2, 3, 4):
             return "vector"
         second_longest_side = sorted(self.shape)[-2]
@@ -73,6 +78,7 @@ class Spec:
     action: Tree
     mask_source: Literal["observation", "info"] | None = None
     tasks: tuple[str, ...] = ()  # their names, where one policy trains on several
+    mask_origin: str = ""  # where the mask was found, in words. It is not stored.
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
@@ -120,6 +126,15 @@ class Spec:
             found.append("the env gave an action mask and now gives none")
         return found
 
+    def with_guesses_of(self, stored: "Spec") -> "Spec":
+        """These spaces as a stored run took them: with its roles, and without a mask that it did not see."""
+        if stored.differences(self):
+            return self
+        observation = map_tree(
+            lambda leaf, old: dataclasses.replace(leaf, taken_as=old.taken_as), self.observation, stored.observation
+        )
+        return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source)
+
     def to_json(self) -> dict[str, Any]:
         """The form that settings.json stores."""
         return {
@@ -148,6 +163,8 @@ def _to_json(tree: Tree) -> dict[str, Any]:
         return [x if math.isfinite(x) else None for x in kept.tolist()]
 
     described = {"kind": tree.kind, "shape": list(tree.shape), "dtype": tree.dtype.name, "frames": tree.frames}
+    if tree.taken_as:
+        described["taken_as"] = tree.taken_as
     return described | {"low": bound(tree.low), "high": bound(tree.high)}
 
 
@@ -162,4 +179,4 @@ def _from_json(stored: dict[str, Any]) -> Tree:
         return np.resize(np.array([infinity if x is None else x for x in values]), shape)
 
     low, high = bound(stored["low"], -np.inf), bound(stored["high"], np.inf)
-    return Leaf(stored["kind"], shape, np.dtype(stored["dtype"]), low, high, stored["frames"])
+    return Leaf(stored["kind"], shape, np.dtype(stored["dtype"]), low, high, stored["frames"], stored.get("taken_as"))

@@ -1,10 +1,11 @@
 """The one interface through which actors and evaluation see envs."""
 
 import abc
+import copy
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ class EnvOptions:
     info_keys: tuple[str, ...] = ()  # entries of `info` whose values are collected
     restart: bool = False  # whether an env that fails is replaced
     timeout: float = math.inf  # seconds after which a step counts as hung
+    max_restarts: int = 10  # how often in a row a replacement is tried
+    from_any_thread: bool = True  # whether other threads than the one that opens the envs will use them
 
 
 @dataclasses.dataclass
@@ -29,13 +32,42 @@ class EnvEvents:
     """What envs have to report besides their steps."""
 
     faults: list[str] = dataclasses.field(default_factory=list)  # one account for each restart
+    warnings: list[str] = dataclasses.field(default_factory=list)  # Several envs may give the same.
     info: dict[str, list[float]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    info_rows: dict[str, list[int]] = dataclasses.field(default_factory=lambda: defaultdict(list))  # whose each is
 
-    def merge(self, other: "EnvEvents") -> None:
-        """Adds the other's events after these."""
+    def warn(self, text: str) -> None:
+        """Adds a warning, unless it is here already."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def add_info(self, key: str, rows: list[int], values: list[float]) -> None:
+        """Adds the value that each of those rows gave for a key of `info`."""
+        self.info[key] += values
+        self.info_rows[key] += rows
+
+    def merge(self, other: "EnvEvents", rows: Sequence[int] | None = None) -> None:
+        """Adds the other's events after these. `rows` has the row here for each of the other's."""
         self.faults += other.faults
+        for text in other.warnings:
+            self.warn(text)
         for key, values in other.info.items():
-            self.info[key] += values
+            theirs = other.info_rows[key]
+            self.add_info(key, theirs if rows is None else [rows[row] for row in theirs], values)
+
+    def take(self) -> "EnvEvents":
+        """Moves all events into a new object."""
+        taken = copy.copy(self)
+        vars(self).update(vars(EnvEvents()))
+        return taken
+
+
+class RowFault(OribiError):
+    """One env of a batch has returned something that cannot be used."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
 
 
 class TracedEnvs(NamedTuple):
@@ -51,9 +83,15 @@ class BatchedEnv(abc.ABC):
     spec: Spec
     num_envs: int
     events: EnvEvents
+    width = 1  # the neighbouring rows that come from one object, such as a vector env or a game of several players
+    are_players = False  # whether those rows are the players of one game
     may_hang = False  # whether a step can block for ever, beyond the reach of `interrupt`
     shifting_frames = 1  # the depth of a stack of frames that is known to move on by exactly one in each step
     frames_per_second = 30.0  # for a video
+
+    @abc.abstractmethod
+    def conform_to(self, spec: Spec) -> None:
+        """Takes that spec for its own, before the first reset. It raises if an env's spaces do not fit."""
 
     @abc.abstractmethod
     def reset(self) -> TimeStep:
@@ -66,6 +104,10 @@ class BatchedEnv(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Ends the envs, with their threads and processes."""
+
+    def begin_step(self, actions: Tree) -> Callable[[], TimeStep]:
+        """`step` in two halves, so that several batches can work at once. Calling the result finishes it."""
+        return lambda: self.step(actions)
 
     def traced(self) -> TracedEnvs | None:
         """These envs in a form that JAX can compile, if they have one and it is faster."""
@@ -84,5 +126,4 @@ class BatchedEnv(abc.ABC):
 
     def take_events(self) -> EnvEvents:
         """The events since the last call."""
-        events, self.events = self.events, EnvEvents()
-        return events
+        return self.events.take()

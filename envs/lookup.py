@@ -1,7 +1,9 @@
 """From whatever a user calls an env to the backend that runs it."""
 
+import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -10,8 +12,13 @@ from oribi.envs.backends.pool import registry
 from oribi.envs.backends.pool.source import PoolSource
 from oribi.envs.backends.python import registered
 from oribi.envs.backends.python.source import PythonSource
+from oribi.envs.backends.python.vector_object import VectorObjectSource
+from oribi.envs.backends.tasks.source import SEPARATOR, TasksSource
 from oribi.envs.source import EnvSource
+from oribi.envs.suites import SUITES
 from oribi.envs.user_modules import import_user_module
+from oribi.envs.vector.standard import is_vector_env
+from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError, suggestion
 
 
@@ -22,22 +29,57 @@ def find_env(
     atari_protocol: str | None = None,
     *,
     usual_protocol: str | None = None,
+    wrappers: Sequence[Wrapper | str] = (),
 ) -> EnvSource:
-    """Resolves an id, "module:attribute", "module:Id-v0", a class or a factory.
+    """Resolves an id, "module:attribute", "module:Id-v0", a class, a factory, a vector env, or several of them.
 
     `atari_protocol` is the user's, and must apply to the env. Without it, `usual_protocol` is taken if it does.
     """
+    tasks = list_tasks(env)
+    found = tuple(_find_wrapper(wrapper) if isinstance(wrapper, str) else wrapper for wrapper in wrappers)
+    sources = [
+        dataclasses.replace(_find_one(task, kwargs, backend, atari_protocol, usual_protocol), wrappers=found)
+        for task in tasks
+    ]
+    return sources[0] if len(sources) == 1 else TasksSource.from_sources(sources)
+
+
+def list_tasks(env: Any) -> list[Any]:
+    """The envs in a list, in a suite, or in names with commas between them. Any other env is a list of one."""
+    if isinstance(env, list | tuple):
+        if not env:
+            raise OribiError("The list of envs is empty. Name at least one.")
+        return [task for part in env for task in list_tasks(part)]
     if not isinstance(env, str):
-        source: EnvSource = PythonSource.from_factory(env, kwargs)
-    elif ":" in env:
-        source = _from_module(env, kwargs)
+        return [env]
+    return [task for name in env.split(SEPARATOR) for task in SUITES.get(name.strip().lower(), [name.strip()])]
+
+
+def _find_one(env: Any, kwargs: dict[str, Any], backend: str, protocol: str | None, usual: str | None) -> EnvSource:
+    if isinstance(env, str):
+        source = _from_module(env, kwargs) if ":" in env else _from_id(env, kwargs, backend)
+    elif is_vector_env(env) and not isinstance(env, type):
+        source = VectorObjectSource.from_object(env, kwargs)
     else:
-        source = _from_id(env, kwargs, backend)
+        source = PythonSource.from_factory(env, kwargs)
     if backend == "envpool" and source.backend != "envpool":
         raise OribiError(f"{source.name} is a Python env, so envpool cannot run it. Leave out the backend.")
-    if atari_protocol is None and usual_protocol in source.protocols:
-        atari_protocol = usual_protocol
-    return source if atari_protocol is None else source.with_protocol(atari_protocol)
+    if protocol is None and usual in source.protocols:
+        protocol = usual
+    return source if protocol is None else source.with_protocol(protocol)
+
+
+def _find_wrapper(name: str) -> Wrapper:
+    module_name, _, attribute = name.rpartition(":")
+    if not module_name:
+        raise OribiError(f"The wrapper {name!r} needs its module too, as in gymnasium.wrappers:FlattenObservation.")
+    module = import_user_module(module_name)
+    try:
+        return functools.reduce(getattr, attribute.split("."), module)  # type: ignore[return-value]
+    except AttributeError:
+        raise OribiError(
+            f"The module {module_name} has no {attribute!r}.{suggestion(attribute, dir(module))}"
+        ) from None
 
 
 def _from_module(name: str, kwargs: dict[str, Any]) -> EnvSource:
@@ -70,5 +112,5 @@ def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
             return PythonSource.from_registry(env_id, kwargs, env_id)
         known += gymnasium.registry
     where = "envpool or gymnasium" if backend == "auto" else backend
-    hint = suggestion(env_id, known) or " For your own env, write module:Class or module:Id-v0."
+    hint = suggestion(env_id, [*known, *SUITES]) or " For your own env, write module:Class or module:Id-v0."
     raise OribiError(f"There is no env {env_id!r} in {where}.{hint}{advice}")

@@ -3,6 +3,9 @@
 import abc
 import contextlib
 import dataclasses
+import logging
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,33 +14,40 @@ from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.errors import OribiError
 from oribi.specs import Spec
 
+_log = logging.getLogger("oribi")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnvSource(abc.ABC):
     """Each backend has a subclass. `workers` is its unit of parallelism, such as threads or processes."""
 
     backend: ClassVar[str]
-    most_evaluation_envs: ClassVar[int]
+    most_evaluation_envs: ClassVar[int] = 10
+    is_one_object: ClassVar[bool] = False  # whether the user made the env, so that there can be no more of it
 
     name: str
     kwargs: dict[str, Any]
+    wrappers: tuple[Callable[[Any], Any], ...] = ()
     atari_protocol: str | None = None
+    # As in `BatchedEnv`. They are known once the source has been examined.
+    width: int = 1
+    are_players: bool = False
 
     @abc.abstractmethod
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        """One env for each index and seed in `seeds`."""
+        """One env for each index and seed in `seeds`, or more if they come in objects of several."""
 
     @abc.abstractmethod
-    def open_to_film(self, seeds: dict[int, int], workers: int) -> BatchedEnv:
+    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         """The same, with a first env that can render."""
 
     @abc.abstractmethod
     def default_workers(self, cores: int) -> int:
         """The workers that training uses on so many cores."""
 
-    @abc.abstractmethod
     def evaluation_workers(self, cores: int) -> int:
         """The workers that `evaluate` uses on so many cores."""
+        return self.default_workers(cores)
 
     @abc.abstractmethod
     def describe(self, workers: int) -> str:
@@ -65,10 +75,57 @@ class EnvSource(abc.ABC):
             )
         return dataclasses.replace(self, atari_protocol=protocol)
 
+    @property
+    def tasks(self) -> dict[str, "EnvSource"]:
+        """Each task by its name, if there are several."""
+        return {}
+
+    def as_one_of_several(self) -> Self:
+        """The same env as a task beside others, with which it has to share its actions."""
+        return self
+
+    def for_policy(self, spec: Spec) -> Self:
+        """The same env, with the choice of actions that a policy for that spec was trained with."""
+        return self
+
+    def examine(self, in_process: bool) -> tuple[Self, Spec]:
+        """Makes one env, in this process or in a worker. Returns this source with what that has shown, and the spec."""
+        options = EnvOptions(from_any_thread=False)
+        with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, options)) as envs:
+            return dataclasses.replace(self, width=envs.width, are_players=envs.are_players), envs.spec
+
     def read_spec(self, in_process: bool) -> Spec:
-        """Makes one env to see its spaces, in this process or in a worker."""
-        with contextlib.closing(self.open({0: 0}, workers=0 if in_process else 1)) as envs:
-            return envs.spec
+        """The spec alone."""
+        _, spec = self.examine(in_process)
+        return spec
+
+    def fit_num_envs(self, wanted: int, is_given: bool) -> int:
+        """A number of envs that whole objects fill, from the user's or the preset's."""
+        whole = math.ceil(wanted / self.width) * self.width
+        if self.are_players:
+            if is_given and whole != wanted:
+                _log.warning(
+                    f"Each of {self.width} players counts as an env, so num_envs={wanted} is raised to {whole}."
+                )
+            return whole
+        if not is_given and (self.width > 1 or self.is_one_object):
+            return self.width
+        if whole != wanted:
+            raise OribiError(
+                f"num_envs={wanted} cannot be made of {self.name}, which is a vector env of {self.width}. "
+                "Leave out num_envs, or give a function that takes num_envs and makes a vector env of that size."
+            )
+        return wanted
+
+
+def next_seed(seed: int) -> int:
+    """A seed that follows from this one, and is unrelated to it."""
+    return int(np.random.default_rng(seed).integers(2**31 - 8))
+
+
+def enough_seeds(seeds: list[int], count: int) -> list[int]:
+    """The first `count` of them, with further ones if there are too few."""
+    return [*seeds[:count], *env_seeds(range(len(seeds), count), seeds[0]).values()]
 
 
 def env_seeds(indices: range, *stream: int) -> dict[int, int]:

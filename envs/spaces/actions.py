@@ -1,5 +1,7 @@
 """From the network's flat actions to actions that lie in the env's own space."""
 
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -72,10 +74,22 @@ def clip_to_space(leaf: Leaf, values: Array) -> Array:
 
 
 def single_action(actions: Tree, row: int) -> Any:
-    """One env's action. A Discrete's is a plain int, and a Box's is an array even at rank 0."""
+    """One row's action where no space is at hand. A single choice is a plain int, and all else an array."""
 
     def pick(batch: np.ndarray) -> Any:
-        is_discrete = batch.ndim == 1 and batch.dtype == np.int64
-        return int(batch[row]) if is_discrete else batch[row, ...].copy()
+        is_choice = batch.ndim == 1 and batch.dtype.kind in "iu"
+        return int(batch[row]) if is_choice else batch[row, ...].copy()
 
     return map_tree(pick, actions)
+
+
+def like_sample(sample: Any, actions: Tree, row: int) -> Any:
+    """One row's action in the types of `sample`, which is a sample of the env's own space."""
+    if isinstance(sample, np.ndarray):
+        return actions[row, ...].astype(sample.dtype)
+    if isinstance(sample, Mapping):
+        parts = {key: like_sample(part, actions[key], row) for key, part in sample.items()}
+        return OrderedDict(parts) if isinstance(sample, OrderedDict) else parts
+    if isinstance(sample, tuple):
+        return tuple(like_sample(part, batch, row) for part, batch in zip(sample, actions, strict=True))
+    return type(sample)(actions[row])

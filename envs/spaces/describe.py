@@ -1,16 +1,17 @@
 """From gymnasium spaces to specs."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from oribi.envs.spaces.masks import MASK_KEY, mask_keys
 from oribi.envs.spaces.text import VOCABULARY_SIZE
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.trees import Tree, leaves
 
-MASK_KEY = "action_mask"
 MISSION_WORDS, BABYAI_MISSION_WORDS, MOST_TEXT_WORDS = 32, 96, 256
 _MOST_INTEGER_CHOICES = 256  # A wider integer Box is acted on as a continuous one, and rounded.
 _REMEDIES = {
@@ -21,23 +22,26 @@ _REMEDIES = {
 }
 
 
-def describe_spaces(observation_space: Any, action_space: Any, info: dict[str, Any], frames: int = 1) -> Spec:
-    """The spec of an env whose first `info` is given, and whose observation may stack `frames` frames."""
+def describe_spaces(observation_space: Any, action_space: Any, info: Mapping[str, Any], frames: int = 1) -> Spec:
+    """The spec of an env whose first `info` is given, and whose observation may stack `frames` frames.
+
+    It shows a mask in the observation or under the usual key of `info`. `MaskReader` finds the others.
+    """
     observation = _describe(observation_space, "observation", acting=False)
     if isinstance(observation, Leaf) and observation.role == "image" and observation.shape[0] % frames == 0:
         observation = dataclasses.replace(observation, frames=frames)
     spec = Spec(observation, _describe(action_space, "action", acting=True))
-    if not spec.choices:
-        return spec
-    if isinstance(observation, dict) and MASK_KEY in observation:
+    if spec.choices and isinstance(observation, dict) and MASK_KEY in observation:
         size = sum(leaf.size for leaf in leaves(observation[MASK_KEY]))
         if size != sum(spec.choices):
             raise OribiError(
                 f"observation[{MASK_KEY!r}] has {size} entries, but the action has {sum(spec.choices)} choices. "
-                "Give one entry for each choice, or rename the key if it is not a mask."
+                "Give one entry for each choice, or rename the key if it is not a mask. "
+                "To mask combinations of choices, make them one Discrete."
             )
+    if mask_keys(spec):
         return dataclasses.replace(spec, mask_source="observation")
-    return dataclasses.replace(spec, mask_source="info") if MASK_KEY in info else spec
+    return dataclasses.replace(spec, mask_source="info") if spec.choices and info.get(MASK_KEY) is not None else spec
 
 
 def text_leaf(words: int) -> Leaf:
@@ -52,6 +56,16 @@ def _leaf(kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> Leaf:
     return Leaf(kind, shape, np.dtype(dtype), low, high)
 
 
+def _is_table(box: Leaf) -> bool:
+    """Whether it has the shape of an image but not the values. Pixels share their bounds, and those are narrow."""
+    low, high = box.low.min(), box.high.max()
+    if box.encoded_dtype == np.float32:
+        like_pixels = low >= -1 and high <= 255 and (box.low == low).all() and (box.high == high).all()
+    else:
+        like_pixels = high - low < 2**16
+    return box.role == "image" and not like_pixels
+
+
 def _describe(space: Any, path: str, acting: bool) -> Tree:
     # Classes are told by name, so that the spaces of the old `gym` package pass too.
     kinds = {kind.__name__ for kind in type(space).__mro__}
@@ -63,6 +77,8 @@ def _describe(space: Any, path: str, acting: bool) -> Tree:
         return {key: _describe(space.spaces[key], f"{path}[{key!r}]", acting) for key in sorted(space.spaces)}
     if "Tuple" in kinds:
         return tuple(_describe(part, f"{path}[{index}]", acting) for index, part in enumerate(space.spaces))
+    if "MissionSpace" in kinds and not acting:
+        return text_leaf(BABYAI_MISSION_WORDS if "BabyAIMissionSpace" in kinds else MISSION_WORDS)
     if kinds & {"Box", "MultiDiscrete", "MultiBinary"} and 0 in space.shape:
         raise OribiError(f"{path} has shape {space.shape}, which holds nothing. Remove it.")
     if kinds & {"Discrete", "MultiDiscrete"}:
@@ -74,9 +90,7 @@ def _describe(space: Any, path: str, acting: bool) -> Tree:
         box = _leaf("box", space.shape, space.dtype, space.low, space.high)
         if acting and box.dtype.kind != "f" and (box.high - box.low).max() < _MOST_INTEGER_CHOICES:
             return _leaf("discrete", space.shape, space.dtype, space.low, space.high)
-        return box
-    if "MissionSpace" in kinds and not acting:
-        return text_leaf(BABYAI_MISSION_WORDS if "BabyAIMissionSpace" in kinds else MISSION_WORDS)
+        return dataclasses.replace(box, taken_as="vector") if not acting and _is_table(box) else box
     if "Text" in kinds and not acting:
         return text_leaf(min(space.max_length, MOST_TEXT_WORDS))
     remedy = _REMEDIES.get(

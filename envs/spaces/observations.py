@@ -1,18 +1,19 @@
 """From what an env returns to arrays. Harmless differences are cast and real faults are named."""
 
+import functools
+import operator
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from oribi.envs.spaces.describe import MASK_KEY
+from oribi.envs.spaces.masks import MASK_KEY, as_mask, describe_place, mask_keys
 from oribi.envs.spaces.text import tokenize
+from oribi.envs.spaces.values import LARGEST_FLOAT, as_numbers
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
-from oribi.trees import Tree, leaves
-
-_LARGEST_FLOAT = np.finfo(np.float32).max
+from oribi.trees import Tree
 
 
 def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), path: str = "observation") -> Tree:
@@ -29,61 +30,23 @@ def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), pa
     return tuple(encode_observation(part, value[i], leading, f"{path}[{i}]") for i, part in enumerate(spec))
 
 
-def has_mask(spec: Spec, observation: Any, info: Any) -> bool:
-    """Whether this step has a mask in the place where the env gives them."""
-    holder = observation if spec.mask_source == "observation" else info
-    return holder.get(MASK_KEY) is not None
-
-
 def encode_mask(spec: Spec, observation: Any, info: Any, leading: tuple[int, ...] = ()) -> np.ndarray | None:
-    """The legal choices as one row of booleans, from a flat mask or from one mask for each part of the action."""
+    """The legal choices, from where the spec says that they are."""
     if spec.mask_source is None:
         return None
-    holder = observation if spec.mask_source == "observation" else info
-    path = f"{spec.mask_source}[{MASK_KEY!r}]"
-    if MASK_KEY not in holder:
-        raise OribiError(f"{path} is missing. An env that gives a mask on reset must give one on every step.")
-    given = holder[MASK_KEY]
-    if isinstance(given, list) and not leading:
-        given = tuple(given)
-    mask = np.concatenate([_numbers(part, path).reshape(*leading, -1) for part in leaves(given)], axis=-1)
-    if mask.shape[-1] != sum(spec.choices):
-        raise OribiError(f"{path} has {mask.shape[-1]} entries, but the action has {sum(spec.choices)} choices.")
-    if ((mask != 0) & (mask != 1)).any():
-        raise OribiError(f"{path} is {reprlib.repr(mask.tolist())}. Use 1 for a legal choice and 0 for the others.")
-    return mask.astype(bool)
-
-
-def encode_scalar(value: Any, name: str) -> float:
-    """A reward or a flag, given as a number or as an array of one."""
-    if not isinstance(value, float | int):
-        array = _numbers(value, name)
-        if array.size != 1:
-            raise OribiError(f"{name} has shape {array.shape}, but it must be a single number.")
-        value = array.item()
-    if not abs(value) <= float(_LARGEST_FLOAT):  # This also catches NaN.
-        raise OribiError(f"{name} is {value}, but it must be finite.")
-    return value
-
-
-def _numbers(value: Any, path: str) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise OribiError(f"{path} is ragged: {reprlib.repr(value)}.") from None
-    if array.dtype.kind not in "biuf":
-        raise OribiError(f"{path} is {reprlib.repr(value)}, but it must be made of numbers.")
-    return array
+    keys = mask_keys(spec) if spec.mask_source == "observation" else (MASK_KEY,)
+    given = functools.reduce(operator.getitem, keys, observation if spec.mask_source == "observation" else info)
+    return as_mask(spec, given, describe_place(spec.mask_source, keys), leading)
 
 
 def _encode_numbers(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) -> np.ndarray:
-    array, shape = _numbers(value, path), leading + leaf.shape
+    array, shape = as_numbers(value, path), leading + leaf.shape
     if array.shape != shape:
         same_but_for_unit_axes = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
         if not same_but_for_unit_axes:
             raise OribiError(f"{path} has shape {array.shape}, but its space says {shape}.")
         array = array.reshape(shape)
-    if array.dtype.kind == "f" and not (fits := np.abs(array) <= _LARGEST_FLOAT).all():
+    if array.dtype.kind == "f" and not (fits := np.abs(array) <= LARGEST_FLOAT).all():
         raise OribiError(f"{path} contains {array[~fits][0]}, but it must be finite in float32.")
     if leaf.kind == "discrete":
         if ((array < leaf.low) | (array > leaf.high)).any():
@@ -107,6 +70,8 @@ def _encode_text(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) ->
         return np.stack([_encode_text(leaf, text, (), path) for text in value])
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         value = value.tobytes()
+    if isinstance(value, np.ndarray | list | tuple) and np.size(value) == 1:
+        value = np.asarray(value).item()
     if not isinstance(value, str | bytes):
         raise OribiError(f"{path} is {reprlib.repr(value)}, but its space is text.")
     try:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oribi.envs.lookup import find_env
+from oribi.envs.suites import SUITES
 from oribi.errors import OribiError, suggestion
-from oribi.experiments.reports.published import atari57
 from oribi.experiments.settings.flags import as_flag, as_text
 from oribi.experiments.settings.groups import Groups, by_full_name, by_owner, overlay, read_toml, settings_of
 from oribi.experiments.settings.named import build_config, groups_for
@@ -20,12 +20,6 @@ from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
 
-SUITES = {
-    "atari-57": list(atari57.references()),
-    "atari-5": [f"{game}-v5" for game in ("BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert")],
-    "classic-control": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"],
-    "mujoco": [f"{body}-v4" for body in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")],
-}
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
 _OWN_KEYS = ("agents", "envs", "seeds", "vary", "name", "hold_preset")

@@ -17,11 +17,16 @@ class EnvMonitor(Component):
     def __init__(self, info_keys: tuple[str, ...], max_restarts: int) -> None:
         self._info_keys, self._max_restarts = info_keys, max_restarts
         self._budget_used = 0
+        self._warned_of: set[str] = set()
         self._restarts = Tally()
         self._unreported = EnvEvents()
 
     def add(self, events: EnvEvents) -> None:
-        """Logs each restart, and raises at one beyond the budget."""
+        """Logs each restart and each new warning, and raises at a restart beyond the budget."""
+        for text in events.warnings:
+            if text not in self._warned_of:
+                self._warned_of.add(text)
+                _log.warning(text)
         for fault in events.faults:
             if self._budget_used >= self._max_restarts:
                 raise RunFailed(f"Envs have failed more than max_restarts={self._max_restarts} times. {fault}")

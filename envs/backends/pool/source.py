@@ -13,6 +13,7 @@ from oribi.envs.backends.pool.envs import WITHOUT_VIDEO, PoolEnvs
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
+from oribi.specs import Spec
 
 ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
     "impala": {"repeat_action_probability": 0.0, "noop_max": 30, "episodic_life": True, "full_action_space": False},
@@ -33,6 +34,8 @@ class PoolSource(EnvSource):
     most_evaluation_envs = 50
 
     family: str
+    all_actions: bool = False  # whether an Atari game has all 18 under any protocol
+    float_buttons: bool = False  # whether ViZDoom's actions are as envpool declares them, which older runs rely on
 
     @classmethod
     def from_id(cls, env_id: str, kwargs: dict[str, Any]) -> Self:
@@ -45,19 +48,29 @@ class PoolSource(EnvSource):
         return tuple(ATARI_PROTOCOLS) if self.family == "atari" else ()
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        protocol = ATARI_PROTOCOLS[self.atari_protocol] if self.atari_protocol else {}
-        return PoolEnvs(self.name, protocol | self.kwargs, seeds, max(workers, 1), options.info_keys if options else ())
+        kwargs = dict(ATARI_PROTOCOLS[self.atari_protocol]) if self.atari_protocol else {}
+        if self.all_actions:
+            kwargs["full_action_space"] = True
+        if self.family == "vizdoom":
+            kwargs["use_combined_action"] = not self.float_buttons
+        threads, info_keys = max(workers, 1), options.info_keys if options else ()
+        return PoolEnvs(self.name, kwargs | self.kwargs, seeds, threads, info_keys, self.wrappers, self.float_buttons)
 
-    def open_to_film(self, seeds: dict[int, int], workers: int) -> BatchedEnv:
+    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         if self.family.startswith("mujoco"):
             self._try_rendering_elsewhere()
-        return dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"}).open(seeds, workers)
+        filming = dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
+        return filming.open(seeds, workers, options)
+
+    def as_one_of_several(self) -> Self:
+        return dataclasses.replace(self, all_actions=self.family == "atari")
+
+    def for_policy(self, spec: Spec) -> Self:
+        float_buttons = self.family == "vizdoom" and not spec.choices and not self.wrappers
+        return dataclasses.replace(self.as_one_of_several() if spec.tasks else self, float_buttons=float_buttons)
 
     def default_workers(self, cores: int) -> int:
         return 1 if registry.is_cheap(self.name) else cores
-
-    def evaluation_workers(self, cores: int) -> int:
-        return self.default_workers(cores)
 
     def describe(self, workers: int) -> str:
         also_in_gymnasium = self.name in gymnasium.registry or self.family == "minigrid"

@@ -8,11 +8,19 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from oribi.envs.backends.python.adapter import takes_keyword
+from oribi.envs.backends.python.making import Order, index_arguments, own_copy
+from oribi.envs.introspection import takes_keyword
 from oribi.errors import OribiError
 
 # Packages that register their ids when imported, by the prefix of those ids.
-_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "popgym-": "popgym"}
+_PACKAGES = {
+    "ALE/": "ale_py",
+    "MiniGrid-": "minigrid",
+    "BabyAI-": "minigrid",
+    "popgym-": "popgym",
+    "dm_control/": "shimmy",
+    "bsuite/": "shimmy",
+}
 
 
 def import_owner(env_id: str) -> str | None:
@@ -26,12 +34,17 @@ def import_owner(env_id: str) -> str | None:
     return package
 
 
-def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int, to_film: bool = False) -> gymnasium.Env:
+def make_registered(env_spec: Any, kwargs: dict[str, Any], order: Order, **more: Any) -> gymnasium.Env:
     """Makes an env from its registry entry, which reaches workers even if a script registered it."""
+    creator = _creator(env_spec)
+    indices = {
+        name: index for name, index in index_arguments(creator, order.index).items() if name not in env_spec.kwargs
+    }
     atari_screen = is_ale(env_spec) and "obs_type" not in kwargs
+    kwargs = indices | more | own_copy(kwargs, order.index)
     if atari_screen:
         kwargs = kwargs | {"obs_type": "grayscale"}
-    if to_film and takes_keyword(_creator(env_spec), "render_mode"):
+    if order.to_film and takes_keyword(creator, "render_mode"):
         kwargs = kwargs | {"render_mode": "rgb_array"}
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -43,6 +56,10 @@ def make_registered(env_spec: Any, kwargs: dict[str, Any], index: int, to_film: 
 
 def _creator(env_spec: Any) -> Any:
     entry = env_spec.entry_point
+    if entry is None:
+        raise OribiError(
+            f"it is registered only as a vector env. Give `lambda: gymnasium.make_vec({env_spec.id!r}, 8)`."
+        )
     return gymnasium.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 

@@ -1,159 +1,177 @@
-"""Python envs stepped one after another in this process. Each worker process holds one such group."""
+"""Python envs stepped one after another. Each worker process holds one such group."""
 
 import contextlib
 import dataclasses
-import traceback
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from oribi.envs.backends.python.adapter import PythonEnv
-from oribi.envs.batched import BatchedEnv, EnvEvents, EnvOptions
-from oribi.envs.spaces.actions import single_action
-from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar, has_mask
+from oribi.envs.adapters.adapter import Adapter, Place
+from oribi.envs.adapters.choose import adapt
+from oribi.envs.backends.python.group import EnvGroup, keep_replacing
+from oribi.envs.backends.python.making import Order, own_arguments, own_copy
+from oribi.envs.batched import BatchedEnv, EnvEvents, RowFault
+from oribi.envs.blame import EnvRaised, blame
+from oribi.envs.introspection import innermost
+from oribi.envs.source import next_seed
 from oribi.errors import OribiError
 from oribi.interruptions import is_interruption
 from oribi.process import importing_from
+from oribi.specs import Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree, map_tree
 
 
-@dataclasses.dataclass(frozen=True)
-class EnvGroup:
-    """All that a process needs to make some envs."""
+@dataclasses.dataclass
+class _Copy:
+    """One object of the group, and those that replace it."""
 
-    name: str
-    make: Callable[[int], Any]  # from an env's index over the whole run
-    seeds: dict[int, int]  # by index
-    options: EnvOptions
-    import_folders: tuple[str, ...]
-
-    def reseeded(self) -> "EnvGroup":
-        """The same envs with new seeds, so that replacements do not run into the same fault."""
-        return dataclasses.replace(self, seeds={index: _next_seed(seed) for index, seed in self.seeds.items()})
+    order: Order
+    place: Place
+    env: Any = None  # as it was made. It is kept so that no other object gets its id.
+    adapter: Adapter | None = None
+    steps_taken: int = 0
 
 
-def _next_seed(seed: int) -> int:
-    return int(np.random.default_rng(seed).integers(2**31 - 8))
-
-
-class _EnvRaised(OribiError):
-    """The env's own code raised, which a restart may cure. A broken contract is a plain OribiError."""
+# Every group of this process notes its objects here, by the id of what lies under their wrappers.
+_in_use: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
 
 
 class SerialEnvs(BatchedEnv):
-    """A row of each step belongs to each env of the group."""
+    """Each object of the group has one row of each step, or several."""
 
     may_hang = True
 
     def __init__(self, group: EnvGroup) -> None:
         self._group = group
-        self._indices, self._seeds = list(group.seeds), list(group.seeds.values())
-        self.num_envs, self.events = len(self._indices), EnvEvents()
-        self._steps_taken = [0] * self.num_envs
-        self._ended = np.zeros(self.num_envs, bool)
-        self._envs: dict[int, PythonEnv] = {}
+        self.num_envs, self.events = 0, EnvEvents()
+        self._copies: list[_Copy] = []
         self._imports = contextlib.ExitStack()
         self._imports.enter_context(importing_from(*group.import_folders))
         try:
-            # Only a reset shows whether `info` carries a mask. The first call of reset() returns these.
-            self._unused_starts = [self._start(row) for row in range(self.num_envs)]
-            _, info = self._unused_starts[0]
-            with self._blaming(0):
-                self.spec = self._envs[0].describe(info)
-                self.frames_per_second = self._envs[0].metadata.get("render_fps") or self.frames_per_second
+            specs = []
+            while self.num_envs < len(group.seeds):
+                specs.append(self._add_copy())
+            self.conform_to(specs[0])
         except BaseException:
             self.close()
             raise
+        first = _adapter(self._copies[0])
+        self.width, self.are_players = first.width, first.are_players
+        self.frames_per_second = first.metadata.get("render_fps") or self.frames_per_second
+
+    def conform_to(self, spec: Spec) -> None:
+        for copy in self._copies:
+            with self._blaming(copy) as adapter:
+                adapter.conform_to(spec)
+        self.spec = spec
 
     def reset(self) -> TimeStep:
-        starts, self._unused_starts = self._unused_starts, []
-        step = self.spec.blank_step(self.num_envs)
-        for row, env in self._envs.items():
-            with self._blaming(row):
-                self._write_observation(step, row, *(starts[row] if starts else env.reset()))
-        self._ended[:] = False
-        return step
+        return self._advance(lambda adapter, step: adapter.reset(step), is_step=False)
 
     def step(self, actions: Tree) -> TimeStep:
-        step = self.spec.blank_step(self.num_envs)
-        for row in range(self.num_envs):
-            try:
-                with self._blaming(row):
-                    self._step_one(step, row, actions)
-            except _EnvRaised as fault:
-                if not self._group.options.restart:
-                    raise
-                self._restart(step, row, str(fault))
-        self._ended = step.terminated | step.truncated
-        return step._replace(game_over=self._ended.copy())
+        return self._advance(lambda adapter, step: adapter.step(step, actions), is_step=True)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        results = []
+        for copy in self._copies:
+            with self._blaming(copy, f"in a call of {name}") as adapter:
+                results += adapter.call(name, *own_copy((args, kwargs), copy.order.index))
+        self._group = self._group.after_call(name, *own_copy((args, kwargs), 0))
+        return results
 
     def render(self) -> np.ndarray:
-        with self._blaming(0):
-            return self._envs[0].render()
+        with self._blaming(self._copies[0]) as adapter:
+            return adapter.render()
 
-    def close(self) -> None:
-        for row in list(self._envs):
-            self._discard(row)
+    def close(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """`on_progress` is called before each object is closed."""
+        for copy in self._copies:
+            on_progress()
+            self._discard(copy)
         self._imports.close()
 
-    def _step_one(self, step: TimeStep, row: int, actions: Tree) -> None:
-        env = self._envs[row]
-        if self._ended[row]:
-            self._write_observation(step, row, *env.reset())
-            return
-        self._steps_taken[row] += 1
-        observation, reward, terminated, truncated, info = env.step(single_action(actions, row))
-        step.first[row] = False
-        step.reward[row] = encode_scalar(reward, "the reward")
-        step.terminated[row] = encode_scalar(terminated, "terminated")
-        step.truncated[row] = encode_scalar(truncated, "truncated") and not step.terminated[row]
-        self._write_observation(step, row, observation, info)
-        for key in self._group.options.info_keys:
-            if key in info:
-                self.events.info[key].append(float(encode_scalar(info[key], f"info[{key!r}]")))
+    def _advance(self, move: Callable[[Adapter, TimeStep], None], is_step: bool) -> TimeStep:
+        step = self.spec.blank_step(self.num_envs)
+        for copy in self._copies:
+            try:
+                with self._blaming(copy) as adapter:
+                    copy.steps_taken += is_step and not adapter.is_between_games
+                    move(adapter, step)
+            except EnvRaised as fault:
+                replace = functools.partial(self._replace, copy, _adapter(copy).width, step)
+                keep_replacing(replace, fault, self._group.options, self.events)
+        return step
 
-    def _write_observation(self, step: TimeStep, row: int, observation: Any, info: dict[str, Any]) -> None:
-        encoded = encode_observation(self.spec.observation, observation)
-        map_tree(lambda batch, value: batch.__setitem__(row, value), step.observation, encoded)
-        if step.action_mask is None or step.terminated[row]:
-            return
-        # Targets bootstrap from a truncated episode's final state, so its mask counts, if the env gives one.
-        if step.truncated[row] and not has_mask(self.spec, observation, info):
-            return
-        step.action_mask[row] = encode_mask(self.spec, observation, info)
-        if not (step.action_mask[row].any() or step.truncated[row]):
-            raise OribiError("the action mask allows nothing, but the episode has not ended.")
+    def _add_copy(self) -> Spec:
+        group, row = self._group, self.num_envs
+        indices, seeds = list(group.seeds)[row:], list(group.seeds.values())[row:]
+        place = Place(row, seeds, group.options.info_keys, self.events)
+        self._copies.append(_Copy(Order(indices[0] // group.width, rows=len(indices)), place))
+        spec = self._start(self._copies[-1])
+        self.num_envs += _adapter(self._copies[-1]).width
+        return spec
 
-    def _start(self, row: int) -> tuple[Any, dict[str, Any]]:
-        with self._blaming(row):
-            self._envs[row] = PythonEnv(self._group.make(self._indices[row]), self._seeds[row])
-            return self._envs[row].reset()
-
-    def _restart(self, step: TimeStep, row: int, fault: str) -> None:
-        """Replaces an env. Its row stays a first step with no end before it, so the old episode is cut."""
-        self.events.faults.append(fault)
-        self._discard(row)
-        self._seeds[row] = _next_seed(self._seeds[row])
-        self._steps_taken[row] = 0
-        start = self._start(row)
-        with self._blaming(row):
-            self._write_observation(step, row, *start)
-
-    def _discard(self, row: int) -> None:
-        # A broken env must not keep the others from closing.
-        with contextlib.suppress(OribiError), self._blaming(row):
-            self._envs.pop(row).close()
-
-    @contextlib.contextmanager
-    def _blaming(self, row: int) -> Iterator[None]:
+    def _start(self, copy: _Copy) -> Spec:
+        group, index = self._group, copy.order.index
         try:
-            yield
+            env = group.make(copy.order)
+            if _in_use.setdefault(id(innermost(env)), copy) is not copy:
+                raise OribiError(
+                    "it is the very object that another env of this process is. Each needs its own, so make the env "
+                    "inside the function, as in `lambda: MyEnv()`."
+                )
+            copy.env = env
+            copy.adapter = adapt(env, [own_arguments(wrapper, index) for wrapper in group.wrappers], copy.place)
+            for name, arguments in group.calls.items():
+                copy.adapter.call(name, *own_copy(arguments, index))
+            return copy.adapter.start()
         except BaseException as error:
+            raise blame(error, self._where(copy, error))  # noqa: B904
+
+    def _replace(self, copy: _Copy, width: int, step: TimeStep) -> None:
+        """Its rows become first steps with no end before them, so their old episodes are cut."""
+        self._discard(copy)
+        copy.place = dataclasses.replace(copy.place, seeds=[next_seed(seed) for seed in copy.place.seeds[:width]])
+        copy.steps_taken = 0
+        self._start(copy)
+        rows = slice(copy.place.row, copy.place.row + width)
+        map_tree(lambda batch, blank: batch.__setitem__(rows, blank), step, self.spec.blank_step(width))
+        with self._blaming(copy) as adapter:
+            if adapter.width != width:
+                raise OribiError(f"it replaces an object with {width} envs or players, but has {adapter.width}.")
+            adapter.conform_to(self.spec)
+            adapter.reset(step)
+
+    def _discard(self, copy: _Copy) -> None:
+        if copy.env is None:
+            return
+        closing = copy.adapter or copy.env
+        del _in_use[id(innermost(copy.env))]
+        copy.env = copy.adapter = None
+        try:
+            if hasattr(closing, "close") and not self._group.is_borrowed:
+                closing.close()
+        except BaseException as error:  # A broken env must not keep the others from closing.
             if is_interruption(error):
                 raise
-            where = f"{self._group.name} (env {self._indices[row]}, step {self._steps_taken[row]})"
-            if isinstance(error, OribiError):
-                raise OribiError(f"{where}: {error}") from None
-            raise _EnvRaised(f"{where} raised an error:\n{traceback.format_exc().rstrip()}") from error
+
+    @contextlib.contextmanager
+    def _blaming(self, copy: _Copy, when: str = "") -> Iterator[Adapter]:
+        try:
+            yield _adapter(copy)
+        except BaseException as error:
+            raise blame(error, self._where(copy, error, when))  # noqa: B904
+
+    def _where(self, copy: _Copy, error: BaseException, when: str = "") -> str:
+        row = f", row {error.row}" if isinstance(error, RowFault) else ""
+        return f"{self._group.name} (env {copy.order.index}{row}, {when or f'step {copy.steps_taken}'})"
+
+
+def _adapter(copy: _Copy) -> Adapter:
+    if copy.adapter is None:
+        raise OribiError("it has been closed.")
+    return copy.adapter

@@ -9,12 +9,15 @@ from typing import Any, Self
 import gymnasium
 
 from oribi.envs.backends.python import registered
-from oribi.envs.backends.python.adapter import construct
-from oribi.envs.backends.python.serial import EnvGroup, SerialEnvs
+from oribi.envs.backends.python.group import EnvGroup
+from oribi.envs.backends.python.local import LocalEnvs
+from oribi.envs.backends.python.making import Order, construct
 from oribi.envs.backends.python.workers import WorkerEnvs
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource
+from oribi.envs.wrappers import name_of
 from oribi.errors import OribiError
+from oribi.specs import Spec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,9 +25,8 @@ class PythonSource(EnvSource):
     """Its workers are processes. With none, the envs step in this one."""
 
     backend = "gymnasium"
-    most_evaluation_envs = 10
 
-    make: Callable[..., Any]  # one env, from its index and optionally `to_film`
+    make: Callable[..., Any]  # one env, from an `Order`
     creator: Any  # the class or function behind `make`, or its import path
     import_folders: tuple[str, ...] = ()  # where the env's code may look for modules, besides `sys.path`
 
@@ -35,13 +37,13 @@ class PythonSource(EnvSource):
         """From a class or a function. Without a `name`, it goes by its import path."""
         if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
             raise OribiError(
-                f"The env must be an id, a class or a function that makes one, but it is a {type(factory).__name__} "
-                "object. Training needs many copies: pass the class, or `lambda: MyEnv(...)`."
+                f"The env must be an id, a class, a function that makes one, or a vector env, but it is a "
+                f"{type(factory).__name__} object. Training needs many copies: pass the class, or `lambda: MyEnv(...)`."
             )
-        named = factory.func if isinstance(factory, functools.partial) else factory
-        name = name or f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"
-        make = functools.partial(construct, factory, kwargs=kwargs)
-        return cls(name=name, kwargs=kwargs, make=make, creator=factory, import_folders=import_folders)
+        make = functools.partial(construct, factory, kwargs)
+        return cls(
+            name=name or name_of(factory), kwargs=kwargs, make=make, creator=factory, import_folders=import_folders
+        )
 
     @classmethod
     def from_registry(
@@ -61,12 +63,25 @@ class PythonSource(EnvSource):
         )
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        group = EnvGroup(self.name, self.make, seeds, options or EnvOptions(), self.import_folders)
-        return WorkerEnvs(group, workers) if workers else SerialEnvs(group)
+        options = options or EnvOptions()
+        group = EnvGroup(self.name, self.make, seeds, options, self.import_folders, self.wrappers, self.width)
+        return WorkerEnvs(group, workers) if workers else LocalEnvs(group)
 
-    def open_to_film(self, seeds: dict[int, int], workers: int) -> BatchedEnv:
-        filming = dataclasses.replace(self, make=lambda index: self.make(index, to_film=index == 0))
-        return filming.open(seeds, workers=0)
+    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
+        first = next(iter(seeds)) // self.width
+
+        def make(order: Order) -> Any:
+            return self.make(dataclasses.replace(order, to_film=order.index == first))
+
+        return dataclasses.replace(self, make=make).open(seeds, 0, options)
+
+    def as_one_of_several(self) -> Self:
+        if self.atari_protocol != "ale" or "full_action_space" in self.kwargs:
+            return self
+        return dataclasses.replace(self, make=functools.partial(self.make, full_action_space=True))
+
+    def for_policy(self, spec: Spec) -> Self:
+        return self.as_one_of_several() if spec.tasks else self
 
     def code(self) -> list[Any]:
         if not isinstance(self.creator, str):

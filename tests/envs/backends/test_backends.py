@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import sys
 
@@ -8,18 +7,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
+from batches import opened, run_steps
 from oribi.envs.lookup import find_env
 from oribi.envs.source import env_seeds
 from support import train
 from toy_envs import UNIT, Corridor, Counter, Sampler
-
-
-def opened(env, workers=0, count=2, backend="auto", protocol=None, **kwargs):
-    return contextlib.closing(find_env(env, kwargs, backend, protocol).open(env_seeds(range(count), 0), workers))
-
-
-def run_steps(envs, count):
-    return [envs.reset()] + [envs.step(np.zeros(envs.num_envs, np.int64)) for _ in range(count)]
 
 
 @pytest.mark.parametrize(("backend", "workers"), [("envpool", 1), ("gymnasium", 0), ("gymnasium", 2)])
@@ -43,7 +35,7 @@ def test_missions_give_the_same_tokens_on_both_backends(env_id):
     assert missions[0][:, :4].all()
 
 
-@pytest.mark.parametrize(("env_id", "part"), [("LunarLander-v3", "observation"), ("DefendTheCenter-v1", "action")])
+@pytest.mark.parametrize(("env_id", "part"), [("LunarLander-v3", "observation"), ("BipedalWalker-v3", "observation")])
 def test_envpools_unbounded_floats_may_be_negative(env_id, part, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom leaves files where it runs.
     with opened(env_id, count=1) as envs:
@@ -155,7 +147,6 @@ def test_gymnasium_envs_work_where_envpool_does_not_load(monkeypatch):
         ("no_such_module:Env", {}, "cannot be imported"),
         (Counter(), {}, "pass the class"),
         (lambda: None, {}, "no `observation_space`, so it is not an env"),
-        (lambda: gym.make_vec("CartPole-v1", 2), {}, "vector env"),
         (Counter, {"env_kwargs": {"limt": 3}}, "cannot be called with env_kwargs.*limt"),
         (Counter, {"backend": "envpool"}, "envpool cannot run it"),
         ("CartPole-v1", {"env_kwargs": {"max_episode_step": 3}}, "Did you mean 'max_episode_steps'"),

@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from oribi.envs.spaces.actions import ActionDecoder, single_action
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.observations import encode_mask, encode_observation, encode_scalar
+from oribi.envs.spaces.observations import encode_mask, encode_observation
 from oribi.envs.spaces.text import tokenize
+from oribi.envs.spaces.values import encode_scalar
 from oribi.specs import Spec
 from oribi.trees import leaves
 from support import flat, small_network, train

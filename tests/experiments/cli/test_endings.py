@@ -24,7 +24,7 @@ TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --no-separate-va
 
 @pytest.mark.parametrize(("where", "workers"), [("make", 0), ("step", 0), ("make", 1)])
 def test_a_signal_saves_while_an_evaluation_is_stuck(where, workers, monkeypatch):
-    monkeypatch.setattr("oribi.envs.backends.python.workers.CLOSING_SECONDS", 0.2)
+    monkeypatch.setattr("oribi.envs.backends.python.closing.SECONDS_TO_BEGIN", 0.2)
     trainer = os.getpid()
 
     class StuckInEvaluation(Counter):

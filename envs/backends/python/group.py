@@ -1,0 +1,55 @@
+"""What a process is told in order to make some Python envs, and how often it tries."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from oribi.envs.backends.python.making import Order
+from oribi.envs.batched import EnvEvents, EnvOptions
+from oribi.envs.source import next_seed
+from oribi.envs.wrappers import Wrapper
+from oribi.errors import OribiError
+
+Result = TypeVar("Result")
+Calls = dict[str, tuple[tuple[Any, ...], dict[str, Any]]]  # arguments by method, the latest call last
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5  # seconds between tries, for a simulator that is still shutting down
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvGroup:
+    """Objects are made until there is a row for each seed. The last may bring more rows than that."""
+
+    name: str
+    make: Callable[[Order], Any]
+    seeds: dict[int, int]  # by the row's index over the whole run
+    options: EnvOptions
+    import_folders: tuple[str, ...] = ()
+    wrappers: tuple[Wrapper, ...] = ()
+    width: int = 1  # the rows of each object, if that is known
+    is_borrowed: bool = False  # whether `make` gives the user's own object, which stays open
+    calls: Calls = dataclasses.field(default_factory=dict)  # what each object is told before its first reset
+
+    def reseeded(self) -> "EnvGroup":
+        """The same envs with new seeds, so that replacements do not run into the same fault."""
+        return dataclasses.replace(self, seeds={index: next_seed(seed) for index, seed in self.seeds.items()})
+
+    def after_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "EnvGroup":
+        """The same envs, whose replacements get this call too."""
+        earlier = {other: arguments for other, arguments in self.calls.items() if other != name}
+        return dataclasses.replace(self, calls=earlier | {name: (args, kwargs)})
+
+
+def keep_replacing(replace: Callable[[], Result], fault: OribiError, options: EnvOptions, events: EnvEvents) -> Result:
+    """Calls `replace` until it works. Each try is one restart, which answers the fault before it."""
+    if not options.restart:
+        raise fault
+    for failures in range(options.max_restarts):
+        events.faults.append(str(fault))
+        if failures:
+            time.sleep(min(_FIRST_PAUSE * 2 ** min(failures, 10), _LONGEST_PAUSE))
+        try:
+            return replace()
+        except OribiError as error:
+            fault = error
+    raise OribiError(f"Envs have failed more than max_restarts={options.max_restarts} times. {fault}")

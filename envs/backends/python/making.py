@@ -1,0 +1,101 @@
+"""Calling a user's class or factory, once for each copy of the env."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import random
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from oribi.envs.introspection import takes_keyword
+from oribi.errors import OribiError
+
+_CONFIG_NAMES = ("config", "env_config", "cfg")
+_INDEX_NAMES = ("index", "env_index")
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What is known of the copy that is to be made."""
+
+    index: int  # its number in the run
+    rows: int = 1  # those that are still to be filled, for a vector env of any size
+    to_film: bool = False
+
+
+def construct(factory: Callable[..., Any], kwargs: dict[str, Any], order: Order) -> Any:
+    """Calls a class or factory in the way its signature asks for."""
+    factory, kwargs = own_arguments(factory, order.index), own_copy(kwargs, order.index)
+    signature = inspect.signature(factory)
+    parameters = signature.parameters
+    config_name = next((name for name in _CONFIG_NAMES if name in parameters), None)
+    if config_name and config_name not in kwargs:
+        named = {name: value for name, value in kwargs.items() if name in parameters}
+        config = {name: value for name, value in kwargs.items() if name not in parameters}
+        default = parameters[config_name].default
+        has_own_default = default is not inspect.Parameter.empty and default is not None
+        kwargs = named | {config_name: own_copy(default, order.index) if has_own_default and not config else config}
+    kwargs = index_arguments(factory, order.index) | kwargs
+    if _leaves_size_open(factory):
+        kwargs = {"num_envs": order.rows} | kwargs
+    if order.to_film and takes_keyword(factory, "render_mode"):
+        kwargs |= {"render_mode": "rgb_array"}
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        raise OribiError(f"it cannot be called with env_kwargs={kwargs}: {error}.") from None
+    return factory(**kwargs)
+
+
+def index_arguments(factory: Callable[..., Any], index: int) -> dict[str, int]:
+    """The keywords by which it asks for its number."""
+    return {name: index for name in _INDEX_NAMES if name in inspect.signature(factory).parameters}
+
+
+def _leaves_size_open(factory: Callable[..., Any]) -> bool:
+    """A function's default for `num_envs` is the user's choice. That of a vector env's class is a placeholder."""
+    size = inspect.signature(factory).parameters.get("num_envs")
+    is_vector_class = isinstance(factory, type) and issubclass(factory, gymnasium.vector.VectorEnv)
+    return size is not None and (size.default is inspect.Parameter.empty or is_vector_class)
+
+
+def own_arguments(function: Callable[..., Any], index: int) -> Callable[..., Any]:
+    """The same function. If it is a partial, it gets its own copy of the arguments in it."""
+    if not isinstance(function, functools.partial):
+        return function
+    return functools.partial(function.func, *own_copy(function.args, index), **own_copy(function.keywords, index))
+
+
+def own_copy(value: Any, index: int) -> Any:
+    """A deep copy for the env with that index. Read-only arrays are shared, as is whatever cannot be copied."""
+    if type(value) is dict:
+        return {key: own_copy(part, index) for key, part in value.items()}
+    if type(value) is tuple or (type(value) is list and not all(map(np.isscalar, value))):
+        return type(value)(own_copy(part, index) for part in value)
+    if isinstance(value, np.memmap) or (isinstance(value, np.ndarray) and not value.flags.writeable):
+        return value
+    if inspect.isroutine(value):  # A copy of a bound method would act on a copy of its object.
+        return value
+    copies: dict[int, Any] = {}
+    try:
+        result = copy.deepcopy(value, copies)
+    except Exception:  # A lock, a queue or a connection is there to be shared.
+        return value
+    for part in copies.values():
+        _branch_off(part, index)
+    return result
+
+
+def _branch_off(generator: Any, index: int) -> None:
+    """Copies of one random generator would all draw the same numbers."""
+    if isinstance(generator, np.random.Generator):
+        kind = type(generator.bit_generator)
+        generator.bit_generator.state = kind([int(generator.integers(2**32)), index]).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed([generator.randint(2**31), index])
+    elif isinstance(generator, random.Random):
+        generator.seed(f"{generator.random()} {index}")

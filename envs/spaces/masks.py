@@ -1,0 +1,167 @@
+"""The legal choices of an action, from any of the places and forms in which envs commonly offer them."""
+
+import dataclasses
+import functools
+import operator
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oribi.envs.spaces.values import as_numbers
+from oribi.errors import OribiError
+from oribi.specs import Leaf, Spec
+from oribi.trees import Tree, leaves
+
+MASK_KEY = "action_mask"
+MASK_NAMES = (
+    MASK_KEY,
+    "action_masks",
+    "actions_mask",
+    "get_action_mask",
+    "legal_action_mask",
+    "legal_actions_mask",
+    "valid_action_mask",
+    "valid_actions_mask",
+)
+# These may hold a mask too, but more often list the legal actions themselves.
+LIST_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions", "avail_actions")
+_NAMES = frozenset(MASK_NAMES + LIST_NAMES)
+MISSING = "the action mask is missing. An env that gives a mask on reset must give one on every step."
+ALLOWS_NOTHING = "the action mask allows nothing, but the episode has not ended."
+
+Keys = tuple[str | int, ...]
+
+
+def mask_keys(spec: Spec) -> Keys:
+    """The way from the observation to the mask in it, which is empty if it holds none."""
+
+    def search(tree: Tree, keys: Keys) -> Iterator[Keys]:
+        if keys and keys[-1] in _NAMES and sum(leaf.size for leaf in leaves(tree)) == sum(spec.choices):
+            is_binary = all(leaf.low.min() >= 0 and leaf.high.max() <= 1 for leaf in leaves(tree))
+            if is_binary or keys[-1] in MASK_NAMES:
+                yield keys
+        if not isinstance(tree, Leaf):
+            for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+                yield from search(part, (*keys, key))
+
+    return min(search(spec.observation, ()), key=lambda keys: (len(keys), keys[-1] != MASK_KEY), default=())
+
+
+def describe_place(holder: str, keys: Keys) -> str:
+    """As a user would index it."""
+    return holder + "".join(f"[{key!r}]" for key in keys)
+
+
+def as_mask(spec: Spec, given: Any, place: str, leading: tuple[int, ...] = ()) -> np.ndarray:
+    """One row of booleans, from a flat mask or from one mask for each part of the action."""
+    if isinstance(given, list) and not leading and not np.isscalar(next(iter(given), 0)):
+        given = tuple(given)
+    mask = np.concatenate([as_numbers(part, place).reshape(*leading, -1) for part in leaves(given)], axis=-1)
+    if mask.shape[-1] != sum(spec.choices):
+        raise OribiError(f"{place} has {mask.shape[-1]} entries, but the action has {sum(spec.choices)} choices.")
+    if mask.dtype != bool and ((mask != 0) & (mask != 1)).any():
+        raise OribiError(f"{place} is {reprlib.repr(mask.tolist())}. Use 1 for a legal choice and 0 for the others.")
+    return mask.astype(bool)
+
+
+def _from_list(spec: Spec, given: Any, place: str) -> np.ndarray:
+    """A mask from a list of the legal actions, or from what turns out to be a mask after all."""
+    if len(spec.choices) > 1:
+        return as_mask(spec, given, place)
+    values = as_numbers(sorted(given) if isinstance(given, set | frozenset) else given, place).ravel()
+    (count,) = spec.choices
+    if len(values) == count and np.isin(values, (0, 1)).all():
+        # A list repeats no action. Only [0, 1] could be either, and then the type decides.
+        could_be_a_list = len(set(values.tolist())) == count and values.dtype in (np.int32, np.int64)
+        if not could_be_a_list:
+            return values.astype(bool)
+    first = next(leaf.low.item() for leaf in leaves(spec.action) if leaf.kind == "discrete")
+    actions = first + np.arange(count)
+    if not np.isin(values, actions).all():
+        raise OribiError(f"{place} is {reprlib.repr(given)}, which is neither a mask nor a list of actions.")
+    return np.isin(actions, values)
+
+
+class Offer(NamedTuple):
+    """Something that an env has shown under a mask's name."""
+
+    place: str
+    name: str
+    value: Any
+
+
+class MaskReader:
+    """For one env or one vector env. `ask` gets a mask from the env itself, on steps that carry none."""
+
+    def __init__(self, spec: Spec, warn: Callable[[str], None], ask: Callable[[], Offer] | None = None) -> None:
+        self._spec, self._warn, self._ask = spec, warn, ask
+        self._keys = mask_keys(spec)
+        self._observed_place = describe_place("observation", self._keys)
+        self._origin = ""
+
+    def complete_spec(self) -> Spec:
+        """The spec with the mask that has been read so far, if any."""
+        if not self._origin:
+            return self._spec
+        return dataclasses.replace(self._spec, mask_source=self._spec.mask_source or "info", mask_origin=self._origin)
+
+    def read(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:
+        """What every mask of this step allows, or None if it has none."""
+        masks = [mask for offer in self._offers(observation, info) if (mask := self._convert(offer)) is not None]
+        if not masks and self._ask:
+            return self._convert(self._ask())
+        return functools.reduce(operator.and_, masks) if masks else None
+
+    def read_batch(self, observation: Any, info: Mapping[str, Any], rows: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """The same for a vector env: `[rows, choices]`, and which rows have a mask. The others allow everything."""
+        offers = self._offers(observation, info) or ([self._ask()] if self._ask else [])
+        if not offers:
+            return None
+        masks, given = np.ones((rows, sum(self._spec.choices)), bool), np.zeros(rows, bool)
+        for offer in offers:
+            is_observed = offer.place == self._observed_place
+            present = np.asarray(info.get(f"_{offer.name}", True) if not is_observed else True) & np.ones(rows, bool)
+            is_regular = all(isinstance(part, np.ndarray) and part.dtype != object for part in leaves(offer.value))
+            if is_observed or (offer.name in MASK_NAMES and is_regular and not isinstance(offer.value, tuple)):
+                if (mask := self._convert(offer, (rows,))) is not None:
+                    masks &= mask | ~present[:, None]
+                    given |= present
+                continue
+            for row in np.flatnonzero(present):
+                if (mask := self._convert(offer._replace(value=offer.value[row]))) is not None:
+                    masks[row] &= mask
+                    given[row] = True
+        return (masks, given) if given.any() else None
+
+    def _offers(self, observation: Any, info: Mapping[str, Any]) -> list[Offer]:
+        offers = []
+        if self._keys:
+            offers.append(
+                Offer(self._observed_place, MASK_KEY, functools.reduce(operator.getitem, self._keys, observation))
+            )
+        if not _NAMES.isdisjoint(info):
+            offers += [Offer(f"info[{name!r}]", name, info[name]) for name in sorted(_NAMES.intersection(info))]
+        return offers
+
+    def _convert(self, offer: Offer, leading: tuple[int, ...] = ()) -> np.ndarray | None:
+        """Under any but the usual key, what does not fit may well be something else. It gets a warning."""
+        if offer.value is None:
+            return None
+        if not self._spec.choices:
+            self._warn(f"{offer.place} is not used as a mask, because the action has no discrete part.")
+            return None
+        try:
+            if offer.name in MASK_NAMES:
+                mask = as_mask(self._spec, offer.value, offer.place, leading)
+            else:
+                mask = _from_list(self._spec, offer.value, offer.place)
+        except OribiError:
+            if offer.place.endswith(f"[{MASK_KEY!r}]"):
+                raise
+            choices = sum(self._spec.choices)
+            self._warn(f"{offer.place} is not used as a mask, which would need a 0 or 1 for each of {choices} choices.")
+            return None
+        self._origin = self._origin or offer.place
+        return mask

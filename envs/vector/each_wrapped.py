@@ -1,0 +1,157 @@
+"""Wrappers for single envs on a batch that steps as one.
+
+A wrapper calls its env and waits for the answer, while a batch needs every action before it gives any. So each
+wrapper runs as a coroutine, which is put aside when it calls its env. Once all have called, the batch steps.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import greenlet
+import gymnasium
+import numpy as np
+
+from oribi.envs.introspection import call_method, owner_of
+from oribi.envs.vector.layer import Layer
+from oribi.envs.vector.pool_view import PoolView
+from oribi.envs.vector.rows import join_infos, row_of, split_info, stack, with_rows
+from oribi.errors import OribiError
+
+_RESET = object()  # what a wrapper asks for when it gives no action
+
+
+class _Row(gymnasium.Env):
+    """One env of the batch, as its wrappers see it."""
+
+    def __init__(self, batch: Any, row: int) -> None:
+        self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
+        self.metadata = {key: value for key, value in batch.metadata.items() if key != "autoreset_mode"}
+        self.render_mode, self._batch, self._row = batch.render_mode, batch, row
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        observation, *_, info = self.step(_RESET)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        scheduler = greenlet.getcurrent().parent
+        if scheduler is None:
+            raise OribiError("a wrapper may step or reset one env of a batch only from its own step or reset.")
+        return scheduler.switch(action)
+
+    def render(self) -> Any:
+        return (
+            self._batch.render_one(self._row) if isinstance(self._batch, PoolView) else self._batch.render()[self._row]
+        )
+
+
+class EachWrapped(Layer):
+    """On envpool's envs, wrappers may step and reset as they like. On others, all must keep in step."""
+
+    def __init__(self, env: Any, wrap: Callable[[Any], Any]) -> None:
+        super().__init__(env)
+        self._ended = [False] * self.num_envs  # as the wrappers say
+        self._inner_ended = np.zeros(self.num_envs, bool)
+        self._steps_any_rows = isinstance(env, PoolView) and env.steps_any_rows
+        self._full_reset: Callable[[], Any] | None = env.reset  # Some wrappers reset their env as they are made.
+        self._wrapped = self._run([functools.partial(wrap, _Row(env, row)) for row in range(self.num_envs)])
+        first = self._wrapped[0]
+        self.single_observation_space, self.single_action_space = first.observation_space, first.action_space
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._full_reset = functools.partial(self.env.reset, seed=seed)
+        seeds = seed if isinstance(seed, list) else [seed] * self.num_envs
+        starts = self._run(
+            [functools.partial(env.reset, seed=own) for env, own in zip(self._wrapped, seeds, strict=True)]
+        )
+        self._ended = [False] * self.num_envs
+        observations, infos = zip(*starts, strict=True)
+        return stack(self.single_observation_space, observations), join_infos(infos)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        jobs = [
+            functools.partial(_start_anew, env)
+            if self._ended[row]
+            else functools.partial(env.step, row_of(self.single_action_space, actions, row))
+            for row, env in enumerate(self._wrapped)
+        ]
+        observations, rewards, terminated, truncated, infos = zip(*self._run(jobs), strict=True)
+        self._ended = [bool(one or other) for one, other in zip(terminated, truncated, strict=True)]
+        return stack(self.single_observation_space, observations), rewards, terminated, truncated, join_infos(infos)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of each env's wrappers, as gymnasium's vector envs do."""
+        if name == "has_wrapper_attr":
+            return [owner_of(env, *args) is not None for env in self._wrapped]
+        return [call_method(env, name, args, kwargs) for env in self._wrapped]
+
+    def render(self) -> Any:
+        return [self._wrapped[0].render()]
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            for env in self._wrapped:
+                env.close()
+        finally:
+            super().close()
+
+    def _run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Runs a job for each row, and serves their calls to the batch together."""
+        coroutines = [greenlet.greenlet(job) for job in jobs]
+        outcomes = [coroutine.switch() for coroutine in coroutines]  # a request, or the result of a job that is done
+        while rows := [row for row, coroutine in enumerate(coroutines) if not coroutine.dead]:
+            for row, answer in self._serve({row: outcomes[row] for row in rows}).items():
+                outcomes[row] = coroutines[row].switch(answer)
+        return outcomes
+
+    def _serve(self, requests: dict[int, Any]) -> dict[int, Any]:
+        """Answers some or all of the requests."""
+        everyone = len(requests) == self.num_envs
+        full_reset, self._full_reset = self._full_reset, None
+        resetting = [row for row, request in requests.items() if request is _RESET]
+        # An env that has ended resets in its next step. Any other has to be told to.
+        cut_short = resetting if full_reset else [row for row in resetting if not self._inner_ended[row]]
+        if len(cut_short) == self.num_envs:
+            return self._answers(cut_short, *_as_step((full_reset or self.env.reset)(), self.num_envs))
+        if (cut_short or not everyone) and not self._steps_any_rows:
+            raise OribiError(
+                "a wrapper ends episodes or repeats steps, and this vector env can only move all its envs together. "
+                "Wrap each env inside it instead."
+            )
+        if cut_short:
+            return self._answers(cut_short, *_as_step(self.env.reset_rows(cut_short), len(cut_short)))
+        space = self.env.single_action_space
+        actions = stack(space, [self._idle_action if request is _RESET else request for request in requests.values()])
+        rows = list(requests)
+        return self._answers(rows, *(self.env.step(actions) if everyone else self.env.step_rows(actions, rows)))
+
+    @functools.cached_property
+    def _idle_action(self) -> Any:
+        """For an env that will ignore it."""
+        return copy.deepcopy(self.env.single_action_space).sample()
+
+    def _answers(
+        self, rows: list[int], observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> dict[int, Any]:
+        self._inner_ended[rows] = np.logical_or(terminated, truncated)
+        space, positions = self.env.single_observation_space, range(len(rows))
+        if not isinstance(self.env, PoolView):
+            observation = with_rows(
+                space, observation, {}
+            )  # Wrappers keep observations, and the env may refill its own.
+        observations = [row_of(space, observation, position) for position in positions]
+        outcomes = (np.asarray(column).reshape(-1).tolist() for column in (reward, terminated, truncated))
+        answers = zip(observations, *outcomes, split_info(info, positions, len(rows)), strict=True)
+        return dict(zip(rows, answers, strict=True))
+
+
+def _start_anew(env: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    observation, info = env.reset()
+    return observation, 0.0, False, False, info
+
+
+def _as_step(start: tuple[Any, Any], count: int) -> tuple[Any, ...]:
+    observation, info = start
+    return observation, np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), info
