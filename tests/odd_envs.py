@@ -108,3 +108,63 @@ class SlowToClose(Plain):
     def close(self):
         time.sleep(self.pay)
         Path(f"closed-{self.index}").touch()
+
+
+class Simulator:
+    """A batched simulator of the user's own: each env counts up to a limit of its own, and is paid its action."""
+
+    single_observation_space, single_action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(3)
+
+    def __init__(self, num_envs, mode="NextStep", limits=(2, 3, 1), resets_rows=True):
+        self.num_envs, self.metadata, self.resets_rows = num_envs, {"autoreset_mode": mode}, resets_rows
+        self.limits, self.counts = np.resize(limits, num_envs), np.zeros((num_envs, 1), np.float32)
+
+    def action_masks(self):
+        return np.arange(3) != self.counts % 3
+
+    def reset(self, *, seed=None, options=None):
+        self.counts[options["reset_mask"] if options and self.resets_rows else ...] = 0
+        return self.counts, {}
+
+    def step(self, actions):
+        mode, over = self.metadata["autoreset_mode"], self.counts[:, 0] == self.limits
+        assert (self.action_masks()[np.arange(self.num_envs), actions] | over).all(), "illegal action"
+        assert mode == "NextStep" or not over.any()
+        self.counts += 1
+        self.counts[over] = 0
+        ended, info = self.counts[:, 0] == self.limits, {}
+        if mode == "SameStep":
+            info = {"final_obs": self.counts.copy()}
+            self.counts[ended] = 0
+        return self.counts, actions * ~over, ended, np.zeros(self.num_envs, bool), info
+
+
+class Relay:
+    """On PettingZoo's parallel API. Each player is in the game for a span of time, and is paid its action."""
+
+    def __init__(self, spans=((0, 2), (0, 4), (1, 3)), choices=(3, 3, 3)):
+        self.possible_agents = [f"runner_{number}" for number in range(len(spans))]
+        self.spans = dict(zip(self.possible_agents, spans, strict=True))
+        self.choices = dict(zip(self.possible_agents, choices, strict=True))
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.choices[agent])
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, []
+        return self.show(), {}
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents
+        self.time += 1
+        observations = self.show()
+        done = {agent: agent not in self.agents for agent in observations}
+        return observations, actions, done, dict.fromkeys(observations, False), {}
+
+    def show(self):
+        before = self.agents
+        self.agents = [agent for agent, (joins, leaves) in self.spans.items() if joins <= self.time < leaves]
+        return {agent: [self.time, int(agent[-1])] for agent in {*before, *self.agents}}

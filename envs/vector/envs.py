@@ -118,6 +118,8 @@ class VectorEnvs(BatchedEnv):
             self._unseen_mask = None if offered is None else offered[0]
             return step
         mask, given = offered or (np.ones((self.num_envs, sum(self.spec.choices)), bool), np.zeros(self.num_envs, bool))
+        if self._pool:  # Jumanji may wall a player in from the start, and then plays on to its time limit.
+            mask |= ~(mask.any(1) | self._ended)[:, None]
         for sound, cause in ((given, masks.MISSING), (mask.any(1), masks.ALLOWS_NOTHING)):
             if not (sound | self._ended).all():
                 raise RowFault(int((sound | self._ended).argmin()), cause)

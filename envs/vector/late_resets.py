@@ -66,9 +66,8 @@ class LateResets(Layer):
             for outcome in (reward, terminated, truncated):
                 outcome[list(waiting)] = 0
         ended = np.flatnonzero(np.logical_or(terminated, truncated)).tolist()
-        if ended or waiting:
-            spare_step_taken = self._takes_spare_steps and len(waiting) < self.num_envs
-            observation, info = self._exchange(observation, info, ended, waiting, spare_step_taken)
+        spare_step_taken = self._takes_spare_steps and len(waiting) < self.num_envs
+        observation, info = self._exchange(observation, info or {}, ended, waiting, spare_step_taken)
         self._latest_observation = observation
         return observation, reward, terminated, truncated, info
 
@@ -107,7 +106,7 @@ class LateResets(Layer):
             observation, plain_info, shown = copy.deepcopy((observation, plain_info, shown))
         for row, start in self._reset_only(to_reset, observation).items():
             (shown if row in waiting else self._starts)[row] = start
-        return self._showing(observation, plain_info, shown)
+        return self._showing(observation, plain_info, shown) if shown else (observation, plain_info)
 
     def _finals(self, info: Info, plain_info: Info, ended: list[int]) -> Starts:
         if not ended:

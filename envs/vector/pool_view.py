@@ -29,16 +29,24 @@ def is_pool(env: Any) -> bool:
     return "envpool.EnvPoolMixin" in class_names(env)
 
 
-class PoolView(Layer):
-    """`env` is a pool, perhaps under the user's vector wrappers. With `float_buttons`, ViZDoom's are let through."""
+def is_mujocos_infinity(bound: Any) -> bool:
+    """MuJoCo writes "no limit" as 1e10. A policy's actions would be scaled to that."""
+    return bool(np.all(bound == 1e10))
 
-    def __init__(self, env: Any, float_buttons: bool = False) -> None:
+
+class PoolView(Layer):
+    """`env` is a pool, perhaps under the user's vector wrappers.
+
+    With `declared_actions`, the action space stays as envpool declares it, for policies that were trained so.
+    """
+
+    def __init__(self, env: Any, declared_actions: bool = False) -> None:
         pool = innermost(env)
         self._config, kind = pool.config, type(pool).__name__
         _check_pool(pool)
         with warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
             observation_space, action_space = _mend(env.single_observation_space), _mend(env.single_action_space)
-        if kind.startswith("Vizdoom") and not (float_buttons or self._config["use_combined_action"]):
+        if kind.startswith("Vizdoom") and not (declared_actions or self._config["use_combined_action"]):
             raise OribiError(
                 "its buttons are declared as floats, and any value but 0 presses one, so a policy would hold them all "
                 "down. Set use_combined_action=True."
@@ -50,6 +58,8 @@ class PoolView(Layer):
         ):
             text = BabyAIMissionSpace if self._config["env_name"].startswith("babyai") else MissionSpace
             observation_space["mission"] = text(0, 255, observation_space["mission"].shape, np.uint8)
+        if not declared_actions and is_mujocos_infinity(getattr(action_space, "high", 0)):
+            action_space = spaces.Box(-np.inf, np.inf, action_space.shape, action_space.dtype)
         self._joint_choices = _joint_choices(observation_space, action_space)
         if self._joint_choices:
             action_space = spaces.Discrete(int(np.prod(self._joint_choices)))

@@ -9,7 +9,6 @@ from oribi.runtime.monitoring.episodes import Episode, Episodes
 from oribi.runtime.reporting import Listener, Report
 
 _HEADER = "step,length,return,task,env\n"
-_ONLY_TASK = 0
 
 
 class EpisodeLog(Listener):
@@ -18,14 +17,14 @@ class EpisodeLog(Listener):
     def __init__(self, run: Path, episodes: Episodes, layout: Layout) -> None:
         self._path = run / EPISODES_FOLDER / f"host-{layout.hosts.rank}.csv"
         self._first_env = layout.hosts.rank * layout.num_envs
-        self._this_round: list[tuple[int, Episode]] = []
+        self._this_round: list[tuple[int, int, Episode]] = []
         self._lines: list[str] = []
-        episodes.watch(lambda env, episode: self._this_round.append((env, episode)))
+        episodes.watch(lambda env, task, episode: self._this_round.append((env, task, episode)))
 
     def on_round(self, steps: int) -> None:
         self._lines += [
-            f"{steps},{episode.length:.0f},{episode.score:.9g},{_ONLY_TASK},{self._first_env + env}\n"
-            for env, episode in self._this_round
+            f"{steps},{episode.length:.0f},{episode.score:.9g},{task},{self._first_env + env}\n"
+            for env, task, episode in self._this_round
         ]
         self._this_round.clear()
 

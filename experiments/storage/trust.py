@@ -17,6 +17,7 @@ from typing import Any
 
 import gymnasium
 
+from oribi.envs.lookup import list_tasks
 from oribi.errors import OribiError, first_line
 from oribi.experiments.storage.run_folder import lies_in_a_run
 
@@ -44,21 +45,36 @@ def import_named_by_run(name: str, folder: Path) -> ModuleType:
 
 
 def check_stored_env(name: str, folder: Path) -> None:
-    """Raises unless the name is an id, an env class, or a function of the user's own."""
-    module_name, _, attribute = name.rpartition(":")
-    if not module_name:
-        return  # Only a registry can resolve it.
+    """Raises unless each task in the name is an id, an env class, or a function of the user's own."""
+    for task in list_tasks(name):
+        module_name, _, attribute = task.rpartition(":")
+        if ":" not in task:
+            continue  # Only a registry can resolve it.
+        found = _find_named_by_run(task, folder)
+        if found is None and attribute not in gymnasium.registry:
+            raise OribiError(f"{module_name} neither defines nor registers {attribute!r}")
+        if not (found is None or _is_env_class(found) or _is_users_own(found, folder)):
+            raise OribiError("it is neither an env class nor code of your own")
+
+
+def check_stored_wrapper(name: str, folder: Path) -> None:
+    """Raises unless the name is a wrapper class, or a function of the user's own."""
+    found = _find_named_by_run(name, folder)
+    is_wrapper_class = isinstance(found, type) and issubclass(found, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    if not (is_wrapper_class or _is_users_own(found, folder)):
+        raise OribiError("it is neither a wrapper class nor code of your own")
+
+
+def _find_named_by_run(name: str, folder: Path) -> Any:
+    """What "module:attribute" names, or None if the module has no such thing."""
     if _is_downloaded(Path.cwd(), folder):
         raise OribiError("the working directory, from which envs are imported, lies inside the run's folder")
+    module_name, _, attribute = name.rpartition(":")
     module = import_named_by_run(module_name, folder)
     try:
-        found = functools.reduce(getattr, attribute.split("."), module)
+        return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        if attribute in gymnasium.registry:
-            return
-        raise OribiError(f"{module_name} neither defines nor registers {attribute!r}") from None
-    if not (_is_env_class(found) or _is_users_own(found, folder)):
-        raise OribiError("it is neither an env class nor code of your own")
+        return None
 
 
 def _check_before_import(name: str, spec: ModuleSpec | None, folder: Path) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from oribi.envs.backends.tasks.source import SEPARATOR
 from oribi.envs.lookup import find_env
 from oribi.envs.suites import SUITES
 from oribi.errors import OribiError, suggestion
@@ -77,7 +78,7 @@ def _expand(
     """Every run of one group, with its seed."""
     merged = top | group
     agents = _names(merged, "agents", "impala")
-    envs = [env for name in _names(merged, "envs", "CartPole-v1") for env in SUITES.get(name.lower(), [name])]
+    envs = _envs(merged)
     seeds, varied = _seeds(merged.get("seeds", [0])), _varied(top, group)
     if len(agents) * len(envs) * len(seeds) * math.prod(map(len, varied.values())) > room:
         raise OribiError(f"A sweep may have up to {MOST_RUNS:,} runs. Split this one.")
@@ -112,6 +113,18 @@ def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
         instead = f", rather than {misspelt[0]}" if misspelt else ""
         raise OribiError(f'List the {key}, as in {key} = ["{example}"]{instead}.')
     return names
+
+
+def _envs(table: dict[str, Any]) -> list[str]:
+    """Each is the env of a run. A suite stands for a run on each of its envs, and an inner list for one on them all."""
+    listed = table.get("envs")
+    if not (listed and isinstance(listed, list)):
+        listed = _names(table, "envs", "CartPole-v1")
+    envs = []
+    for entry in listed:
+        names = _names({"envs": entry}, "envs", "CartPole-v1")
+        envs += [SEPARATOR.join(names)] if isinstance(entry, list) else SUITES.get(entry.lower(), names)
+    return envs
 
 
 def _seeds(seeds: Any) -> list[int]:

@@ -31,11 +31,35 @@ def lay_out(settings: RuntimeSettings, batch_size: int, source: EnvSource, signa
     simulate_devices(settings)
     hosts = join_hosts(settings, signal)
     num_envs, batch_size = hosts.share(settings.num_envs, "num_envs"), hosts.share(batch_size, "batch_size")
-    placement = place(settings, num_envs)
-    if hosts.count > 1 and settings.pacing == "free" and num_envs % len(placement.actors):
+    objects = _count_objects(num_envs, source, hosts, settings)
+    placement = place(settings, objects)
+    if hosts.count > 1 and settings.pacing == "free" and objects % len(placement.actors):
         raise OribiError("With free pacing on several hosts, num_envs must divide evenly among all actors.")
     if hosts.count > 1 and not settings.jit:
         raise OribiError("jit=False works on one host only.")
-    actor_envs = np.array_split(np.arange(num_envs), len(placement.actors))
+    by_object = np.arange(num_envs).reshape(objects, source.width)
+    actor_envs = [share.ravel() for share in np.array_split(by_object, len(placement.actors))]
     workers = source.default_workers(usable_cores()) if settings.workers is None else settings.workers
     return Layout(hosts, placement, num_envs, batch_size, actor_envs, workers)
+
+
+def _count_objects(num_envs: int, source: EnvSource, hosts: Hosts, settings: RuntimeSettings) -> int:
+    """The vector envs, games or single envs on this host. No actor can take a part of one."""
+    objects, left_over = divmod(num_envs, source.width)
+    made_already = max(1, len(source.tasks))
+    if source.is_one_object and (left_over or objects != made_already):
+        raise OribiError(
+            f"{source.name} is made already, so num_envs must be {made_already * source.width * hosts.count}. "
+            "For another number, give a function that takes num_envs and makes a vector env of that size."
+        )
+    if left_over:
+        raise OribiError(
+            f"{source.name} holds {source.width} envs or players, and each host needs whole ones. "
+            f"Make num_envs a multiple of {source.width * hosts.count}."
+        )
+    if source.width > 1 and (settings.actors or 1) > objects:
+        raise OribiError(
+            f"actors={settings.actors} would have to share {objects} object(s) of {source.width} envs or players. "
+            "Lower actors or raise num_envs."
+        )
+    return objects

@@ -1,6 +1,6 @@
 """Counts and means over all hosts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from oribi.runtime.hardware.hosts import Hosts
 
@@ -28,7 +28,7 @@ class Tally:
         return self._synced
 
 
-def means_over_hosts(hosts: Hosts, values: dict[str, Collection[float]]) -> dict[str, float]:
+def means_over_hosts(hosts: Hosts, values: Mapping[str, Collection[float]]) -> dict[str, float]:
     """The mean of every host's values under each name that has any. All of `hosts` call this with the same names."""
     if not values:
         return {}

@@ -21,11 +21,12 @@ from oribi.trees import Tree, leaves
 
 _FRAMES_PER_SECOND = {"atari": 15.0, "minigrid": 5.0, "toy_text": 5.0}
 WITHOUT_VIDEO = "Leave out the video or, if gymnasium has this env too, set backend=gymnasium."
+_MAPS_FOR_SEVERAL_PLAYERS = ("Cig-v1", "MultiDuel-v1")  # ViZDoom's. The first never finishes starting.
 _SET_BY_ORIBI = {"num_envs": "num_envs", "batch_size": "num_envs", "num_threads": "workers", "seed": "seed"}
 
 
 class PoolEnvs(VectorEnvs):
-    """One pool, with an env for each index and seed in `seeds`. `float_buttons` is as in `PoolView`."""
+    """One pool, with an env for each index and seed in `seeds`. `declared_actions` is as in `PoolView`."""
 
     def __init__(
         self,
@@ -35,13 +36,13 @@ class PoolEnvs(VectorEnvs):
         threads: int,
         info_keys: tuple[str, ...],
         wrappers: Sequence[Wrapper] = (),
-        float_buttons: bool = False,
+        declared_actions: bool = False,
     ) -> None:
         self._name, self._indices, self._is_wrapped = env_id, list(seeds), bool(wrappers)
         self._steps_taken = 0
         pool = _make_pool(env_id, kwargs, list(seeds.values()), min(threads, len(seeds)))
         with self._blaming():
-            super().__init__(wrap_vector(PoolView(pool, float_buttons), wrappers), list(seeds.values()), info_keys)
+            super().__init__(wrap_vector(PoolView(pool, declared_actions), wrappers), list(seeds.values()), info_keys)
         _, info = self._unused_start
         self._raw_dtypes = [np.asarray(array).dtype for array in leaves(self._unused_start)]
         for key in () if wrappers else info_keys:
@@ -135,8 +136,17 @@ class PoolEnvs(VectorEnvs):
 def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:
     import envpool
 
+    if env_id in _MAPS_FOR_SEVERAL_PLAYERS:
+        raise OribiError(
+            f"{env_id} is a map for several players over a network. Deathmatch-v1 is one for a single player."
+        )
+    if env_id == "VizdoomCustom-v1" and "cfg_path" not in kwargs:
+        raise OribiError(
+            f"{env_id} plays a scenario of your own. Name its files in env_kwargs, as cfg_path and wad_path."
+        )
     try:
-        known = envpool.make_spec(env_id).config._fields
+        files = {name: value for name, value in kwargs.items() if name in ("cfg_path", "wad_path")}
+        known = envpool.make_spec(env_id, **files).config._fields
         for name in kwargs:
             if name in _SET_BY_ORIBI:
                 raise OribiError(f"env_kwargs cannot set {name!r}. Use the setting {_SET_BY_ORIBI[name]}.")
@@ -150,4 +160,6 @@ def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: i
         return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs)
     except (ImportError, TypeError, ValueError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
+        if cause.startswith("failed to open"):
+            cause += ". This release of envpool does not ship that file. Put it there, or choose another id."
         raise OribiError(f"envpool cannot make {env_id} with env_kwargs={kwargs}: {cause}") from None

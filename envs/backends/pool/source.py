@@ -12,8 +12,10 @@ from oribi.envs.backends.pool import registry
 from oribi.envs.backends.pool.envs import WITHOUT_VIDEO, PoolEnvs
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource
+from oribi.envs.vector.pool_view import is_mujocos_infinity
 from oribi.errors import OribiError
 from oribi.specs import Spec
+from oribi.trees import leaves
 
 ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
     "impala": {"repeat_action_probability": 0.0, "noop_max": 30, "episodic_life": True, "full_action_space": False},
@@ -35,7 +37,7 @@ class PoolSource(EnvSource):
 
     family: str
     all_actions: bool = False  # whether an Atari game has all 18 under any protocol
-    float_buttons: bool = False  # whether ViZDoom's actions are as envpool declares them, which older runs rely on
+    declared_actions: bool = False  # as in `PoolView`
 
     @classmethod
     def from_id(cls, env_id: str, kwargs: dict[str, Any]) -> Self:
@@ -52,9 +54,11 @@ class PoolSource(EnvSource):
         if self.all_actions:
             kwargs["full_action_space"] = True
         if self.family == "vizdoom":
-            kwargs["use_combined_action"] = not self.float_buttons
+            kwargs["use_combined_action"] = not self.declared_actions
         threads, info_keys = max(workers, 1), options.info_keys if options else ()
-        return PoolEnvs(self.name, kwargs | self.kwargs, seeds, threads, info_keys, self.wrappers, self.float_buttons)
+        return PoolEnvs(
+            self.name, kwargs | self.kwargs, seeds, threads, info_keys, self.wrappers, self.declared_actions
+        )
 
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         if self.family.startswith("mujoco"):
@@ -66,8 +70,9 @@ class PoolSource(EnvSource):
         return dataclasses.replace(self, all_actions=self.family == "atari")
 
     def for_policy(self, spec: Spec) -> Self:
-        float_buttons = self.family == "vizdoom" and not spec.choices and not self.wrappers
-        return dataclasses.replace(self.as_one_of_several() if spec.tasks else self, float_buttons=float_buttons)
+        has_float_buttons = self.family == "vizdoom" and not spec.choices and not self.wrappers
+        declared_actions = has_float_buttons or any(is_mujocos_infinity(leaf.high) for leaf in leaves(spec.action))
+        return dataclasses.replace(self.as_one_of_several() if spec.tasks else self, declared_actions=declared_actions)
 
     def default_workers(self, cores: int) -> int:
         return 1 if registry.is_cheap(self.name) else cores

@@ -1,0 +1,121 @@
+"""Copies of an env that differ, or that share something."""
+
+import functools
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import oribi
+from batches import opened, run_steps
+from odd_envs import Plain
+
+
+def with_spaces(observation=None, action=None, index=0):
+    env = Plain(index=index)
+    env.observation_space, env.action_space = observation or env.observation_space, action or env.action_space
+    return env
+
+
+@pytest.mark.parametrize(
+    ("differing", "workers", "message"),
+    [
+        (lambda index: Plain() if index < 2 else with_spaces(spaces.Box(-1, 1, (3,))), 0, r"observation was .*\(2,\)"),
+        (lambda index: with_spaces(action=spaces.Discrete(3 + index // 2)), 0, "action was 3 choices and is now 4"),
+        (lambda index: with_spaces(action=spaces.Discrete(3, start=index // 2)), 2, "is now 3 choices from 1"),
+    ],
+)
+def test_copies_with_other_spaces_are_named(differing, workers, message, monkeypatch):
+    monkeypatch.setattr(with_spaces, "__module__", "__main__")  # so that it reaches workers by value
+    with pytest.raises(oribi.OribiError, match=rf"\(env 2, step 0\): its spaces are not those of the run.*{message}"):
+        opened(differing, workers, count=4)
+
+
+def test_each_copy_gets_actions_within_its_own_bounds():
+    limits = [1, 0.5, 2]
+    with opened(lambda index: with_spaces(action=spaces.Box(-limits[index], limits[index], (1,))), count=3) as envs:
+        envs.reset()
+        envs.step(np.ones((3, 1), np.float32))
+        assert np.ravel(envs.call("get", "action")).tolist() == [1, 0.5, 1]
+        (warning,) = envs.take_events().warnings
+    assert "beyond the bounds" in warning
+
+
+class Changing(Plain):
+    def __init__(self, space, change):
+        super().__init__()
+        self.action_space, self.change = space, change
+
+    def reset(self, **options):
+        if hasattr(self, "time"):
+            self.change(self)
+        return super().reset(**options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda env: setattr(env, "action_space", spaces.Discrete(2)),
+        lambda env: setattr(env.action_space, "n", 5),
+        lambda env: setattr(env, "observation_space", spaces.Box(-1, 1, (3,))),
+    ],
+)
+def test_spaces_that_change_on_a_later_reset_are_named(change):
+    with opened(Changing, space=spaces.Discrete(4), change=change) as envs:
+        run_steps(envs, 5)
+        with pytest.raises(oribi.OribiError, match="its spaces are not those of the run"):
+            envs.step(np.zeros(2, int))
+
+
+def test_bounds_that_shrink_on_a_later_reset_hold():
+    with opened(
+        Changing, count=1, space=spaces.Box(-1, 1, (1,)), change=lambda env: env.action_space.high.fill(0.25)
+    ) as envs:
+        envs.reset()
+        for _ in range(7):
+            envs.step(np.ones((1, 1), np.float32))
+        assert envs.call("get", "action") == [0.25]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gym.wrappers.TimeLimit(env, 9)])
+def test_one_object_cannot_be_two_envs(wrap):
+    shared = Plain()
+    with pytest.raises(oribi.OribiError, match="the very object that another env"):
+        opened(lambda: wrap(shared))
+    with opened(lambda: wrap(shared), count=1), pytest.raises(oribi.OribiError, match="the very object"):
+        opened(lambda: wrap(shared), count=1)
+
+
+class Consuming(Plain):
+    def __init__(self, config):
+        super().__init__(pay=config["levels"].pop() + config["grid"].sum())
+        config["grid"] += 1
+        self.draw, self.lock = config["random"].random(), config["lock"]
+
+
+@pytest.mark.parametrize("how", ["keywords", "config", "partial", "id"])
+def test_each_copy_has_arguments_of_its_own(how):
+    config = {"levels": [1, 2], "grid": np.zeros(2), "random": np.random.default_rng(0), "lock": threading.Lock()}
+    if how == "id" and "Consuming-v0" not in gym.registry:
+        gym.register("Consuming-v0", Consuming)
+    env = {"partial": functools.partial(Consuming, config), "id": "Consuming-v0"}.get(how, Consuming)
+    with opened(env, **{"keywords": config, "partial": {}}.get(how, {"config": config})) as envs:
+        assert envs.call("get", "pay") == [2, 2]
+        assert len(set(envs.call("get", "draw"))) == 2
+        assert envs.call("get", "lock") == [config["lock"]] * 2
+    assert (config["levels"], config["grid"].tolist()) == ([1, 2], [0, 0])
+    assert config["random"].random() == np.random.default_rng(0).random()
+
+
+def test_copies_that_fill_one_array_show_their_own_starts():
+    class Buffered(Plain):
+        buffer = np.zeros(2, np.float32)
+
+        def observe(self):
+            self.buffer[:] = self.index
+            return self.buffer
+
+    with opened(Buffered) as envs:
+        assert envs.reset().observation.tolist() == [[0, 0], [1, 1]]

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
+
+import oribi
+from batches import opened, run_steps
+from odd_envs import Plain
+from oribi.envs.spaces.observations import encode_mask
+
+LEGAL = np.array([True, False, True])
+
+
+def offering(**members):
+    return type("Offering", (Plain,), members)
+
+
+def in_info(name, value):
+    return offering(info=lambda self: {name: value})
+
+
+def in_observation(*keys):
+    space, value = spaces.Box(0, 1, (3,)), LEGAL.astype(np.float32)
+    for key in reversed(keys):
+        space, value = spaces.Dict({key: space, "other": spaces.Discrete(2)}), {key: value, "other": 0}
+
+    def make():
+        env = offering(observe=lambda self: value)()
+        env.observation_space = space
+        return env
+
+    return make
+
+
+WAYS = {
+    "action_masks()": offering(action_masks=lambda self: LEGAL),
+    "valid_action_mask()": offering(valid_action_mask=lambda self: LEGAL.tolist()),
+    "info['action_mask']": in_info("action_mask", [1, 0, 1]),
+    "info['action_masks']": in_info("action_masks", LEGAL),
+    "info['legal_actions']": in_info("legal_actions", [2, 0]),
+    "info['avail_actions']": in_info("avail_actions", [1, 0, 1]),
+    "observation['legal_action_mask']": in_observation("legal_action_mask"),
+    "observation['agent']['action_mask']": in_observation("agent", "action_mask"),
+}
+ONLY_ALONE = {
+    "legal_actions()": offering(legal_actions=lambda self: {0, 2}),
+    "the attribute action_mask": offering(action_mask=LEGAL),
+}
+
+
+@pytest.mark.parametrize(("origin", "batched"), [*((o, False) for o in WAYS | ONLY_ALONE), *((o, True) for o in WAYS)])
+def test_a_mask_is_found_wherever_envs_commonly_offer_one(origin, batched):
+    def make():
+        return TimeLimit((WAYS | ONLY_ALONE)[origin](), 3)
+
+    with opened(SyncVectorEnv([make] * 2) if batched else make) as envs:
+        steps = run_steps(envs, 5)
+    assert envs.spec.mask_origin == origin
+    assert all(step.action_mask.tolist() == [LEGAL.tolist()] * 2 for step in steps)
+    shown, _ = make().reset()
+    assert encode_mask(envs.spec, shown, {"action_mask": LEGAL}).tolist() == LEGAL.tolist()  # as a policy reads it
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_mask_that_comes_only_later_is_obeyed_with_a_warning(batched):
+    late = offering(info=lambda self: {"action_mask": LEGAL} if self.time > 1 else {})
+    with opened(SyncVectorEnv([late]) if batched else late, count=1) as envs:
+        envs.reset()
+        taken = []
+        for _ in range(5):
+            envs.step(np.array([1]))
+            taken += envs.call("get", "action")
+        (warning,) = envs.take_events().warnings
+    assert taken[:2] == [1, 1] and set(taken[2:]) <= {0, 2}
+    assert "from the first reset on" in warning
+
+
+@pytest.mark.parametrize(
+    "env", [in_info("valid_actions", ["north", "south"]), offering(action_masks=lambda self: [1, 0])]
+)
+def test_what_only_looks_like_a_mask_is_not_dropped_silently(env):
+    with opened(env) as envs:
+        assert run_steps(envs, 1)[-1].action_mask is None
+        (warning,) = envs.take_events().warnings
+    assert "is not used as a mask" in warning
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("later", "message"), [({}, "mask is missing"), ({"action_mask": ~LEGAL & LEGAL}, "allows nothing")]
+)
+def test_a_mask_that_fails_later_is_named(later, message, batched):
+    env = offering(info=lambda self: later if self.time else {"action_mask": LEGAL})
+    with opened(SyncVectorEnv([env] * 2) if batched else env) as envs, pytest.raises(oribi.OribiError, match=message):
+        run_steps(envs, 1)

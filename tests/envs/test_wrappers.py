@@ -1,0 +1,111 @@
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import wrappers
+from gymnasium.vector import SyncVectorEnv
+
+import oribi
+from batches import assert_same_steps, column, opened, play, run_steps
+from odd_envs import Plain, Walk
+
+TRIPLE = partial(wrappers.TransformReward, func=lambda reward: 3 * reward)
+TRIPLE_ALL = partial(wrappers.vector.TransformReward, func=lambda rewards: 3 * rewards)
+
+
+class Mirror(gym.ActionWrapper):
+    def action(self, action):
+        return 1 - action
+
+
+class Twice(gym.Wrapper):
+    def step(self, action):
+        first = self.env.step(action)
+        if first[2] or first[3]:
+            return first
+        observation, reward, *rest = self.env.step(action)
+        return observation, first[1] + reward, *rest
+
+
+class Bonus(gym.RewardWrapper):
+    bonus = 0
+
+    def reward(self, reward):
+        return reward + self.bonus
+
+    def set_bonus(self, bonus):
+        self.bonus = bonus
+
+
+@pytest.mark.parametrize("wrapper", [TRIPLE, TRIPLE_ALL], ids=["single", "vector"])
+@pytest.mark.parametrize(
+    "make", [lambda: "CartPole-v1", lambda: Walk, lambda: SyncVectorEnv([Walk] * 2, autoreset_mode="SameStep")]
+)
+def test_either_kind_of_wrapper_fits_any_env(make, wrapper):
+    with opened(make()) as bare, opened(make(), wrappers=[wrapper]) as wrapped:
+        expected, found = play(bare, 50), play(wrapped, 50)
+    np.testing.assert_allclose([step.reward for step in found], [3 * step.reward for step in expected], rtol=1e-6)
+    assert_same_steps(*([step._replace(reward=None) for step in steps] for steps in (found, expected)))
+
+
+def test_a_wrapper_changes_the_actions_of_envpools_envs():
+    with opened("CartPole-v1") as bare, opened("CartPole-v1", wrappers=[Mirror]) as mirrored:
+        assert_same_steps(run_steps(mirrored, 25, action=1), run_steps(bare, 25, action=0))
+
+
+@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+def test_wrappers_may_repeat_steps_end_episodes_and_change_spaces(backend):
+    stack = [
+        Twice,
+        partial(wrappers.TimeLimit, max_episode_steps=3),
+        partial(wrappers.FrameStackObservation, stack_size=2),
+    ]
+    with opened("CartPole-v1", backend=backend, wrappers=stack) as envs:
+        steps = run_steps(envs, 7)
+    assert column(steps, "reward") == [0, 2, 2, 2] * 2
+    assert column(steps, "game_over") == column(steps, "truncated") == [0, 0, 0, 1] * 2
+    pushes = np.round([step.observation[1, :, 1] / -0.195 for step in steps])  # Each takes about 0.2 off the speed.
+    assert pushes.tolist() == [[0, 0], [0, 2], [2, 4], [4, 6]] * 2
+
+
+def test_envs_of_one_pool_may_take_different_numbers_of_steps():
+    with opened("CartPole-v1", count=8) as bare, opened("CartPole-v1", count=8, wrappers=[Twice]) as wrapped:
+        plain, doubled = run_steps(bare, 24), run_steps(wrapped, 16)
+
+    def first_two_scores(steps, row):
+        return np.cumsum(column(steps, "reward", row))[column(steps, "game_over", row)][:2].tolist()
+
+    assert {first_two_scores(plain, row)[0] % 2 for row in range(8)} == {0, 1}
+    assert all(first_two_scores(plain, row) == first_two_scores(doubled, row) for row in range(8))
+
+
+def test_lives_and_games_stay_apart_under_a_wrapper():
+    with opened("Breakout-v5", count=1) as bare, opened("Breakout-v5", count=1, wrappers=[Bonus]) as wrapped:
+        steps = run_steps(wrapped, 150, action=1)
+        assert_same_steps(steps, run_steps(bare, 150, action=1))
+    assert sum(column(steps, "terminated")) > sum(column(steps, "game_over")) == 1
+
+
+def test_a_call_reaches_the_wrappers_of_envpools_envs():
+    with opened("CartPole-v1", wrappers=[Bonus]) as envs:
+        assert envs.call("set_bonus", 2) == [None, None]
+        assert run_steps(envs, 1)[-1].reward.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("make", "wrapper", "message"),
+    [
+        (lambda: Plain, wrappers.TimeLimit, "bind other arguments with functools.partial"),
+        (lambda: Plain, lambda env: None, "Return the wrapped env"),
+        (lambda: "CartPole-v1", lambda env: TRIPLE_ALL(env), "Give a vector wrapper as its class"),
+        (lambda: "CartPole-v1", "Monitor", "needs its module too"),
+        (lambda: "CartPole-v1", "gymnasium.wrappers:TimeLimt", "Did you mean 'TimeLimit'"),
+        (lambda: "CartPole-v1", lambda env: wrappers.TransformReward(env, lambda r: r / 0), "ZeroDivisionError"),
+        (lambda: "MiniGrid-Empty-5x5-v0", lambda env: wrappers.TransformAction(env, lambda a: 7, None), "7 is not in"),
+        (lambda: SyncVectorEnv([Plain, lambda: wrappers.TimeLimit(Plain(), 1)]), Twice, "Wrap each env inside it"),
+    ],
+)
+def test_a_bad_wrapper_gets_one_clear_message(make, wrapper, message):
+    with pytest.raises(oribi.OribiError, match=message), opened(make(), wrappers=[wrapper]) as envs:
+        run_steps(envs, 9)

@@ -1,0 +1,119 @@
+import contextlib
+import functools
+
+import ale_py.vector_env
+import envpool
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import oribi
+from batches import assert_same_steps, column, opened, play, run_steps
+from odd_envs import Plain, Simulator, Walk
+from oribi.envs.source import env_seeds
+
+TIMES = {"info_keys": ("time",)}
+
+
+def single_envs():
+    with opened(Walk, count=3, options=TIMES) as envs:
+        return play(envs, 40), envs.take_events()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", ["object", "object that refills its arrays", "processes"])
+def test_gymnasiums_vector_envs_give_the_transitions_of_single_envs(kind, mode):
+    """It also fails if gymnasium changes how its vector envs reach their envs, on which `late_resets` relies."""
+    if kind == "processes":
+        env, workers = functools.partial(AsyncVectorEnv, [Walk] * 3, autoreset_mode=mode), 1
+    else:
+        env, workers = SyncVectorEnv([Walk] * 3, copy=kind == "object", autoreset_mode=mode), 0
+    with opened(env, workers, count=3, options=TIMES) as envs:
+        steps, events = play(envs, 40), envs.take_events()
+    expected_steps, expected_events = single_envs()
+    assert any(step.truncated.any() for step in steps) and any(step.terminated.any() for step in steps)
+    assert_same_steps(steps, expected_steps)
+    assert (events.info, events.info_rows) == (expected_events.info, expected_events.info_rows)
+
+
+@pytest.mark.parametrize("mode", [mode.value for mode in AutoresetMode])
+def test_any_simulator_on_the_vector_api_plugs_in(mode):
+    with opened(Simulator, count=3, mode=mode) as envs:
+        steps = play(envs, 11)
+        assert envs.spec.mask_origin == "action_masks()"
+    for row, limit in enumerate([2, 3, 1]):
+        counts = [time % (limit + 1) for time in range(12)]
+        assert column(steps, "observation", row) == [[count] for count in counts]
+        assert column(steps, "first", row) == [count == 0 for count in counts]
+        assert column(steps, "terminated", row) == [count == limit for count in counts]
+    with opened(Simulator, count=3) as plain:
+        assert_same_steps(steps, play(plain, 11))
+
+
+def test_a_simulator_that_cannot_reset_single_envs_works_only_if_they_end_together():
+    with opened(Simulator, mode="SameStep", resets_rows=False, limits=(2,)) as envs:
+        assert column(play(envs, 5), "observation") == [[0], [1], [2]] * 2
+    with (
+        opened(Simulator, mode="SameStep", resets_rows=False, limits=(2, 5)) as envs,
+        pytest.raises(oribi.OribiError, match=r"cannot reset only some of its envs.*reset_mask"),
+    ):
+        play(envs, 5)
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "MiniGrid-DoorKey-5x5-v0", "Play2048-v1"])
+def test_the_users_own_pool_steps_as_its_id_does(env_id):
+    pool = envpool.make_gymnasium(env_id, num_envs=2, seed=list(env_seeds(range(2), 0).values()))
+    with opened(pool) as own, opened(env_id) as named:
+        assert own.spec.to_json() == named.spec.to_json()
+        assert_same_steps(play(own, 60), play(named, 60))
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_ale_pys_vector_env_shows_final_observations(mode):
+    def make(mode):
+        plain = {"noop_max": 0, "use_fire_reset": False, "max_num_frames_per_episode": 24, "num_threads": 1}
+        return ale_py.vector_env.AtariVectorEnv("pong", 1, autoreset_mode=mode, **plain)
+
+    with opened(make(mode), count=1) as envs:
+        steps = run_steps(envs, 9, action=2)
+    with contextlib.closing(make(AutoresetMode.NEXT_STEP)) as bare:
+        expected = [bare.reset(seed=0)[0]] + [bare.step(np.array([2]))[0] for _ in range(9)]
+    assert column(steps, "truncated") == [time == 6 for time in range(10)]
+    assert np.array_equal([step.observation for step in steps], expected)
+
+
+def test_the_users_object_is_left_open_and_takes_calls():
+    env = SyncVectorEnv([Plain] * 2)
+    with opened(env) as envs:
+        envs.call("set_pay", 4)
+        with pytest.raises(oribi.OribiError, match="no method 'missing'"):
+            envs.call("missing")
+        assert run_steps(envs, 1)[-1].reward.tolist() == [4, 4]
+    assert not env.closed
+
+
+def test_a_fault_names_the_row():
+    env = SyncVectorEnv([Plain, lambda: Plain(pay=np.nan)])
+    with opened(env) as envs, pytest.raises(oribi.OribiError, match=r"row 1, step 1\): the reward is nan"):
+        run_steps(envs, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2), "without batch_size"),
+        (lambda: envpool.make_dm("CartPole-v1"), "envpool.make_gymnasium"),
+        (lambda: envpool.make_gymnasium("TicTacToe-v1"), "several players"),
+        (lambda: SyncVectorEnv([lambda env=Plain(): env] * 2), "one and the same object"),  # noqa: B008
+        (lambda: Simulator(2, mode="sometimes"), "autoreset_mode is 'sometimes'"),
+    ],
+)
+def test_vector_envs_that_cannot_work_are_refused(make, message):
+    with pytest.raises(oribi.OribiError, match=message):
+        opened(make())
+
+
+def test_a_native_vector_env_of_gymnasium():
+    with opened(lambda num_envs: gym.make_vec("CartPole-v1", num_envs, max_episode_steps=3), count=5) as envs:
+        assert column(run_steps(envs, 7), "truncated", 4) == [0, 0, 0, 1] * 2
