@@ -94,11 +94,6 @@ class EnvSource(abc.ABC):
         with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, options)) as envs:
             return dataclasses.replace(self, width=envs.width, are_players=envs.are_players), envs.spec
 
-    def read_spec(self, in_process: bool) -> Spec:
-        """The spec alone."""
-        _, spec = self.examine(in_process)
-        return spec
-
     def fit_num_envs(self, wanted: int, is_given: bool) -> int:
         """A number of envs that whole objects fill, from the user's or the preset's."""
         whole = math.ceil(wanted / self.width) * self.width

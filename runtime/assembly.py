@@ -77,7 +77,7 @@ def assemble(
     progress = Progress(settings.steps)
     components = Components(
         progress,
-        Episodes(layout.num_envs),
+        Episodes(layout.num_envs, model.spec.tasks),
         EnvMonitor(settings.info_keys, settings.max_restarts),
         learner,
         batch_source,

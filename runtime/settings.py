@@ -18,7 +18,7 @@ class RuntimeSettings(Settings):
     seed: Count = 0
     """Seed of every random stream."""
     num_envs: Annotated[PositiveCount, Field(le=MOST_ENVS)] = 32
-    """Envs over all actors and hosts, up to 1,048,576."""
+    """Envs over all actors, hosts and tasks, up to 1,048,576. Each player of a game counts as one."""
     workers: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     """Processes for Python envs, or threads for envpool, on each host. 0 steps Python envs in this process."""
     actors: Annotated[Annotated[PositiveCount, Field(le=MOST_THREADS)] | None, DefaultAtMost("num_envs")] = None
@@ -32,7 +32,7 @@ class RuntimeSettings(Settings):
     lag: Count = 1
     """Unrolls that an actor may run ahead of the learner. 0 makes them take turns."""
     info_keys: tuple[str, ...] = ()
-    """Keys of the env's info whose means are reported."""
+    """Keys of the env's info whose means are reported, from training and from evaluations."""
     max_restarts: Count = 10
     """Restarts of Python envs that raise, die or hang, on each host, before the run saves and stops."""
     env_timeout: Positive = 120.0

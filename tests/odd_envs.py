@@ -168,3 +168,40 @@ class Relay:
         before = self.agents
         self.agents = [agent for agent, (joins, leaves) in self.spans.items() if joins <= self.time < leaves]
         return {agent: [self.time, int(agent[-1])] for agent in {*before, *self.agents}}
+
+
+class Claiming(Plain):
+    """Holds a file that is named after its index, as it might a port. An episode is a success if it pays."""
+
+    def __init__(self, pay=1.0, index=0):
+        super().__init__(pay, index)
+        Path(f"claim-{index}").touch(exist_ok=False)
+        with Path("made").open("a") as made:
+            made.write(f"{index}\n")
+
+    def info(self):
+        return {"is_success": self.time == 5 and self.pay > 0}
+
+    def close(self):
+        Path(f"claim-{self.index}").unlink()
+
+
+class Scaled(gym.RewardWrapper):
+    def __init__(self, env, factor=2):
+        super().__init__(env)
+        self.factor = factor
+
+    def reward(self, reward):
+        return self.factor * reward
+
+
+def rich():
+    return Plain(pay=10)
+
+
+class Heeding(Plain):
+    """Its action shows only in the last reward of an episode."""
+
+    def step(self, action):
+        self.pay = float(action) if self.time == 4 else 0.0
+        return super().step(action)

@@ -1,15 +1,17 @@
 """From the network's flat actions to actions that lie in the env's own space."""
 
+import reprlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from oribi.envs.spaces.values import as_numbers
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.steps import Array
-from oribi.trees import Tree, leaves, map_tree
+from oribi.trees import Tree, leaves, map_tree, named_leaves
 
 _WIDEST_SCALED_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
 
@@ -57,6 +59,29 @@ class ActionDecoder:
             return clip_to_space(leaf, values)
 
         return map_tree(decode_leaf, self._action)
+
+    def encode(self, action: Any) -> np.ndarray:
+        """The inverse of `decode`: `[..., A]` from one action, or from many with the same leading axes."""
+        try:
+            parts = leaves(map_tree(lambda leaf, value: as_numbers(value, "action"), self._action, action))
+        except (LookupError, TypeError, ValueError):
+            raise OribiError(f"The action {reprlib.repr(action)} does not have the parts of its space.") from None
+        named = list(named_leaves(self._action, "action"))
+        leading = parts[0].shape[: max(0, parts[0].ndim - len(named[0][1].shape))]
+        flat = np.empty((*leading, sum(leaf.size for _, leaf in named)), np.float32)
+        for (path, leaf), values in zip(named, parts, strict=True):
+            if values.shape != leading + leaf.shape:
+                raise OribiError(f"{path} has shape {values.shape}, but {leading + leaf.shape} is needed.")
+            flat[..., self._columns[leaf]] = self._encode_leaf(path, leaf, values).reshape(*leading, leaf.size)
+        return flat
+
+    def _encode_leaf(self, path: str, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+        if leaf.kind == "box":
+            centre, radius = (part[0] for part in self._scaling[leaf])
+            return (values - centre) / np.where(radius > 0, radius, 1)
+        if not ((values >= leaf.low) & (values <= leaf.high) & (values % 1 == 0)).all():
+            raise OribiError(f"{path} is {reprlib.repr(values.tolist())}, outside its space of {leaf}.")
+        return values.astype(np.int64) - leaf.low
 
 
 def _centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:

@@ -28,6 +28,6 @@ def tune_for_env(env: str, backend: str) -> None:
 
 def _is_cheap(env: str, backend: str) -> bool:
     try:
-        return backend != "gymnasium" and ":" not in env and registry.is_cheap(env)
+        return backend != "gymnasium" and ":" not in env and all(map(registry.is_cheap, env.split(",")))
     except ImportError:  # envpool does not load here.
         return False

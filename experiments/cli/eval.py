@@ -1,13 +1,14 @@
 """`oribi eval`."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.evaluation.games import Evaluation
+from oribi.experiments.evaluation.games import Evaluation, as_data
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
 from oribi.experiments.settings.flags import Parser
@@ -16,14 +17,14 @@ from oribi.experiments.storage.loading import Which
 from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
 from oribi.experiments.terminal import say
 
-_FOR_ONE_RUN = ("video", "env_kwargs", "backend", "atari_protocol")
+_FOR_ONE_RUN = ("video", "env_kwargs", "wrappers", "backend", "atari_protocol")
 
 
 def run(words: list[str]) -> None:
     """Carries out the command."""
     parser = Parser("eval", COMMANDS["eval"])
     parser.add_argument("run", help="A run's folder, or one with runs below it, whose results are then stored.")
-    parser.add_argument("--env", help="By default, the env that it was trained on, with the same env_kwargs.")
+    parser.add_argument("--env", help="By default, the env that it was trained on. Put commas between several.")
     parser.add_argument("--checkpoint", default="latest", help="latest, best, or the step of one that is kept.")
     parser.add_argument("--agent", help="module:Class, for an agent of yours that the run needs and cannot import.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each run.")
@@ -75,9 +76,11 @@ def _evaluate_all(
 
 
 def _as_json(games: Evaluation, **more: str) -> str:
-    return json.dumps({**more, "mean": games.mean, **vars(games)})
+    return json.dumps({**more, **as_data(games)})
 
 
 def _in_words(subject: object, games: Evaluation) -> str:
     spread = f"from {min(games.returns):,.2f} to {max(games.returns):,.2f}"
-    return f"{subject}: mean return {games.mean:,.2f} over {len(games.returns)} episodes, {spread}"
+    info = "".join(f", mean {key} {statistics.fmean(values):,.3g}" for key, values in games.info.items() if values)
+    tasks = "".join(f"\n  {_in_words(name, own)}" for name, own in games.tasks.items())
+    return f"{subject}: mean return {games.mean:,.2f} over {len(games.returns)} episodes, {spread}{info}{tasks}"

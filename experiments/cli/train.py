@@ -2,20 +2,26 @@
 
 import re
 
+from oribi.envs.backends.tasks.source import SEPARATOR
 from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS, allocator
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.settings.groups import by_full_name, overlay, read_toml
 from oribi.experiments.settings.named import AGENTS, build_config, groups_for
 from oribi.experiments.settings.owners import Config
+from oribi.experiments.storage.digests import digest
 from oribi.experiments.training.trainer import train
 from oribi.settings import given_values
+
+_LONGEST_LABEL = 200
 
 
 def run(words: list[str]) -> None:
     """Carries out the command."""
     env, (agent, network, settings) = read_run("train", words)
     label = re.sub(r"[^\w.-]+", "-", f"{type(agent).__name__.lower()}-{env}")
+    if len(label) > _LONGEST_LABEL:  # as for many tasks
+        label = f"{label[: _LONGEST_LABEL // 2]}-{digest(label)}"
     keywords = {"out": f"runs/{label}-seed{settings.seed}"} | given_values(settings)
     allocator.tune_for_env(env, settings.backend)
     train(agent, env, network=network, **keywords)  # type: ignore[arg-type]
@@ -26,7 +32,11 @@ def read_run(command: str, words: list[str]) -> tuple[str, Config]:
     parser = Parser(command, COMMANDS[command])
     parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
     parser.add_argument("agent", help=f"{', '.join(AGENTS)} or module:Class. With --help, it lists its own settings.")
-    parser.add_argument("--env", help="An id from envpool or gymnasium, module:Id-v0, or module:ClassOrFactory.")
+    parser.add_argument(
+        "--env",
+        nargs="+",
+        help="An id, module:Id-v0 or module:ClassOrFactory. Several of them, or a suite, train one policy.",
+    )
     parser.add_argument("--config", help="A TOML file of settings. Flags win over it.")
     agent = words[0] if words and not words[0].startswith("-") else None
     if agent is None and not {"-h", "--help"} & set(words):
@@ -39,6 +49,8 @@ def read_run(command: str, words: list[str]) -> tuple[str, Config]:
     tables = read_toml(path) if path else {}
     env_in_file = tables.pop("env", None)
     env = env or env_in_file
+    if isinstance(env, list) and env and all(isinstance(name, str) for name in env):
+        env = SEPARATOR.join(env)
     if not isinstance(env, str):
         parser.error("name an env, as in --env CartPole-v1")
     try:

@@ -1,17 +1,27 @@
 """The public way to evaluate a policy."""
 
 import contextlib
+import functools
+import logging
+from pathlib import Path
 from typing import Any, Unpack
 
-from oribi.envs.lookup import find_env
+from oribi.envs.batched import EnvOptions
+from oribi.envs.lookup import find_env, list_tasks
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
-from oribi.experiments.evaluation.games import Evaluation, evaluation_seeds, play
+from oribi.experiments.evaluation.arena import Arena
+from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.experiments.evaluation.video import filming
 from oribi.experiments.settings.keywords import EvaluationKeywords
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage.recipes import Recipe, StoredRecipe
 from oribi.runtime.hardware.machine import usable_cores
+from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.policy import Policy, trained_model_of
+
+_LIMITS = ("num_envs", "workers", "max_restarts", "env_timeout", "evaluate_every", "evaluation_episodes")
+_log = logging.getLogger("oribi")
 
 
 def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[EvaluationKeywords]) -> Evaluation:
@@ -19,9 +29,10 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
 
     Args:
         policy: from `run.policy`, `trainer.policy` or `oribi.load`.
-        env: named as for `train`. Its spaces must be those of training, apart from the bounds of a Box.
-        episodes: the number of games.
-        **settings: such as `greedy`, `seed`, `env_kwargs` and `video`. docs/settings.md explains each.
+        env: named as for `train`. Its spaces must be those of training, apart from the bounds of a Box. It gets the
+            wrappers of training and, if it is the env of training, the `env_kwargs` too.
+        episodes: the number of games, on each task.
+        **settings: such as `greedy`, `seed`, `info_keys` and `video`. docs/settings.md explains each.
 
     Returns:
         Each game's raw return and length.
@@ -30,20 +41,46 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)  # type: ignore[arg-type]
     trained = trained_model_of(policy)
-    source = _find_source(env, options, trained.env)
-    seeds, workers = evaluation_seeds(source, options.episodes, options.seed), source.evaluation_workers(usable_cores())
-    envs = source.open_to_film(seeds, workers) if options.video else source.open(seeds, workers)
-    with contextlib.closing(envs):
-        if differences := trained.model.spec.differences(envs.spec):
-            raise OribiError(f"The policy was trained for other spaces than {source.name}'s: {'; '.join(differences)}.")
-        if not options.video:
-            return play(trained, envs, options)
-        with filming(envs, options.video, options.video_frames, options.video_fps) as film:
-            return play(trained, envs, options, watch=film.shoot)
+    recipe = trained.env.get("recipe") or StoredRecipe({"env": trained.env, "env_kwargs": {}, "run": {}}, Path.cwd())
+    return evaluate_with(recipe, trained, env, options)
 
 
-def _find_source(env: Any, options: EvaluationSettings, trained_on: dict[str, Any]) -> EnvSource:
-    """The backend and the Atari protocol are those of training, unless the user names others."""
-    backend = options.backend or (trained_on["backend"] if env == trained_on["name"] else "auto")
-    kwargs = options.env_kwargs or {}
-    return find_env(env, kwargs, backend, options.atari_protocol, usual_protocol=trained_on["atari_protocol"])
+def evaluate_with(recipe: Recipe, trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
+    """The same, for a model whose env was made by that recipe."""
+    is_own_env = all(map(recipe.was_trained_on, list_tasks(env)))
+    source = _find_source(env, options, recipe, is_own_env).for_policy(trained.model.spec)
+    run = RunSettings(**{name: value for name, value in recipe.record["run"].items() if name in _LIMITS})
+    workers = options.workers
+    if workers is None:  # What has run in a worker once is known to be fit for it.
+        has_run_in_workers = is_own_env and run.workers != 0 and not options.env_kwargs and options.wrappers is None
+        workers = (source.default_workers if has_run_in_workers else source.evaluation_workers)(usable_cores())
+    limits = EnvOptions(restart=run.max_restarts > 0, max_restarts=run.max_restarts, timeout=run.env_timeout)
+    first_index = 0
+    if recipe.may_be_running(float(trained.clock.progress)):  # An index may stand for a port or a file.
+        evaluating = run.evaluation_episodes * (len(trained.model.spec.tasks) or 1) if run.evaluate_every else 0
+        first_index = run.num_envs + evaluating
+    with contextlib.closing(Arena(source, options, limits, workers, first_index)) as arena:
+        games = arena.play(trained)
+    for key, values in games.info.items():
+        if not values:
+            _log.warning(f"info_keys names {key!r}, but no step's info had that key.")
+    return games
+
+
+def _find_source(env: Any, options: EvaluationSettings, recipe: Recipe, is_own_env: bool) -> EnvSource:
+    """All is as in training, unless the user says otherwise."""
+    trained_on, kwargs = recipe.record["env"], options.env_kwargs or {}
+    are_ids = all(isinstance(task, str) for task in list_tasks(env))
+    backend = options.backend or (trained_on["backend"] if is_own_env and are_ids else "auto")
+    if is_own_env and options.env_kwargs != {} and backend in (trained_on["backend"], "auto"):
+        bound = env.keywords if isinstance(env, functools.partial) else {}
+        kwargs = recipe.arguments({name: bound[name] for name in recipe.record["env_kwargs"] if name in bound} | kwargs)
+    elif options.env_kwargs is None and recipe.record["env_kwargs"]:
+        names = ", ".join(recipe.record["env_kwargs"])
+        _log.warning(
+            f"The policy was trained on {trained_on['name']} with env_kwargs for {names}, "
+            "which another env does not get. Pass env_kwargs, or an empty dict to say that it needs none."
+        )
+    wrappers = recipe.wrappers() if options.wrappers is None else options.wrappers
+    protocol, usual = options.atari_protocol, trained_on["atari_protocol"]
+    return find_env(env, kwargs, backend, protocol, usual_protocol=usual, wrappers=wrappers)

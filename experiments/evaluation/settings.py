@@ -1,11 +1,13 @@
 """What a user says about an evaluation."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from oribi.experiments.settings.keywords import Backend
+from oribi.runtime.settings import MOST_THREADS
 from oribi.settings import Count, Positive, PositiveCount, Settings
 
 MAX_STEPS = 30_000  # just above Atari's own limit of 27,000
@@ -15,7 +17,7 @@ class EvaluationSettings(Settings):
     """The keywords of `evaluate`, and the flags of `oribi eval`."""
 
     episodes: PositiveCount = 20
-    """Games to play."""
+    """Games to play, on each task."""
     greedy: bool = False
     """Take the most likely action instead of sampling."""
     seed: Count = 0
@@ -23,7 +25,13 @@ class EvaluationSettings(Settings):
     max_steps: PositiveCount = MAX_STEPS
     """Steps after which a game is stopped."""
     env_kwargs: dict[str, Any] | None = None
-    """Arguments for the env."""
+    """Arguments for the env. On the env of training they add to those of training, and an empty dict removes those."""
+    wrappers: tuple[Callable[..., Any] | str, ...] | None = None
+    """Wrappers for the env. By default, as in training."""
+    workers: Annotated[Count, pydantic.Field(le=MOST_THREADS)] | None = None
+    """Processes for Python envs, or threads for envpool. By default, only the env of training gets processes."""
+    info_keys: tuple[str, ...] = ()
+    """Keys of the env's info whose last value in each game is kept, such as is_success."""
     backend: Backend | None = None
     """Who runs an id. By default, as in training."""
     atari_protocol: str | None = None

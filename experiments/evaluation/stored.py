@@ -7,14 +7,15 @@ from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
-from oribi.experiments.evaluation.evaluate import evaluate
-from oribi.experiments.evaluation.games import Evaluation
+from oribi.experiments.evaluation.evaluate import evaluate_with
+from oribi.experiments.evaluation.games import Evaluation, as_data
 from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.experiments.storage.env_arguments import stored_arguments
 from oribi.experiments.storage.loading import Which, open_policy
+from oribi.experiments.storage.recipes import StoredRecipe
 from oribi.experiments.storage.run_folder import RunFolder, replacing
 from oribi.experiments.storage.trust import check_stored_env
 from oribi.process import importing_from
+from oribi.runtime.serving.policy import trained_model_of
 
 EVALUATION_FILE = "evaluation.json"
 
@@ -31,16 +32,18 @@ def evaluate_run(
     stored = folder.read()
     if env is None:
         env = _trusted_env(stored["env"]["name"], untrusted)
-    if env == stored["env"]["name"]:
-        settings = settings | {"env_kwargs": stored_arguments(stored, settings.get("env_kwargs") or {}, exact=False)}
     policy, step = open_policy(folder, which, untrusted, agent=agent)
-    return env, step, evaluate(policy, env, **settings)
+    return (
+        env,
+        step,
+        evaluate_with(StoredRecipe(stored, untrusted), trained_model_of(policy), env, EvaluationSettings(**settings)),
+    )
 
 
 def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluation, settings: dict[str, Any]) -> None:
     """Writes it into the run's folder for reports, in place of any earlier one."""
     resolved = EvaluationSettings(**settings)
-    stored = {"step": step, "checkpoint": which, "mean": games.mean, **vars(games)}
+    stored = {"step": step, "checkpoint": which, **as_data(games)}
     stored["settings"] = {name: getattr(resolved, name) for name in ("episodes", "greedy", "seed", "max_steps")}
     try:
         with replacing(folder.path / EVALUATION_FILE) as file:
@@ -51,7 +54,7 @@ def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluati
 
 def _trusted_env(name: str, untrusted: Path) -> str:
     remedy = "Name it with --env module:Class, or call oribi.evaluate from Python."
-    if name.startswith("__main__:") or "<" in name:  # as in <locals> and <lambda>
+    if "__main__:" in name or "<" in name:  # as in <locals> and <lambda>
         raise OribiError(f"The run's env {name} was put together in a script. {remedy}")
     try:
         with importing_from(os.getcwd()):

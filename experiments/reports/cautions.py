@@ -21,7 +21,7 @@ def note_cautions(results: list[Result], window: int | None, notes: Notes) -> No
     _note_disagreements(evaluations, notes)
     if capped := [curve.run.folder for curve in curves if curve.evaluation and curve.evaluation.capped]:
         notes.add(f"Games were stopped at max_steps in the evaluations of {show_some(capped)}.")
-    if broken := [curve.run.folder for curve in curves if curve.run.history]:
+    if broken := list({curve.run.folder: None for curve in curves if curve.run.history}):
         notes.add(
             f"{len(broken)} run(s) were steered, or changed their steps or learning rate on resuming, and are not "
             f"pooled with seeds that ran straight through: {show_some(broken)}."

@@ -4,10 +4,11 @@ Counts are typed as floats, because 1e6 is accepted for one. A test holds these 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
 
 from oribi.runtime.serving.policy import Policy
+from oribi.specs import Role
 
 Backend = Literal["auto", "envpool", "gymnasium"]
 AtariProtocol = Literal["impala", "r2d2", "machado", "envpool", "ale"]
@@ -37,6 +38,8 @@ class RunKeywords(TypedDict, total=False):
     out: PathLike | None
     preset: str | None
     env_kwargs: dict[str, Any]
+    wrappers: Sequence[Callable[..., Any] | str]
+    observe_as: dict[str, Role]
     backend: Backend
     atari_protocol: AtariProtocol | None
     init_from: PathLike | Policy | dict[str, Any] | None
@@ -61,6 +64,9 @@ class EvaluationKeywords(TypedDict, total=False):
     seed: int
     max_steps: float
     env_kwargs: dict[str, Any] | None
+    wrappers: Sequence[Callable[..., Any] | str] | None
+    workers: int | None
+    info_keys: Sequence[str]
     backend: Backend | None
     atari_protocol: AtariProtocol | None
     video: PathLike | None

@@ -26,6 +26,10 @@ def resolve(given: Config, stored: ByOwner | None, source: EnvSource, spec: Spec
     has_images = any(leaf.role == "image" for leaf in leaves(spec.observation))
     table = presets.preset_table(name, type(given.agent), memory=given.network.memory != "none", images=has_images)
     run = fill_in(given.run, table | {"preset": name} | stored_run)
+    if "num_envs" not in stored_run or "num_envs" in given.run.model_fields_set:
+        run = run.replace(num_envs=source.fit_num_envs(run.num_envs, "num_envs" in given.run.model_fields_set))
+        if run.actors and "actors" not in given.run.model_fields_set:
+            run = run.replace(actors=min(run.actors, run.num_envs // source.width))
     if stored:  # A setting that is newer than the run keeps its default, which is how the run was trained.
         return Config(fill_in(given.agent, stored["agent"]), fill_in(given.network, stored["network"]), run)
     for_the_agent = _without(table, _declared_by_the_user(given.agent))

@@ -1,5 +1,6 @@
 """The settings of a run, beside those of its agent and its network."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from oribi.experiments.settings.keywords import AtariProtocol, Backend
 from oribi.runtime.serving.policy import Policy
 from oribi.runtime.settings import RuntimeSettings
 from oribi.settings import Count, NonNegative, PositiveCount
+from oribi.specs import Role
 
 
 class RunSettings(RuntimeSettings):
@@ -19,7 +21,11 @@ class RunSettings(RuntimeSettings):
     preset: str | None = None
     """Where settings that are left out come from: an env family, atari_small or paper. By default, the env's family."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments for the env."""
+    """Arguments for the env. Each copy of it gets a copy of them."""
+    wrappers: tuple[Callable[..., Any] | str, ...] = ()
+    """gymnasium wrappers for any env, innermost first: classes, partials, functions of an env, or module:name."""
+    observe_as: dict[str, Role] = pydantic.Field(default_factory=dict)
+    """Take the observation, or its part with a key, as an image, a grid of symbols or a vector: observation=image."""
     backend: Backend = "auto"
     """Who runs an id. auto prefers envpool."""
     atari_protocol: AtariProtocol | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
-from oribi.experiments.storage.env_arguments import _decode_argument, describe_arguments
+from oribi.experiments.storage.env_arguments import decode_argument, describe_arguments
 from oribi.experiments.storage.run_folder import CHANGES_FILE, append, parse_report
 from oribi.runtime.acting.collector import EnvCall
 
@@ -61,5 +61,5 @@ def calls_to_repeat(changes: list[dict[str, Any]]) -> list[EnvCall]:
 def _call_in(change: dict[str, Any]) -> EnvCall:
     if not change["call"].isidentifier() or change["call"].startswith("_"):  # The folder may come from anyone.
         raise ValueError
-    args, kwargs = (_decode_argument(name, change[name]) for name in ("args", "kwargs"))
+    args, kwargs = (decode_argument(name, change[name]) for name in ("args", "kwargs"))
     return EnvCall(change["call"], tuple(args), dict(kwargs))

@@ -38,6 +38,7 @@ def _decisive(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
     env = record["env"]
     run = {"algorithm": record["algorithm"], "env": env["name"]}
     run |= {name: env[name] for name in ("backend", "atari_protocol")}
+    run["wrappers"] = [f"{wrapper['name']} ({wrapper['digest'][:6]})" for wrapper in env.get("wrappers", ())]
     run |= {name: record["run"][name] for name in FIXED_FOR_A_RUN}
     agent = record["agent"] if stored["algorithm"] == wanted["algorithm"] else {}
     return flatten({"agent": agent, "network": record["network"], "run": run}, wanted["agent"])

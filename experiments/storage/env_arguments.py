@@ -44,7 +44,7 @@ def stored_arguments(stored: dict[str, Any], given: dict[str, Any], *, exact: bo
         if chooses_a_program:
             missing.append(name)
         elif described and "value" in described:
-            kwargs[name] = _decode_argument(name, described["value"])
+            kwargs[name] = decode_argument(name, described["value"])
         elif is_complete(plain) and not (exact and described):
             kwargs[name] = plain
         else:
@@ -69,7 +69,8 @@ def _encode(value: Any) -> Any:
     raise _NotData
 
 
-def _decode_argument(name: str, stored: Any) -> Any:
+def decode_argument(name: str, stored: Any) -> Any:
+    """One argument from its stored `value`."""
     try:
         return _decode(stored)
     except (KeyError, TypeError, ValueError) as error:

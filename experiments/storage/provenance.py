@@ -38,7 +38,7 @@ def describe_start(step: int, config: Config, source: EnvSource, model: BuiltMod
                 [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())]
             ),
             "network": _hash_code([type(module) for part in modules for module in _modules_in(part)]),
-            "env": _hash_code(source.code()),
+            "env": _hash_code([*source.code(), *source.wrappers]),
         },
     }
 

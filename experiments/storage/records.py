@@ -16,6 +16,7 @@ from oribi.experiments.storage.agent_records import name_agent
 from oribi.experiments.storage.digests import digest
 from oribi.experiments.storage.env_arguments import describe_arguments
 from oribi.experiments.storage.module_records import UNSTORABLE, describe_value, is_complete, rebuild_value
+from oribi.experiments.storage.recipes import describe_wrappers
 from oribi.experiments.storage.run_folder import FORMAT_VERSION
 from oribi.networks import Network
 from oribi.runtime.hardware.layout import Layout
@@ -23,15 +24,17 @@ from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.serving.policy import Policy
 from oribi.runtime.serving.serving import Serving
 from oribi.settings import fill_in
+from oribi.specs import Spec
 
 Record = dict[str, Any]
 _MODULE_SETTINGS = ("torso", "memory", "head")
+_STORED_WITH_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol")
 
 
 def describe_run(config: Config, given: set[str], source: EnvSource, serving: Serving, layout: Layout) -> Record:
     """The record of a run with these resolved settings. `given` has the full names of those that the user chose."""
     network, placement, model = config.network, layout.placement, serving.model
-    run = {name: value for name, value in config.run if name not in ("env_kwargs", "backend", "atari_protocol")}
+    run = {name: value for name, value in config.run if name not in _STORED_WITH_THE_ENV}
     modules = {"torso": network.torso, "memory": network.memory, "head": model.tower.head if network.head else None}
     record = {
         "format_version": FORMAT_VERSION,
@@ -42,7 +45,7 @@ def describe_run(config: Config, given: set[str], source: EnvSource, serving: Se
         "policy_agent": name_agent(serving.agent),
         "agent": dict(config.agent),
         "network": dict(network) | {name: describe_value(part) for name, part in modules.items()},
-        "env": {"name": source.name, "backend": source.backend, "atari_protocol": source.atari_protocol},
+        "env": _describe_env(source),
         "env_kwargs": source.kwargs,
         "env_data": describe_arguments(source.kwargs),
         "run": run | {"init_from": _describe_init_from(config.run.init_from)},
@@ -59,6 +62,23 @@ def describe_run(config: Config, given: set[str], source: EnvSource, serving: Se
         return json.loads(json.dumps(record, default=_plain, skipkeys=True))
     except ValueError as error:  # as for a list that contains itself
         raise OribiError(f"The settings cannot be stored: {error}.") from None
+
+
+def _describe_env(source: EnvSource) -> Record:
+    env: Record = {"name": source.name, "backend": source.backend, "atari_protocol": source.atari_protocol}
+    if source.wrappers:
+        env["wrappers"] = describe_wrappers(source.wrappers)
+    if source.width > 1:
+        env["width"] = source.width
+    return env
+
+
+def stored_spec(stored: Record) -> Spec | None:
+    """The run's spaces, or None if they are damaged."""
+    try:
+        return Spec.from_json(stored["spaces"])
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 def _describe_init_from(given: Any) -> Any:

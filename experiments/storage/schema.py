@@ -11,10 +11,16 @@ class _Table(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, defer_build=True)
 
 
+class _Wrapper(_Table):
+    name: str
+    digest: str
+
+
 class _Env(_Table):
     name: str
     backend: str
     atari_protocol: str | None
+    wrappers: list[_Wrapper] = []
 
 
 class _Run(_Table):

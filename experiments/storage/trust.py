@@ -57,12 +57,13 @@ def check_stored_env(name: str, folder: Path) -> None:
             raise OribiError("it is neither an env class nor code of your own")
 
 
-def check_stored_wrapper(name: str, folder: Path) -> None:
-    """Raises unless the name is a wrapper class, or a function of the user's own."""
+def stored_wrapper(name: str, folder: Path) -> Any:
+    """What the name stands for. Raises unless that is a wrapper class, or a function of the user's own."""
     found = _find_named_by_run(name, folder)
     is_wrapper_class = isinstance(found, type) and issubclass(found, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
     if not (is_wrapper_class or _is_users_own(found, folder)):
         raise OribiError("it is neither a wrapper class nor code of your own")
+    return found
 
 
 def _find_named_by_run(name: str, folder: Path) -> Any:

@@ -14,7 +14,7 @@ from oribi.envs.lookup import find_env
 from oribi.envs.suites import SUITES
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.settings.flags import as_flag, as_text
-from oribi.experiments.settings.groups import Groups, by_full_name, by_owner, overlay, read_toml, settings_of
+from oribi.experiments.settings.groups import Groups, Setting, by_full_name, by_owner, overlay, read_toml, settings_of
 from oribi.experiments.settings.named import build_config, groups_for
 from oribi.experiments.settings.owners import Config, flatten, full_name
 from oribi.experiments.settings.run import RunSettings
@@ -157,20 +157,27 @@ def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict
     known, agents_names = settings_of(groups), groups["agent"].model_fields
     typed = overlay(groups, *(_settings_in(table, groups) for table in (top, group, choice)))
     for name, value in typed.items():
-        if isinstance(value, list) and not known[name].takes(tuple):
+        if isinstance(value, list) and not (known[name].takes(tuple) or _is_schedule(value, known[name])):
             raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
     config = build_config(typed, groups)
     # Validated values make 1e6 and 1000000 name the same run. A module stays the text that names it.
     validated = flatten({owner: dict(settings) for owner, settings in config._asdict().items()}, agents_names)
-    values = {
-        name: value if isinstance(value, str) and ":" in value else validated[name] for name, value in typed.items()
+    modules = {
+        name
+        for name, value in typed.items()
+        if isinstance(value, str) and ":" in value and not known[name].takes_a_schedule
     }
+    values = {name: value if name in modules else validated[name] for name, value in typed.items()}
 
     labels = [agent.lower()]
     if "name" in top | group:
         labels.append(str((top | group)["name"]))
     labels += [f"{name}={as_text(values[name])}" for name in sorted(choice)]
     return _Method(agent, _folder_name(",".join(labels)), values, config, full_name("run", "seed", agents_names))
+
+
+def _is_schedule(value: list[Any], setting: Setting) -> bool:
+    return setting.takes_a_schedule and all(isinstance(pair, list) for pair in value)
 
 
 def _settings_in(table: dict[str, Any], groups: Groups) -> dict[str, Any]:
@@ -190,7 +197,7 @@ def _refuse_any(names: set[str], remedies: dict[str, str]) -> None:
 
 def _check_env(env: str, settings: RunSettings) -> None:
     try:
-        find_env(env, settings.env_kwargs, settings.backend, settings.atari_protocol)
+        find_env(env, settings.env_kwargs, settings.backend, settings.atari_protocol, wrappers=settings.wrappers)
     except OribiError as error:
         if suggestion(env, SUITES):
             raise OribiError(f"{error} The suites are {', '.join(SUITES)}.") from None

@@ -1,12 +1,14 @@
 """From what the user said to a run that is ready to start. Each step uses only the results of those before it."""
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from oribi.agents import Agent
-from oribi.envs.lookup import find_env
+from oribi.envs.lookup import find_env, list_tasks
 from oribi.envs.source import EnvSource
+from oribi.envs.spaces.roles import with_roles
 from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.logs.wandb_log import require_wandb
@@ -18,6 +20,7 @@ from oribi.experiments.storage import records
 from oribi.experiments.storage.conflicts import refuse_conflicts
 from oribi.experiments.storage.env_arguments import stored_arguments
 from oribi.experiments.storage.provenance import earlier_starts
+from oribi.experiments.storage.recipes import LiveRecipe
 from oribi.experiments.storage.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
@@ -46,11 +49,13 @@ class Experiment:
     serving: Serving
     memory_use: dict[str, int]  # bytes on this host, by what they are for
     record: Record
+    running: threading.Event = dataclasses.field(default_factory=threading.Event)  # set while its envs are open
 
     def trained_model(self) -> TrainedModel:
         """The run as it is now, to act with. Later training does not change it."""
         learner, clock = self.components.learner, self.components.steering.clock
-        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), self.record["env"])
+        env = LiveRecipe(self.record, self.source, self.running).with_env()
+        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), env)
 
 
 def set_up(
@@ -63,8 +68,7 @@ def set_up(
     given = _checked(Config(agent, Network() if network is None else network, settings))
     folder = RunFolder(settings.out) if settings.out else None
     stored = folder.stored_run() if folder else None
-    source = _find_source(env, given, stored)
-    spec = source.read_spec(in_process=settings.workers == 0)
+    source, spec = _examine(_find_source(env, given, stored), settings, stored)
     config = resolve(given, records.inherited_settings(stored) if stored else None, source, spec)
     if config.run.wandb_project:
         require_wandb()
@@ -109,11 +113,27 @@ def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
     settings, usual_protocol = given.run, None
     backend, kwargs = settings.backend, settings.env_kwargs
     if stored:
-        another_env = isinstance(env, str) and env != stored["env"]["name"]  # It is refused later, for that reason.
+        tasks = list_tasks(env)
+        are_names = all(isinstance(task, str) for task in tasks)
+        another_env = are_names and tasks != list_tasks(stored["env"]["name"])  # It is refused later, for that reason.
         kwargs = kwargs if another_env else stored_arguments(stored, kwargs, exact=True)
         usual_protocol = stored["env"]["atari_protocol"]
-        if backend == "auto" and isinstance(env, str) and not another_env:
+        if backend == "auto" and are_names and not another_env:
             backend = stored["env"]["backend"]
     elif settings.preset:  # A preset that is chosen by the env's spaces cannot have a protocol.
         usual_protocol = presets.preset_table(settings.preset, type(given.agent)).get("atari_protocol")
-    return find_env(env, kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol)
+    source = find_env(
+        env, kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol, wrappers=settings.wrappers
+    )
+    if settings.evaluate_every and source.is_one_object:
+        raise OribiError(
+            f"evaluate_every needs envs of its own, but {source.name} is made already. Give a function that makes it."
+        )
+    return source
+
+
+def _examine(source: EnvSource, settings: RunSettings, stored: Record | None) -> tuple[EnvSource, Spec]:
+    """A stored run keeps the guesses that it was trained with."""
+    earlier = records.stored_spec(stored) if stored else None
+    source, spec = (source.for_policy(earlier) if earlier else source).examine(in_process=settings.workers == 0)
+    return source, with_roles(spec.with_guesses_of(earlier) if earlier else spec, settings.observe_as)

@@ -60,6 +60,8 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
     if progress.finished:
         return Reporter(components, hosts, [], _report_period(settings), earlier_reports)
 
+    experiment.running.set()
+    resources.callback(experiment.running.clear)
     resources.callback(components.collector.close)
     loop.start(components, hosts, settings.seed, calls)
     if folder and hosts.leads:

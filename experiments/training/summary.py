@@ -3,11 +3,13 @@
 import flax.linen as nn
 import jax
 
+from oribi.envs.wrappers import name_of
 from oribi.errors import format_bytes
 from oribi.experiments.logs.display import format_rows
 from oribi.experiments.training.setup import Experiment
 from oribi.networks import torsos
 from oribi.networks.built_model import BuiltModel
+from oribi.specs import Leaf
 from oribi.trees import named_leaves
 
 
@@ -17,13 +19,18 @@ def describe_experiment(experiment: Experiment) -> str:
     source, spec, layout = experiment.source, experiment.model.spec, experiment.layout
     placement = layout.placement
     protocol = f", protocol {source.atari_protocol}" if source.atari_protocol else ""
+    name = f"{len(spec.tasks)} tasks ({', '.join(spec.tasks)})" if spec.tasks else source.name
+    players = f" players, {source.width} in each game" if source.are_players else ""
     rows = {
         "agent": f"{type(agent).__name__}, preset {settings.preset}, {settings.steps:,} steps",
-        "env": f"{source.name} x {settings.num_envs}, {source.describe(layout.workers)}{protocol}",
+        "env": f"{name} x {settings.num_envs}{players}, {source.describe(layout.workers)}{protocol}",
     }
-    rows |= {path: str(leaf) for path, leaf in spec.named_leaves().items()}
+    if source.wrappers:
+        rows["wrappers"] = ", ".join(map(name_of, source.wrappers))
+    rows |= {path: _describe_observed(leaf) for path, leaf in named_leaves(spec.observation, "observation")}
+    rows |= {path: str(leaf) for path, leaf in named_leaves(spec.action, "action")}
     if spec.mask_source:
-        rows["action mask"] = f"from the {spec.mask_source}"
+        rows["action mask"] = f"from {spec.mask_origin}"
     devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
     simulated = " (simulated)" if placement.on_cpu and jax.local_device_count() > 1 else ""
     without_jit = "" if settings.jit else ", without jit"
@@ -40,6 +47,12 @@ def describe_experiment(experiment: Experiment) -> str:
     if settings.out:
         rows["out"] = str(settings.out)
     return format_rows(rows)
+
+
+def _describe_observed(leaf: Leaf) -> str:
+    """What a Box of several axes holds can only be guessed."""
+    is_open_to_doubt = leaf.kind == "box" and (len(leaf.shape) > 1 or leaf.taken_as)
+    return f"{leaf}, taken as {leaf.role} (observe_as changes that)" if is_open_to_doubt else str(leaf)
 
 
 def _layers(model: BuiltModel) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource, env_seeds
+from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import Act, ActorState
 from oribi.runtime.acting.actor import Actor, Outbox, Ticket
@@ -23,6 +24,12 @@ from oribi.runtime.monitoring.stopwatch import WaitingShare
 from oribi.runtime.settings import RuntimeSettings
 
 _POLL_SECONDS = 0.05
+
+
+def env_options(settings: RuntimeSettings) -> EnvOptions:
+    """What a run with these settings asks of its envs."""
+    restarts = settings.max_restarts
+    return EnvOptions(settings.info_keys, restart=restarts > 0, max_restarts=restarts, timeout=settings.env_timeout)
 
 
 class ActorThreads(Collector):
@@ -127,11 +134,16 @@ class ActorThreads(Collector):
 
     def _open(self, number: int, seeds: dict[int, int]) -> BatchedEnv:
         """Workers are dealt out to the actors in turn. If there are any, each actor gets at least one."""
-        workers, settings = self._layout.workers, self._settings
+        workers = self._layout.workers
         dealt = len(range(number, workers, len(self._layout.actor_envs)))
-        options = EnvOptions(settings.info_keys, restart=settings.max_restarts > 0, timeout=settings.env_timeout)
-        envs = self._source.open(seeds, max(dealt, 1) if workers else 0, options)
+        envs = self._source.open(seeds, max(dealt, 1) if workers else 0, env_options(self._settings))
         self._open_envs.callback(envs.close)
+        if envs.num_envs != len(seeds):
+            raise OribiError(
+                f"{self._source.name} gave {envs.num_envs} envs or players where {len(seeds)} are needed. "
+                "Every object that it makes must hold the same number."
+            )
+        envs.conform_to(self._model.spec)
         for call in self._first_calls:
             envs.call(call.name, *call.args, **call.kwargs)
         return envs

@@ -108,9 +108,10 @@ class TasksSource(EnvSource):
         return joined
 
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        raise OribiError(
-            f"A video shows one task, but there are {len(self.sources)}. Evaluate on one of them to film it."
-        )
+        raise NotImplementedError("Each task is evaluated, and so filmed, by itself.")
+
+    def evaluation_workers(self, cores: int) -> int:
+        return min(source.evaluation_workers(cores) for source in self.sources)
 
     def default_workers(self, cores: int) -> int:
         return max(source.default_workers(cores) for source in self.sources)

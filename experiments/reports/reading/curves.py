@@ -58,7 +58,7 @@ def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
     runs = []
     for folder in sorted(folders):
         try:
-            runs.append(read_run(folder))
+            runs += read_run(folder)
         except OribiError as error:
             notes.add(f"{folder} is left out. {error}")
     if not runs:
@@ -71,7 +71,7 @@ def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -
     curves, silent, names = [], [], set()
     for run in runs:
         try:
-            metrics = read_metrics(run.folder, metric, notes)
+            metrics = read_metrics(run.folder, _name_in_reports(metric, run), notes)
             curve = _curve(run, metrics, metric, window, notes) if len(metrics.steps) else None
         except OribiError as error:
             notes.add(f"{run.folder} is left out. {error}")
@@ -88,6 +88,12 @@ def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -
     if silent:
         notes.add(f"{len(silent)} run(s) have not reported {metric} and are left out: {show_some(silent)}.")
     return curves
+
+
+def _name_in_reports(metric: str, run: StoredRun) -> str:
+    """Scores are reported for each task. Any other metric is the whole run's."""
+    is_by_task = metric in (*COLUMN_OF_THE_LOG, "evaluation_return") or metric.startswith("evaluation_info/")
+    return f"{metric}/{run.share.name}" if run.share and is_by_task else metric
 
 
 def _curve(run: StoredRun, metrics: Metrics, metric: str, window: int, notes: Notes) -> Curve | None:
@@ -112,7 +118,7 @@ def _where_known(run: StoredRun, metrics: Metrics, reports: np.ndarray, values: 
 
 
 def _from_evaluation(run: StoredRun, metrics: Metrics) -> Curve | None:
-    evaluation = read_evaluation(run.folder)
+    evaluation = read_evaluation(run.folder, run.share.name if run.share else None)
     if evaluation is None:
         return None
     # A run that has trained on since its latest checkpoint was evaluated has no final score yet.
@@ -123,7 +129,7 @@ def _from_evaluation(run: StoredRun, metrics: Metrics) -> Curve | None:
 
 
 def _from_games(run: StoredRun, metrics: Metrics, column: str, window: int, notes: Notes) -> Curve | None:
-    games = episodes.read_games(run.folder, run.num_envs, column)
+    games = episodes.read_games(run.folder, run.num_envs, column, with_tasks=bool(run.share))
     games = games[games["step"] <= metrics.steps[-1]]
     if not len(games):
         return None
@@ -133,16 +139,21 @@ def _from_games(run: StoredRun, metrics: Metrics, column: str, window: int, note
     if not logged_since and len(games) < _LEAST_SHARE_LOGGED * metrics.episodes:
         log = run.folder / episodes.EPISODES_FOLDER
         raise OribiError(f"{log} holds only {len(games):,} of {metrics.episodes:,.0f} games.")
+    num_envs = run.num_envs
+    if run.share:
+        games, num_envs = games[games["task"] == run.share.position], run.share.num_envs
+        if not (len(games) and num_envs):
+            return None
 
     reports = thinned(len(metrics.steps), _MOST_WINDOWS)
     steps = metrics.steps[reports]
-    values = episodes.balanced_means(games, run.num_envs, starts, steps, window)
+    values = episodes.balanced_means(games, num_envs, starts, steps, window)
     last_start = max((step for step in starts if step < steps[-1]), default=0)
-    waiting = run.num_envs - len(np.unique(games["env"][games["step"] > last_start]))
+    waiting = num_envs - len(np.unique(games["env"][games["step"] > last_start]))
     if np.isnan(values[-1]) or (waiting and steps[-1] - last_start > _LONGEST_WAIT * steps[-1]):
         values = episodes.latest_means(games, steps, window)
         notes.add(
-            f"{run.folder}: {waiting:,} of {run.num_envs:,} envs have not finished a game since step {last_start:,}, "
+            f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished a game since step {last_start:,}, "
             "so its curve favours short games."
         )
     if logged_since:

@@ -16,16 +16,20 @@ from oribi.errors import OribiError
 from oribi.experiments.reports.reading.metrics import LARGEST
 
 EPISODES_FOLDER = "episodes"
-_GAME = np.dtype([("step", float), ("value", float), ("env", float)])
+_GAME = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
 
 
-def read_games(folder: Path, num_envs: int, column: str) -> np.ndarray:
-    """Every host's games in the order of their ends: `step`, `env`, and the column's `value`. Raises at any damage."""
+def read_games(folder: Path, num_envs: int, column: str, with_tasks: bool = False) -> np.ndarray:
+    """Every host's games in the order of their ends: `step`, `env`, `task`, and the column's `value`.
+
+    It raises at any damage. Unless it is `with_tasks`, every game's task is 0.
+    """
+    columns = ("step", column, "env", "task") if with_tasks else ("step", column, "env")
     rows = array.array("d")
     for path in sorted((folder / EPISODES_FOLDER).glob("host-*.csv")):
         try:
             if path.is_file():
-                _read_host(path, num_envs, ("step", column, "env"), rows)
+                _read_host(path, num_envs, columns, rows)
         except OSError as error:
             raise OribiError(f"{path} cannot be read: {error.strerror}.") from None
     games = np.frombuffer(rows, _GAME)
@@ -40,17 +44,18 @@ def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array
         names = header.strip().split(",")
         if not set(columns) <= set(names):
             raise OribiError(f"{path} lacks the columns {', '.join(columns)}.")
-        step_at, value_at, env_at = map(names.index, columns)
+        step_at, value_at, env_at, *task_at = map(names.index, columns)
         for number, line in lines:
             cells = line.split(",")
             try:
                 step, value, env = float(cells[step_at]), float(cells[value_at]), int(cells[env_at])
+                task = float(cells[task_at[0]]) if task_at else 0
                 sound = len(cells) == len(names) and 0 <= step < LARGEST and abs(value) < LARGEST
             except (ValueError, IndexError):
                 sound = False
             if not (sound and 0 <= env < num_envs):
                 raise OribiError(f"{path} is damaged in line {number:,}.")
-            rows.extend((step, value, env))
+            rows.extend((step, value, env, task))
 
 
 def balanced_means(games: np.ndarray, num_envs: int, starts: list[int], steps: np.ndarray, window: int) -> np.ndarray:

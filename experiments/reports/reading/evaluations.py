@@ -14,13 +14,17 @@ from oribi.experiments.reports.text import show_pairs
 EVALUATION_FILE = "evaluation.json"
 
 
-class StoredEvaluation(pydantic.BaseModel):
+class _Score(pydantic.BaseModel):
+    mean: Annotated[float, pydantic.Field(gt=-LARGEST, lt=LARGEST, allow_inf_nan=False)]
+    capped: int = 0
+
+
+class StoredEvaluation(_Score):
     """What a report needs of it."""
 
     step: Step
     checkpoint: Literal["latest", "best"]
-    mean: Annotated[float, pydantic.Field(gt=-LARGEST, lt=LARGEST, allow_inf_nan=False)]
-    capped: int = 0
+    tasks: dict[str, _Score] = {}
     settings: dict[str, Any] = {}
 
     @property
@@ -30,12 +34,15 @@ class StoredEvaluation(pydantic.BaseModel):
         return show_pairs(settings | {"checkpoint": self.checkpoint})
 
 
-def read_evaluation(folder: Path) -> StoredEvaluation | None:
-    """None if the run has none. Raises if it is damaged."""
+def read_evaluation(folder: Path, task: str | None = None) -> StoredEvaluation | None:
+    """That of the run, or of one of its tasks. None if there is none. Raises if it is damaged."""
     path = folder / EVALUATION_FILE
     try:
-        return StoredEvaluation.model_validate(json.loads(path.read_bytes())) if path.is_file() else None
+        whole = StoredEvaluation.model_validate(json.loads(path.read_bytes())) if path.is_file() else None
     except pydantic.ValidationError as error:
         raise OribiError(f"Its {EVALUATION_FILE} {describe_fault(error)}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise OribiError(f"Its {EVALUATION_FILE} cannot be read: {first_line(error)}.") from None
+    if whole is None or task is None:
+        return whole
+    return whole.model_copy(update=dict(whole.tasks[task])) if task in whole.tasks else None

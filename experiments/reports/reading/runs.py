@@ -15,6 +15,7 @@ from oribi.experiments.settings.named import AGENTS
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN, RunSettings
 from oribi.experiments.storage.changes import read_changes
+from oribi.experiments.storage.digests import digest
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
 
@@ -36,10 +37,21 @@ class Start(pydantic.BaseModel):
     code: dict[str, str | None] = {}
 
 
+class _Wrapper(pydantic.BaseModel):
+    name: str
+    digest: str
+
+
 class _Env(pydantic.BaseModel):
     name: str
     backend: str
     atari_protocol: str | None
+    wrappers: list[_Wrapper] = []
+    width: Annotated[Step, pydantic.Field(ge=1)] = 1
+
+
+class _Spaces(pydantic.BaseModel):
+    tasks: list[str] = []
 
 
 class _Counts(pydantic.BaseModel):
@@ -62,6 +74,7 @@ class _Record(pydantic.BaseModel):
     env: _Env
     env_kwargs: dict[str, Any]
     run: _Counts
+    spaces: _Spaces = _Spaces()
     oribi_version: str | None = None
     given: list[str] | None = None
     hardware: _Hardware | None = None
@@ -75,12 +88,21 @@ class Task:
     env: str
     backend: str
     protocol: str  # Atari's, or empty
-    env_kwargs: str  # as key=value pairs
+    env_kwargs: str  # as key=value pairs, with any wrappers among them
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One of the tasks of a run that has several."""
+
+    name: str
+    position: int
+    num_envs: int
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
-    """A run's settings, checked."""
+    """A run's settings, checked. A run of several tasks is read as one of these for each."""
 
     folder: Path
     task: Task
@@ -94,6 +116,7 @@ class StoredRun:
     hardware: str
     starts: list[Start]  # at least one
     steered: str  # what `trainer.set` and `trainer.call_envs` changed, or nothing
+    share: Share | None = None
 
     @property
     def history(self) -> str:
@@ -114,12 +137,12 @@ class StoredRun:
         return ", ".join(events)
 
 
-def read_run(folder: Path) -> StoredRun:
+def read_run(folder: Path) -> list[StoredRun]:
     """Built-in settings that are newer than the run count at their defaults. Raises if the record is odd."""
     try:
         stored = RunFolder(folder).read()
         record = _Record.model_validate(stored)
-        return _stored_run(folder, record, _defaults(RunSettings) | stored["run"])
+        return _split_by_task(_stored_run(folder, record, _defaults(RunSettings) | stored["run"]), record)
     except pydantic.ValidationError as error:
         raise OribiError(f"Its settings.json {describe_fault(error)}") from None
     except (OSError, RecursionError) as error:
@@ -143,11 +166,22 @@ def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun
         "network": _defaults(Network) | record.network,
         "run": {name: run[name] for name in _RUN_SETTINGS_OF_A_METHOD},
     }
+    # The digest tells apart the arguments that are bound to a wrapper.
+    wrappers = (
+        {"wrappers": [f"{one.name.rpartition(':')[2]}-{one.digest[:4]}" for one in env.wrappers]}
+        if env.wrappers
+        else {}
+    )
+    if run.get("observe_as"):
+        settings["run"]["observe_as"] = run["observe_as"]
     only_start = Start(step=0, steps=record.run.steps, learning_rate=0, versions={"oribi": record.oribi_version})
     return StoredRun(
         folder=folder,
         task=Task(
-            readable(env.name), readable(env.backend), readable(env.atari_protocol or ""), show_pairs(record.env_kwargs)
+            readable(env.name),
+            readable(env.backend),
+            readable(env.atari_protocol or ""),
+            show_pairs(record.env_kwargs | wrappers),
         ),
         algorithm=readable(record.algorithm),
         seed=record.run.seed,
@@ -160,6 +194,24 @@ def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun
         starts=record.starts or [only_start],
         steered=_describe_changes(read_changes(folder, math.inf)),
     )
+
+
+def _split_by_task(run: StoredRun, record: _Record) -> list[StoredRun]:
+    """The other tasks are part of the method, so it stays apart from runs on one task and on other sets of them."""
+    names, width = record.spaces.tasks, record.env.width
+    if not names:
+        return [run]
+    together = f"{len(names)}-{digest(names)[:4]}"
+    return [
+        dataclasses.replace(
+            run,
+            task=dataclasses.replace(run.task, env=readable(name)),
+            settings=run.settings | {"tasks": together},
+            given=(run.given or frozenset()) | {"tasks"},
+            share=Share(name, position, width * len(range(position, run.num_envs // width, len(names)))),
+        )
+        for position, name in enumerate(names)
+    ]
 
 
 def _describe_changes(changes: list[dict[str, Any]]) -> str:

@@ -62,6 +62,8 @@ def test_tasks_that_cannot_share_a_policy_are_refused(env, message):
         train("impala", env)
 
 
-def test_one_policy_trains_on_several_tasks():
-    last = train("impala", PAYING[:2], 200).metrics[-1]
-    assert last["episode_return"] == (5 + 50) / 2
+def test_num_envs_suits_the_tasks():
+    source = find_env(PAYING, {})
+    assert (source.fit_num_envs(32, is_given=False), source.fit_num_envs(32, is_given=True)) == (33, 32)
+    with pytest.raises(oribi.OribiError, match="too few for 3 tasks"):
+        source.fit_num_envs(2, is_given=True)

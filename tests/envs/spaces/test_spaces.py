@@ -63,6 +63,12 @@ def test_any_space_encodes_and_any_network_output_decodes_into_it():
             np.hstack([choices, rng.normal(0, 2, (5, spec.continuous_size))], dtype=np.float32)
         )
         assert all(action_space.contains(single_action(actions, row)) for row in range(5)), action_space
+        decoder = ActionDecoder(spec)
+        encoded = decoder.encode(actions)
+        assert_array_equal(encoded[:, : len(spec.choices)], choices)
+        assert_array_equal(decoder.encode(single_action(actions, 0)), encoded[0])
+        for again, before in zip(leaves(decoder(encoded)), leaves(actions), strict=True):
+            assert_allclose(again.astype(float), before, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -83,6 +89,20 @@ def test_offsets_and_bounds_hold():
     actions = ActionDecoder(spec)(np.array([[0, -1], [1, 0.5], [2, 7]], np.float32))
     assert_array_equal(actions["b"], [-1, 0, 1])
     assert_allclose(actions["a"], [[2], [5], [6]])
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ((3, [0.5]), "outside its space"),
+        (([0, 1], [0.5]), r"has shape \(1,\), but \(2, 1\)"),
+        (1, "parts of its space"),
+    ],
+)
+def test_an_action_outside_the_space_cannot_be_encoded(action, message):
+    spec = describe_spaces(UNIT, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (1,))]), {})
+    with pytest.raises(oribi.OribiError, match=message):
+        ActionDecoder(spec).encode(action)
 
 
 @pytest.mark.parametrize("action", [[3, 0], [-1, 0], [0, np.nan]])

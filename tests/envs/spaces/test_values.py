@@ -12,6 +12,7 @@ from odd_envs import Plain
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.envs.spaces.observations import encode_observation
+from oribi.envs.spaces.roles import with_roles
 from oribi.envs.spaces.text import tokenize
 from oribi.envs.spaces.values import as_picture, encode_scalar
 from oribi.specs import Spec
@@ -119,3 +120,14 @@ def test_a_table_is_no_image_unless_a_stored_run_took_it_for_one(space, role):
     assert spec.observation.role == Spec.from_json(stored).observation.role == role
     stored["observation"].pop("taken_as", None)  # as the first release stored it
     assert spec.with_guesses_of(Spec.from_json(stored)).observation.role == "image"
+
+
+def test_a_guess_can_be_overridden():
+    table, board = spaces.Box(-np.inf, np.inf, (50, 40)), spaces.Box(0, 9, (30, 30), np.uint8)
+    spec = describe_spaces(spaces.Dict(depth=table, game=spaces.Dict(board=board)), UNIT, {})
+    told = with_roles(spec, {"depth": "image", "game.board": "grid"})
+    assert [leaf.role for leaf in Spec.from_json(told.to_json()).named_leaves().values()][:2] == ["image", "grid"]
+    with pytest.raises(oribi.OribiError, match="Did you mean 'depth'"):
+        with_roles(spec, {"dept": "image"})
+    with pytest.raises(oribi.OribiError, match="needs integers"):
+        with_roles(spec, {"depth": "grid"})

@@ -14,10 +14,10 @@ from oribi.envs.vector.pool_view import PoolView
 
 def test_vizdooms_buttons_are_a_choice_unless_a_stored_policy_has_floats():
     source = find_env("D1Basic-v1", {})
-    assert source.read_spec(in_process=True).choices == (6,)
+    assert source.examine(in_process=True)[1].choices == (6,)
     declared = envpool.make_spec("D1Basic-v1")
     old = describe_spaces(declared.gymnasium_observation_space, declared.gymnasium_action_space, {})
-    assert source.for_policy(old).read_spec(in_process=True).continuous_size == 3
+    assert source.for_policy(old).examine(in_process=True)[1].continuous_size == 3
 
 
 @pytest.mark.parametrize("env_id", ["Play2048-v1", "Game2048-v1"])

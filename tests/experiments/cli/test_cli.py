@@ -33,7 +33,7 @@ def test_help_imports_no_jax():
 def test_the_command_imports_envpools_families_as_they_are_needed():
     script = (
         "import sys; from oribi.envs import lookup; lookup.registry.postpone_families();"
-        "print(lookup.find_env('CartPole-v1', {}).read_spec(True).choices, 'matplotlib' in sys.modules);"
+        "print(lookup.find_env('CartPole-v1', {}).examine(True)[1].choices, 'matplotlib' in sys.modules);"
         "print(lookup.find_env('LunarLander-v3', {}).backend)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["(2,)", "False", "envpool"]

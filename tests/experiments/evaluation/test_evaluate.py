@@ -37,4 +37,4 @@ def test_evaluation_repeats_with_its_seed_and_keeps_actions_in_a_narrower_space(
     first, again, other = (oribi.evaluate(policy, Sampler, 5, seed=seed, env_kwargs=narrow) for seed in (0, 0, 1))
     assert first == again != other
     with pytest.raises(oribi.OribiError, match=r"action was float32 \(1,\).* and is now 3 choices"):
-        oribi.evaluate(policy, Sampler)
+        oribi.evaluate(policy, Sampler, env_kwargs={})

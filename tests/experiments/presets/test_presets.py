@@ -26,7 +26,7 @@ def test_presets_fill_only_what_was_left_out():
 )
 def test_an_envs_spaces_choose_its_preset(env, family):
     source = find_env(env, {})
-    assert env_family(source, source.read_spec(in_process=True)) == family
+    assert env_family(source, source.examine(in_process=True)[1]) == family
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -19,7 +19,7 @@ def jobs_of(text):
 def resolved(job):
     env, given = read_run("train", job.words)
     source = find_env(env, {})
-    agent, network, run = resolve(given, None, source, source.read_spec(in_process=True))
+    agent, network, run = resolve(given, None, source, source.examine(in_process=True)[1])
     return dict(agent) | dict(network) | dict(run)
 
 

@@ -186,3 +186,20 @@ def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
     jobs_of(f"{TINY}steps = 4e2\n[[group]]\n{stuck}")
     assert cli.run(["sweep", "grid.toml"]) == 0
     assert (resumed.folder / "train.log").read_text() == log
+
+
+def test_an_inner_list_of_envs_is_one_run_on_them_all():
+    jobs = jobs_of(
+        'agents = "impala"\nenvs = [["CartPole-v0", "CartPole-v1"], "Acrobot-v1"]\nwrappers = ["odd_envs:Scaled"]'
+    )
+    assert [settings_of(job)["env"] for job in jobs] == ["CartPole-v0,CartPole-v1", "Acrobot-v1"]
+    assert settings_of(jobs[0])["wrappers"] == ("odd_envs:Scaled",)
+
+
+@pytest.mark.parametrize("schedule", ["[[0, 0.02], [1e6, 0]]", '"0:0.02,1e6:0"'])
+def test_a_schedule_may_be_set_or_varied(schedule):
+    top, expected = 'agents = "impala"\nenvs = "CartPole-v1"\n', ((0, 0.02), (1_000_000, 0))
+    (fixed,) = jobs_of(f"{top}entropy_weight = {schedule}")
+    varied = jobs_of(f"{top}[vary]\nentropy_weight = [0.1, {schedule}]")
+    assert [settings_of(job)["entropy_weight"] for job in (fixed, *varied)] == [expected, 0.1, expected]
+    assert varied[1].words == jobs_of(f"{top}entropy_weight = [[0, 2e-2], [1000000, 0.0]]")[0].words
