@@ -131,7 +131,9 @@ class Spec:
         if stored.differences(self):
             return self
         observation = map_tree(
-            lambda leaf, old: dataclasses.replace(leaf, taken_as=old.taken_as), self.observation, stored.observation
+            lambda leaf, old: dataclasses.replace(leaf, frames=old.frames, taken_as=old.taken_as),
+            self.observation,
+            stored.observation,
         )
         return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source)
 

@@ -117,7 +117,7 @@ class BatchedEnv(abc.ABC):
         """The first env as a uint8 picture `[H, W, 3]`, for envs from `EnvSource.open_to_film`."""
         raise NotImplementedError
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every env between two steps, and returns their results."""
         raise OribiError(f"These envs have no methods to call, such as {name}. That needs envs written in Python.")
 

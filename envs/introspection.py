@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gymnasium.vector import VectorWrapper
+
 from oribi.envs.spaces.masks import LIST_NAMES, MASK_NAMES, Offer
 from oribi.errors import OribiError, suggestion
 
@@ -24,6 +26,11 @@ def innermost(env: Any) -> Any:
     """What is left without any wrappers."""
     *_, last = layers(env)
     return last
+
+
+def vector_core(env: Any) -> Any:
+    """What lies under gymnasium's vector wrappers. Any other object may do as it likes with an env that it holds."""
+    return next((layer for layer in layers(env) if not isinstance(layer, VectorWrapper)), env)
 
 
 def owner_of(env: Any, name: str) -> Any:

@@ -58,7 +58,7 @@ def list_tasks(env: Any) -> list[Any]:
 def _find_one(env: Any, kwargs: dict[str, Any], backend: str, protocol: str | None, usual: str | None) -> EnvSource:
     if isinstance(env, str):
         source = _from_module(env, kwargs) if ":" in env else _from_id(env, kwargs, backend)
-    elif is_vector_env(env) and not isinstance(env, type):
+    elif _is_vector_object(env):
         source = VectorObjectSource.from_object(env, kwargs)
     else:
         source = PythonSource.from_factory(env, kwargs)
@@ -67,6 +67,10 @@ def _find_one(env: Any, kwargs: dict[str, Any], backend: str, protocol: str | No
     if protocol is None and usual in source.protocols:
         protocol = usual
     return source if protocol is None else source.with_protocol(protocol)
+
+
+def _is_vector_object(env: Any) -> bool:
+    return is_vector_env(env) and not isinstance(env, type)
 
 
 def _find_wrapper(name: str) -> Wrapper:
@@ -92,6 +96,8 @@ def _from_module(name: str, kwargs: dict[str, Any]) -> EnvSource:
             return PythonSource.from_registry(attribute, kwargs, name, folders)
         hint = suggestion(attribute, [*dir(module), *gymnasium.registry])
         raise OribiError(f"The module {module_name} neither defines nor registers {attribute!r}.{hint}") from None
+    if _is_vector_object(factory):
+        return dataclasses.replace(VectorObjectSource.from_object(factory, kwargs), name=name)
     return PythonSource.from_factory(factory, kwargs, name, folders)
 
 

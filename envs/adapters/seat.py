@@ -51,7 +51,7 @@ class Seat:
 
     def action(self, actions: Tree) -> Any:
         """This row's, as the env's own space would give it."""
-        if self._unseen_mask is None and not self._guard.clips:
+        if self._unseen_mask is None and not self._guard.is_needed:
             return like_sample(self._sample, actions, self._row)
         own_row = map_tree(lambda batch: batch[self._row, None], actions)
         mask = None if self._unseen_mask is None else self._unseen_mask[None]

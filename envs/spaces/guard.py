@@ -9,9 +9,13 @@ from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.trees import Tree, leaves, map_tree
 
-_WIDER_BOUNDS = (
+_WIDER_ACTIONS = (
     "an env's action space reaches beyond the bounds that the policy acts in, so some of its actions are never taken. "
     "Give all copies the same bounds, as gymnasium's RescaleAction does."
+)
+_WIDER_OBSERVATIONS = (
+    "an env's observation space reaches beyond the bounds that the network is scaled to, which are those of the first "
+    "env. Give all copies the same bounds."
 )
 _UNSEEN_MASK = (
     "the env offers an action mask that the policy does not take, because there was none on the first reset or when "
@@ -32,14 +36,22 @@ class ActionGuard:
         self._own, self._seed, self._warn = own, seed, warn
         self._random: np.random.Generator | None = None
         pairs = list(zip(leaves(own.action), leaves(spec.action), strict=True))
-        self._is_wider = any((mine.low < runs.low).any() or (mine.high > runs.high).any() for mine, runs in pairs)
-        self.clips = not all(_same_values(*pair) for pair in pairs)
+        # The bounds of float vectors mean nothing to the network. Those of all else set a scale or the symbols.
+        observed = zip(leaves(own.observation), leaves(spec.observation), strict=True)
+        scaled = [(mine, runs) for mine, runs in observed if runs.role != "vector" or runs.encoded_dtype != np.float32]
+        self._warnings = [
+            text
+            for text, some in ((_WIDER_ACTIONS, pairs), (_WIDER_OBSERVATIONS, scaled))
+            if any(_is_wider(*pair) for pair in some)
+        ]
+        self._clips = not all(_same_values(*pair) for pair in pairs)
+        self.is_needed = self._clips or bool(self._warnings)  # also without an unseen mask
 
     def __call__(self, actions: Tree, unseen_mask: np.ndarray | None) -> Tree:
         """Actions `[N, ...]` that are within bounds, and legal under a mask `[N, choices]` that the policy lacked."""
-        if self._is_wider:
-            self._warn(_WIDER_BOUNDS)
-        if self.clips:
+        while self._warnings:  # They wait until now, since a batch may conform to another spec before its first step.
+            self._warn(self._warnings.pop())
+        if self._clips:
             actions = map_tree(clip_to_space, self._own.action, actions)
         if unseen_mask is not None:
             self._warn(_UNSEEN_MASK)
@@ -60,6 +72,10 @@ class ActionGuard:
                 for row in np.flatnonzero(~is_legal & legal.any(1)):
                     column[row] = low + self._random.choice(np.flatnonzero(legal[row]))
         return actions
+
+
+def _is_wider(leaf: Leaf, other: Leaf) -> bool:
+    return bool((leaf.low < other.low).any() or (leaf.high > other.high).any())
 
 
 def _same_values(first: Leaf, second: Leaf) -> bool:

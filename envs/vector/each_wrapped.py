@@ -81,7 +81,7 @@ class EachWrapped(Layer):
         self._ended = [bool(one or other) for one, other in zip(terminated, truncated, strict=True)]
         return stack(self.single_observation_space, observations), rewards, terminated, truncated, join_infos(infos)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of each env's wrappers, as gymnasium's vector envs do."""
         if name == "has_wrapper_attr":
             return [owner_of(env, *args) is not None for env in self._wrapped]

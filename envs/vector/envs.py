@@ -52,7 +52,7 @@ class VectorEnvs(BatchedEnv):
     def step(self, actions: Tree) -> TimeStep:
         return self._encode(self._env.step(self._guard(actions, self._unseen_mask)))
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return call_each(self._env, name, args, kwargs)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import create_empty_array
 
-from oribi.envs.introspection import innermost
+from oribi.envs.introspection import vector_core
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.envs.spaces.guard import ActionGuard
 from oribi.envs.spaces.masks import MaskReader
@@ -39,7 +39,7 @@ class LateResets(Layer):
 
     def __init__(self, view: Layer, env: Any, mode: AutoresetMode) -> None:
         super().__init__(view)
-        self._plain, self._core, self._mode = env, innermost(env), mode
+        self._plain, self._core, self._mode = env, vector_core(env), mode
         self._takes_spare_steps = not isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         self._starts: Starts = {}  # of the envs that have just ended
         self._latest_observation: Any = None

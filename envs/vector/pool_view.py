@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from oribi.envs.introspection import class_names, innermost
+from oribi.envs.introspection import class_names, vector_core
 from oribi.envs.spaces.masks import MASK_KEY
 from oribi.envs.vector.layer import Layer
 from oribi.errors import OribiError
@@ -41,7 +41,7 @@ class PoolView(Layer):
     """
 
     def __init__(self, env: Any, declared_actions: bool = False) -> None:
-        pool = innermost(env)
+        pool = vector_core(env)
         self._config, kind = pool.config, type(pool).__name__
         _check_pool(pool)
         with warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
@@ -94,7 +94,7 @@ class PoolView(Layer):
 
     def render_one(self, row: int) -> np.ndarray:
         """One env's picture."""
-        return innermost(self.env).render([row])[0]
+        return vector_core(self.env).render([row])[0]
 
     def _raw(self, actions: Any) -> Any:
         """A wrapper's actions have passed no check, and a bad one can make envpool end the process."""

@@ -49,7 +49,8 @@ class Evaluator(Listener):
         if not (due and self._leads):
             return
         # The cap is for envs that never end, and must not cut games as long as those of training.
-        max_steps = max(MAX_STEPS, *(2 * int(game.length) for game in self._episodes.recent), 0)
+        long_enough = 2 * int(max((game.length for game in self._episodes.recent), default=0))
+        max_steps = long_enough if long_enough > MAX_STEPS else None
         try:
             with self._signals.interruptible():
                 report |= _metrics(self._arena.play(self._trained_model(), step, max_steps=max_steps))

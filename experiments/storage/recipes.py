@@ -62,7 +62,8 @@ class LiveRecipe(Recipe):
         return self.running.is_set()
 
     def was_trained_on(self, task: Any) -> bool:
-        return any(task is maker for maker in self.source.code()) or super().was_trained_on(task)
+        is_local = callable(task) and "<locals>" in name_of(task)  # Many functions may have that name.
+        return any(task is maker for maker in self.source.code()) or (not is_local and super().was_trained_on(task))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,7 +72,7 @@ class PoolEnvs(VectorEnvs):
 
         return finish
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         if not self._is_wrapped:
             raise OribiError(f"envpool's {self._name} has no methods to call, such as {name}. A wrapper can add some.")
         with self._blaming(f"{self._name}, in a call of {name}"):

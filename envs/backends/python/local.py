@@ -56,7 +56,7 @@ class LocalEnvs(BatchedEnv):
         self._patience.note_step(time.monotonic() - began)
         return step
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._run(functools.partial(self._envs.call, name, *args, **kwargs))
 
     def render(self) -> np.ndarray:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import random
 from collections.abc import Callable
+from multiprocessing.managers import BaseProxy
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,7 @@ from oribi.errors import OribiError
 
 _CONFIG_NAMES = ("config", "env_config", "cfg")
 _INDEX_NAMES = ("index", "env_index")
+_LARGEST_COPIED_ARRAY = 2**24  # in bytes. Copies share a larger one, such as a data set, and cannot write to it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,23 +73,40 @@ def own_arguments(function: Callable[..., Any], index: int) -> Callable[..., Any
 
 
 def own_copy(value: Any, index: int) -> Any:
-    """A deep copy for the env with that index. Read-only arrays are shared, as is whatever cannot be copied."""
-    if type(value) is dict:
-        return {key: own_copy(part, index) for key, part in value.items()}
-    if type(value) is tuple or (type(value) is list and not all(map(np.isscalar, value))):
-        return type(value)(own_copy(part, index) for part in value)
-    if isinstance(value, np.memmap) or (isinstance(value, np.ndarray) and not value.flags.writeable):
-        return value
-    if inspect.isroutine(value):  # A copy of a bound method would act on a copy of its object.
-        return value
-    copies: dict[int, Any] = {}
-    try:
-        result = copy.deepcopy(value, copies)
-    except Exception:  # A lock, a queue or a connection is there to be shared.
-        return value
+    """A deep copy for the env with that index. What is too large for that, or is there to be shared, is not copied."""
+    copies: dict[int, Any] = {}  # as `deepcopy` keeps them, so that an object that occurs twice is copied once
+    result = _copy(value, copies)
     for part in copies.values():
         _branch_off(part, index)
     return result
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is dict:
+        copies[id(value)] = copied = dict[Any, Any]()
+        copied.update((key, _copy(part, copies)) for key, part in value.items())
+        return copied
+    if type(value) is list:
+        copies[id(value)] = items = list[Any]()
+        items.extend(_copy(part, copies) for part in value)
+        return items
+    if type(value) is tuple:
+        return tuple(_copy(part, copies) for part in value)
+    if isinstance(value, np.ndarray) and (value.nbytes > _LARGEST_COPIED_ARRAY or not value.flags.writeable):
+        view = value.view()
+        view.flags.writeable = False
+        return view
+    if np.isscalar(value) or inspect.isroutine(value) or isinstance(value, np.memmap | BaseProxy):
+        return value  # A copy of a bound method, a file's map or a manager's proxy would lose its link.
+    known = len(copies)
+    try:
+        return copy.deepcopy(value, copies)
+    except Exception:  # It is, or holds, a lock, a queue or a connection.
+        for half_made in list(copies)[known:]:
+            del copies[half_made]
+        return value
 
 
 def _branch_off(generator: Any, index: int) -> None:

@@ -31,7 +31,8 @@ class _Copy:
 
     order: Order
     place: Place
-    env: Any = None  # as it was made. It is kept so that no other object gets its id.
+    env: Any = None  # as it was made
+    core: Any = None  # what lay under its wrappers then
     adapter: Adapter | None = None
     steps_taken: int = 0
 
@@ -75,7 +76,7 @@ class SerialEnvs(BatchedEnv):
     def step(self, actions: Tree) -> TimeStep:
         return self._advance(lambda adapter, step: adapter.step(step, actions), is_step=True)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
         for copy in self._copies:
             with self._blaming(copy, f"in a call of {name}") as adapter:
@@ -119,12 +120,13 @@ class SerialEnvs(BatchedEnv):
         group, index = self._group, copy.order.index
         try:
             env = group.make(copy.order)
-            if _in_use.setdefault(id(innermost(env)), copy) is not copy:
+            core = innermost(env)
+            if _in_use.setdefault(id(core), copy) is not copy:
                 raise OribiError(
                     "it is the very object that another env of this process is. Each needs its own, so make the env "
                     "inside the function, as in `lambda: MyEnv()`."
                 )
-            copy.env = env
+            copy.env, copy.core = env, core
             copy.adapter = adapt(env, [own_arguments(wrapper, index) for wrapper in group.wrappers], copy.place)
             for name, arguments in group.calls.items():
                 copy.adapter.call(name, *own_copy(arguments, index))
@@ -150,8 +152,8 @@ class SerialEnvs(BatchedEnv):
         if copy.env is None:
             return
         closing = copy.adapter or copy.env
-        del _in_use[id(innermost(copy.env))]
-        copy.env = copy.adapter = None
+        del _in_use[id(copy.core)]
+        copy.env = copy.core = copy.adapter = None
         try:
             if hasattr(closing, "close") and not self._group.is_borrowed:
                 closing.close()

@@ -7,7 +7,7 @@ from oribi.envs.backends.python.group import EnvGroup
 from oribi.envs.backends.python.local import LocalEnvs
 from oribi.envs.backends.python.source import PythonSource
 from oribi.envs.batched import BatchedEnv, EnvOptions
-from oribi.envs.introspection import innermost
+from oribi.envs.introspection import vector_core
 from oribi.errors import OribiError
 
 
@@ -24,7 +24,7 @@ class VectorObjectSource(PythonSource):
         """It goes by its class, and by its id if it has one."""
         if kwargs:
             raise OribiError("env_kwargs cannot change a vector env that is made already. Leave them out.")
-        core = innermost(env)
+        core = vector_core(env)
         if getattr(core, "closed", False):
             raise OribiError(f"The {type(env).__name__} has been closed. Make a new one.")
         env_id = getattr(getattr(core, "spec", None), "id", "")

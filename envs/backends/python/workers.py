@@ -64,7 +64,7 @@ class WorkerEnvs(BatchedEnv):
             worker.send(("step", map_tree(lambda batch, rows=rows: batch[rows.start : rows.stop], actions)))
         return functools.partial(self._gather, self._options.timeout)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         arguments = pickle_for_worker((args, kwargs), f"An argument of {name}")
         answers = self._ask_all("call", name, arguments)
         for worker in self._workers:  # The arguments are kept as they were sent, whatever the caller does to them.

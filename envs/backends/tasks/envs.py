@@ -47,7 +47,7 @@ class TaskEnvs(BatchedEnv):
         pending = [part.envs.begin_step(map_tree(operator.itemgetter(part.rows), actions)) for part in self._parts]
         return self._join([finish() for finish in pending])
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = [result for part in self._parts for result in part.envs.call(name, *args, **kwargs)]
         return [results[position] for position in self._order]
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
+from oribi.envs.backends.python.making import own_copy
 
 
 def with_spaces(observation=None, action=None, index=0):
@@ -41,6 +42,13 @@ def test_each_copy_gets_actions_within_its_own_bounds():
         assert np.ravel(envs.call("get", "action")).tolist() == [1, 0.5, 1]
         (warning,) = envs.take_events().warnings
     assert "beyond the bounds" in warning
+
+
+def test_a_copy_with_more_symbols_than_the_network_knows_is_named():
+    with opened(lambda index: with_spaces(spaces.Box(0, 3 + index, (2, 2), np.uint8))) as envs:
+        run_steps(envs, 1)
+        (warning,) = envs.take_events().warnings
+    assert "observation space reaches beyond" in warning
 
 
 class Changing(Plain):
@@ -107,6 +115,13 @@ def test_each_copy_has_arguments_of_its_own(how):
         assert envs.call("get", "lock") == [config["lock"]] * 2
     assert (config["levels"], config["grid"].tolist()) == ([1, 2], [0, 0])
     assert config["random"].random() == np.random.default_rng(0).random()
+
+
+def test_a_large_array_is_shared_but_cannot_be_written_and_an_object_that_occurs_twice_is_copied_once():
+    data, levels = np.zeros(2**22), {1}
+    copied = own_copy({"data": data, "levels": levels, "again": [levels]}, 0)
+    assert np.shares_memory(copied["data"], data) and data.flags.writeable and not copied["data"].flags.writeable
+    assert copied["levels"] is copied["again"][0] is not levels
 
 
 def test_copies_that_fill_one_array_show_their_own_starts():

@@ -12,6 +12,7 @@ import oribi
 from batches import assert_same_steps, column, opened, play, run_steps
 from odd_envs import Plain, Simulator, Walk
 from oribi.envs.source import env_seeds
+from toy_envs import Mission
 
 TIMES = {"info_keys": ("time",)}
 
@@ -106,12 +107,23 @@ def test_a_fault_names_the_row():
         (lambda: envpool.make_dm("CartPole-v1"), "envpool.make_gymnasium"),
         (lambda: envpool.make_gymnasium("TicTacToe-v1"), "several players"),
         (lambda: SyncVectorEnv([lambda env=Plain(): env] * 2), "one and the same object"),  # noqa: B008
+        (lambda: AsyncVectorEnv([Mission], context="spawn"), "shared_memory=False"),
         (lambda: Simulator(2, mode="sometimes"), "autoreset_mode is 'sometimes'"),
     ],
 )
 def test_vector_envs_that_cannot_work_are_refused(make, message):
     with pytest.raises(oribi.OribiError, match=message):
         opened(make())
+
+
+def test_a_single_env_may_hold_a_pool():
+    def make():
+        env = Plain()
+        env.env = envpool.make_gymnasium("CartPole-v1")
+        return env
+
+    with opened(make) as envs:
+        assert envs.spec.choices == (3,)
 
 
 def test_a_native_vector_env_of_gymnasium():
