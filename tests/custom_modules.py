@@ -5,6 +5,8 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax.numpy as jnp
 
+from oribi.networks import Memory
+
 
 class Torso(nn.Module):
     widths: tuple = (8,)
@@ -38,3 +40,18 @@ class CountingCell(nn.RNNCellBase):
 
     def initialize_carry(self, key, input_shape):
         return {"age": jnp.full(input_shape[:-1], 100), "trace": (jnp.ones((*input_shape[:-1], 3)),)}
+
+
+class LastStep(Memory):
+    """Shows the previous step beside this one, with one of several faults or none."""
+
+    fault: str = ""
+
+    def blank_state(self, rows, input_size):
+        return jnp.zeros((rows, input_size))
+
+    def unroll(self, inputs, first, state):
+        earlier = jnp.concatenate([state[None], inputs[:-1]])
+        earlier = earlier if self.fault == "no reset" else jnp.where(first[..., None], 0, earlier)
+        state = {"no state": state, "shape": state[:, :1]}.get(self.fault, inputs[-1])
+        return jnp.concatenate([inputs, earlier], axis=-1), state

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from oribi import Agent, Impala
+from oribi import SAC, Agent, Impala
 from oribi.experiments.training import setup
 from oribi.networks.building import places
 from oribi.runtime import assembly
@@ -49,13 +49,18 @@ def _without_floats(agent):
     """Compiled code takes a built-in agent's float settings as arguments."""
     if not (isinstance(agent, Agent) and type(agent).__module__.startswith("oribi.")):
         return agent
-    return agent.model_copy(update=dict.fromkeys(float_names(agent), 1.0))
+    outside_compiled_code = {"replay_capacity", "replay_min_size"} & set(type(agent).model_fields)
+    return agent.model_copy(update=dict.fromkeys([*float_names(agent), *outside_compiled_code], 1.0))
 
 
 def _model(network, spec, outputs, needs, declare_parts):
     agent = declare_parts.__self__
     has_parts = type(agent).own_parts not in (Agent.own_parts, Impala.own_parts) or getattr(agent, "popart", False)
-    return network, json.dumps(spec.to_json()), outputs, repr(needs), has_parts and agent
+    return network, json.dumps(spec.to_json()), outputs, repr(needs), has_parts and _parts(agent)
+
+
+def _parts(agent):
+    return (agent.critic_dense, agent.layer_norm, agent.initial_temperature) if type(agent) is SAC else agent
 
 
 @functools.cache

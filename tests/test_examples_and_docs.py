@@ -23,6 +23,8 @@ EXAMPLES = {
     "change_one_word": 200,
     "act_after_training": 600,
     "a3c_lstm": 80,
+    "rnd": 1000,
+    "clone_then_tune": 2100,
 }
 # Its untrained network of 17M weights would otherwise play 400 steps, in workers that each draw their tiles anew.
 WITH_SHORT_EVALUATIONS = """

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
-from oribi.agents.agent import make_batch
 from oribi.agents.replay.buffer import Keys, ReplayBuffer
 from oribi.agents.replay.sizes import ReplaySizes
+from oribi.agents.settings import make_batch
 from oribi.errors import OribiError
 from oribi.networks import normalizer
 from oribi.runtime import trajectories

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents import Agent, Context
-from oribi.agents.agent import make_batch
+from oribi.agents.settings import make_batch
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime import trajectories

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents import Agent
-from oribi.agents.agent import make_batch
+from oribi.agents.settings import make_batch
 from oribi.networks import normalizer
 from oribi.networks.building.places import NORMALIZER
 from oribi.networks.built_model import BuiltModel

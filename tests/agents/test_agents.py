@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context, Loss
-from oribi.agents.agent import make_batch
+from oribi.agents.settings import make_batch
 from oribi.steps import Trajectory
 from support import (
     AGENTS,

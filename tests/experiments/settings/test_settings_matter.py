@@ -1,6 +1,7 @@
 """Every setting of an agent or a network changes what is learned. A new setting fails here until it is listed."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -31,7 +32,25 @@ CHANGES = {
         "normalize_rewards": False,
     },
     ActorCritic: {"value_weight": 2.0, "entropy_weight": 1.0, "trace_decay": 0.1, "normalize_advantages": False},
-    oribi.Impala: {"rho_bar": 0.5, "c_bar": 0.5},
+    oribi.Impala: {
+        "rho_bar": 0.5,
+        "c_bar": 0.5,
+        "popart": True,
+        "replay_fraction": 0.5,
+        "replay_capacity": 48,
+        "trust_region": 1e-9,
+    },
+    oribi.SAC: {
+        "critic_dense": (3,),
+        "layer_norm": False,
+        "n_step": 1,
+        "target_rate": 0.5,
+        "initial_temperature": 1.0,
+        "target_entropy": 5.0,
+        "replay_capacity": 48,
+        "replay_min_size": 50,
+        "replay_ratio": 1.0,
+    },
     oribi.A3C: {},
     oribi.PPO: {"epochs": 3, "minibatches": 4, "clip": 1e-4},
     oribi.R2D2: {
@@ -42,6 +61,7 @@ CHANGES = {
         "dueling": False,
         "value_rescaling": False,
         "target_period": 1,
+        "quantiles": 2,
         "replay_capacity": 48,
         "replay_min_size": 50,
         "replay_ratio": 1.0,
@@ -58,6 +78,9 @@ CHANGES = {
         "torso": "mlp",
         "memory": "gru",
         "memory_size": 3,
+        "memory_layers": 2,
+        "memory_window": 3,
+        "frozen": "torso",
         "head": Head,
         "previous_action": True,
         "previous_reward": True,
@@ -81,17 +104,20 @@ WITH_A_SCHEDULE = {"epsilon_start": 1.0, "epsilon_end": 0.01}
 NEEDS = {"burn_in": {"burn_in": 1}, "stored_state": {"burn_in": 1}} | dict.fromkeys(
     ["epsilon_start", "epsilon_end", "epsilon_steps"], WITH_A_SCHEDULE
 )
+NEEDS_IN_IMPALA = {name: {"replay_fraction": 0.5} for name in ("replay_capacity", "trust_region")}
+SMALL_SAC = oribi.SAC(critic_dense=(4,), unroll_length=4, batch_size=4, replay_ratio=4, replay_min_size=16)
 
 
 @functools.cache
 def learned(name, memory, **settings):
-    agent = AGENTS[name].replace(**{"learning_rate": 0.02} if name == "r2d2" else {}).replace(**settings)
-    return flat(train(agent, Sampler, 120, small_network(memory=memory)).policy.params)
+    agent = AGENTS.get(name, SMALL_SAC).replace(**{"learning_rate": 0.02} if name == "r2d2" else {}).replace(**settings)
+    env_kwargs = {"action_space": UNIT} if name == "sac" else {}
+    return flat(train(agent, Sampler, 120, small_network(memory=memory), env_kwargs=env_kwargs).policy.params)
 
 
 def is_ignored(name, setting, value):
     memory = "gru" if setting in ("burn_in", "stored_state") else "none"
-    both = NEEDS.get(setting, {})
+    both = (NEEDS_IN_IMPALA if name == "impala" else NEEDS).get(setting, {})
     return np.array_equal(learned(name, memory, **both | {setting: value}), learned(name, memory, **both))
 
 
@@ -101,15 +127,15 @@ def test_a_setting_at_the_value_that_it_had_anyway_counts_as_ignored():
 
 
 def test_no_setting_is_missing_from_the_list():
-    for kind in (*map(type, AGENTS.values()), oribi.Network):
+    for kind in (*map(type, AGENTS.values()), oribi.SAC, oribi.Network):
         assert set(kind.model_fields) == {name for base in kind.__mro__ for name in CHANGES.get(base, ())}
 
 
 @pytest.mark.parametrize(
-    "kind", [Agent, ActorCritic, oribi.Impala, oribi.PPO, oribi.R2D2], ids=lambda kind: kind.__name__
+    "kind", [Agent, ActorCritic, oribi.Impala, oribi.PPO, oribi.R2D2, oribi.SAC], ids=lambda kind: kind.__name__
 )
 def test_each_agent_setting_changes_the_learned_parameters(kind):
-    name = kind.__name__.lower() if kind.__name__.lower() in AGENTS else "impala"
+    name = kind.__name__.lower() if kind.__name__.lower() in (*AGENTS, "sac") else "impala"
     assert [setting for setting, value in CHANGES[kind].items() if is_ignored(name, setting, value)] == []
 
 
@@ -118,11 +144,12 @@ def test_each_network_setting_changes_the_computation():
     spec = describe_spaces(space, UNIT, {})
 
     def computation(**change):
-        model = BuiltModel(small_network(memory="lstm", normalize_observations=True).replace(**change), spec, "policy")
-        value = jax.jit(lambda *inputs: (model.step(*inputs)[0].value, model.step(*inputs)[0].outputs))
+        network = small_network(memory="attention", memory_size=4, normalize_observations=True)
+        model = BuiltModel(network.replace(**change), spec, "policy")
         if "initial_log_std" in change:
             return jax.jit(model.init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].max().item()
-        return value.lower(model.param_shapes, spec.blank_step(1), model.blank_memory(1)).as_text()
+        program = jax.make_jaxpr(model.step)(model.param_shapes, spec.blank_step(1), model.blank_memory(1))
+        return re.sub(r" at 0x\w+", "", str(program)), model.frozen
 
     unchanged = computation()
     assert computation() == unchanged

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context, Loss
-from oribi.agents.agent import make_batch
+from oribi.agents.settings import make_batch
 from oribi.runtime import trajectories
 from oribi.runtime.learning.learn import WholeBatch, deal_minibatches, learn
 from oribi.runtime.learning.state import AXIS, LearnerState

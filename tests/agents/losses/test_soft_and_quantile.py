@@ -1,0 +1,95 @@
+"""The soft and the quantile targets, and the distributions behind SAC and LASER, against naive definitions."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose
+
+from oribi.agents import losses
+from oribi.envs.spaces.describe import describe_spaces
+from oribi.networks.distribution import ActionDistribution, SquashedDistribution
+from toy_envs import UNIT
+
+T, B, ACTIONS, K = 6, 4, 3, 5
+
+
+def transitions(rng):
+    discounts = np.where(rng.random((T, B)) < 0.2, 0.0, 0.9)
+    return rng.normal(size=(T, B)), discounts, rng.random((T, B)) > 0.2
+
+
+def horizon(valid, t, b, n):
+    """The transitions that the return from t covers."""
+    return list(itertools.takewhile(lambda u: valid[u, b], range(t, min(t + n, T))))
+
+
+@pytest.mark.parametrize(("seed", "n"), [(0, 1), (1, 3), (2, 3)])
+def test_soft_returns_sum_rewards_and_later_entropies(seed, n):
+    rng = np.random.default_rng(seed)
+    (rewards, discounts, valid), (q, log_probs) = transitions(rng), rng.normal(size=(2, T, B))
+    found = losses.soft_returns(q, log_probs, rewards, discounts, temperature=0.3, n=n, valid=valid)
+    for t, b in zip(*np.nonzero(valid), strict=True):
+        total, weight = 0.0, 1.0
+        for u in horizon(valid, t, b, n):
+            total += weight * rewards[u, b]
+            weight *= discounts[u, b]
+            total -= weight * 0.3 * log_probs[u, b]
+        assert found[t, b] == pytest.approx(total + weight * q[u, b], abs=1e-5)
+
+
+def h(x):
+    return np.sign(x) * (np.sqrt(abs(x) + 1) - 1) + 1e-3 * x
+
+
+@pytest.mark.parametrize(("n", "double", "rescale"), [(1, True, False), (3, False, True), (2, True, True)])
+def test_the_quantile_loss_is_the_mean_pinball_loss_over_all_pairs(n, double, rescale):
+    rng, scale = np.random.default_rng(n), h if rescale else np.asarray
+    (rewards, discounts, valid), actions = transitions(rng), rng.integers(ACTIONS, size=(T, B))
+    online, target = 5 * rng.normal(size=(2, T + 1, B, ACTIONS, K))
+    options = {"valid": valid, "n": n, "double": double, "rescale": rescale}
+    found = losses.quantile_loss(scale(online), scale(target), actions, rewards, discounts, **options)
+    assert not found.total[~valid].any()
+    for t, b in zip(*np.nonzero(valid), strict=True):
+        end = horizon(valid, t, b, n)[-1] + 1
+        returns = target[end, b, (online if double else target)[end, b].mean(-1).argmax()]
+        for u in reversed(range(t, end)):
+            returns = rewards[u, b] + discounts[u, b] * returns
+        pinball = []
+        for k, sample in itertools.product(range(K), scale(returns)):
+            level, error = (k + 0.5) / K, sample - scale(online[t, b, actions[t, b], k])
+            pinball.append(level * error if error > 0 else (level - 1) * error)
+        assert found.total[t, b] == pytest.approx(np.mean(pinball), rel=1e-4)
+
+
+def test_a_squashed_density_integrates_to_one_and_matches_its_samples_and_entropy():
+    spec, grid = describe_spaces(UNIT, spaces.Box(-1, 1, (1,)), {}), np.linspace(-1, 1, 20_001)[1:-1]
+
+    @jax.jit
+    def measure(outputs):
+        policy = SquashedDistribution(spec, outputs)
+        return policy.log_prob(grid[:, None]), policy.sample_and_log_prob(jax.random.key(0)), policy.entropy()[0]
+
+    log_density, (actions, log_probs), entropy = jax.device_get(measure(np.tile([0.4, -0.5], (len(grid), 1))))
+    assert np.trapezoid(np.exp(log_density), grid) == pytest.approx(1, abs=1e-3)
+    assert np.trapezoid(-np.exp(log_density) * log_density, grid) == pytest.approx(entropy, abs=1e-3)
+    assert np.trapezoid(np.exp(log_density) * grid, grid) == pytest.approx(actions.mean(), abs=0.01)
+    assert_allclose(log_probs, np.interp(actions[:, 0], grid, log_density), atol=0.02)
+
+
+def test_the_divergence_from_the_implied_policy_follows_its_definition():
+    spec = describe_spaces(UNIT, spaces.Tuple([spaces.Discrete(4), spaces.Box(-1, 1, (1,))]), {})
+    (ours, theirs), mask = 0.7 * np.random.default_rng(0).normal(size=(2, 6)), np.array([1, 1, 0, 1], bool)
+
+    @jax.jit
+    def divergences():
+        policy, behaviour = ActionDistribution(spec, ours, mask), ActionDistribution(spec, theirs, mask)
+        return policy.kl(behaviour), policy.kl(policy.implied_by(behaviour, 1.5))
+
+    pi, mu = (np.exp(x[:4][mask]) / np.exp(x[:4][mask]).sum() for x in (ours, theirs))
+    implied, grid = np.minimum(pi, 1.5 * mu) / np.minimum(pi, 1.5 * mu).sum(), np.linspace(-20, 20, 40_001)
+    p, q = (-0.5 * ((grid - x[4]) / np.exp(x[5])) ** 2 - x[5] - 0.5 * np.log(2 * np.pi) for x in (ours, theirs))
+    gaussian = np.trapezoid(np.exp(p) * (p - q), grid)
+    assert_allclose(divergences(), [(pi * np.log(pi / other)).sum() + gaussian for other in (mu, implied)], rtol=1e-3)

@@ -1,0 +1,94 @@
+"""A policy's network as a pure function, its memory, and its value in the env's units."""
+
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from support import AGENTS, RECURRENT, experiment, flat, train
+from toy_envs import ACTION_SPACES, UNIT, Masked, Sampler
+
+SPACE = spaces.Dict(place=spaces.Discrete(3, start=5), speed=UNIT)
+
+
+@pytest.fixture
+def policy():
+    kwargs = {"observation_space": SPACE, "action_space": ACTION_SPACES["mixed"]}
+    return oribi.Policy(experiment(AGENTS["impala"], Sampler, RECURRENT, env_kwargs=kwargs).trained_model())
+
+
+def observations(*leading):
+    rng = np.random.default_rng(0)
+    return {"place": rng.integers(5, 8, leading), "speed": rng.uniform(-1, 1, (*leading, 2)).astype(np.float32)}
+
+
+def at(tree, index):
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def test_apply_over_a_sequence_under_jit_equals_acting_step_by_step_and_has_gradients(policy):
+    shown, rewards, first = observations(4, 3), np.arange(12.0).reshape(4, 3), np.eye(4, 3, -1, dtype=bool)
+    values, previous = [], [np.zeros((3, 3))]
+    for time in range(4):
+        policy.reset(first[time])
+        action = policy.act(at(shown, time), rewards[time], greedy=True)
+        assert_allclose(policy.encode_action(action), policy.previous_action, atol=1e-5)
+        values.append(policy.value)
+        previous.append(policy.previous_action)
+
+    def total_value(params, shown):
+        prediction, memory = policy.apply(params, shown, first=first, reward=rewards, previous_action=previous[:-1])
+        return prediction.value.sum(), (prediction, memory)
+
+    differentiate = jax.grad(lambda p, speed: total_value(p, shown | {"speed": speed}), (0, 1), has_aux=True)
+    (by_weight, by_speed), (prediction, memory) = jax.jit(differentiate)(policy.params, shown["speed"])
+    assert_allclose(prediction.value, values, atol=1e-5)
+    assert_allclose(flat(memory), flat(policy.memory), atol=1e-5)
+    assert flat(by_weight["weights"]["shared"]["torso"]).any() and by_speed.all()
+    one, _ = jax.jit(policy.apply)(policy.params, at(shown, (0, 1)))
+    assert one.value == pytest.approx(values[0][1], abs=1e-5)
+
+
+def test_a_policy_goes_on_from_a_memory_that_is_set(policy):
+    shown = observations(3)
+    policy.act(at(shown, 0))
+    memory, previous_action = policy.memory, policy.previous_action
+    policy.act(at(shown, 1))
+    expected, other = policy.value, policy.with_params(policy.params)
+    other.memory, other.previous_action = memory, previous_action
+    other.act(at(shown, 1))
+    assert other.value == expected
+    other.memory = None
+    other.act(at(shown, 1))
+    assert other.value != expected
+    with pytest.raises(oribi.OribiError, match=r"that of one episode is \(\[8\], \[8\]\)"):
+        other.memory = np.zeros(8)
+    with pytest.raises(oribi.OribiError, match="this policy's are"):
+        policy.with_params(policy.params["weights"])
+
+
+def test_apply_obeys_the_mask_in_the_observation():
+    policy = oribi.Policy(experiment(AGENTS["r2d2"], Masked).trained_model())
+    prediction, _ = jax.jit(policy.apply)(policy.params, {"state": np.arange(2), "action_mask": np.eye(2, 4, 2)})
+    assert_array_equal(prediction.q_values.argmax(-1), [2, 3])
+
+
+class Wage(gym.Env):
+    observation_space, action_space = UNIT, spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return [1, 1], {}
+
+    def step(self, action):
+        return [1, 1], 300.0, True, False, {}
+
+
+@pytest.mark.parametrize("name", ["impala", "r2d2"])
+def test_the_value_is_offered_in_the_envs_own_units_too(name):
+    run = train(AGENTS[name].replace(learning_rate=0.03, normalize_rewards=name == "impala"), Wage, 400, out="run")
+    for policy in (run.policy, oribi.load("run")):
+        policy.act([1, 1])
+        assert policy.env_value == pytest.approx(300, rel=0.05) and policy.value < 20

@@ -1,0 +1,152 @@
+"""Schedules, and steering a run as it trains."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from oribi.experiments import cli
+from support import AGENTS, SMALL, flat, small_network, train
+from toy_envs import Sampler
+
+
+def trainer(agent=AGENTS["impala"], env=Sampler, **settings):
+    return oribi.Trainer(agent, env, network=small_network(), **SMALL | {"steps": 160, "report_every": 32} | settings)
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    events = []
+
+    def note(event, *_, **__):
+        events.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize("form", [[(0, 0.5), (1e3, 0)], "0:0.5,1e3:0", "[[0, 0.5], [1000, 0]]", "0:0.5 1_000:0"])
+def test_a_schedule_is_the_same_however_it_is_written(form):
+    schedule = oribi.Impala(entropy_weight=form).entropy_weight
+    assert schedule == ((0, 0.5), (1000, 0.0)) and [schedule.at(step) for step in (0, 250, 5000)] == [0.5, 0.375, 0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"discount": form} for form in ([], [0.9, 0.8], [(0, 0.9), (9, 1.1)], [(9, 0.9), (9, 0.8)], "0:0.9:1")),
+        *({"discount": [(step, 0.9)]} for step in (-1, 0.5, np.inf, True)),
+        {"max_gradient_norm": [(0, 1), (9, None)]},
+        {"batch_size": [(0, 4), (9, 8)]},
+    ],
+    ids=str,
+)
+def test_a_bad_schedule_is_refused_by_name(settings):
+    with pytest.raises(oribi.OribiError, match=f"{next(iter(settings))}=.* is not valid"):
+        oribi.Impala(**settings)
+
+
+class Showing(oribi.Impala):
+    knob: float = 1.0
+    branch: float = 1.0
+
+    def act(self, prediction, context):
+        action, extras = super().act(prediction, context)
+        return action, extras | {"knob": jnp.full(len(action), self.knob)}
+
+    def loss(self, model, params, state, batch, context):
+        loss = super().loss(model, params, state, batch, context)
+        weight = 2.0 if self.branch > 0 else 1.0
+        return oribi.agents.Loss(weight * loss.per_step, {"in_loss": self.knob, "in_act": batch.extras["knob"]})
+
+
+def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_a_branch_stays_fixed():
+    with trainer(Showing(unroll_length=4, batch_size=4, knob=[(0, 0), (160, 160)]), report_every=1, lag=0) as run:
+        reports = iter(run)
+        first = next(reports)
+        with counting_compilations() as compilations:
+            second = next(reports)
+            run.set(knob=-3, learning_rate=0)
+            params, *_, last = run.policy.params, *reports
+        assert_allclose([second["in_loss"], second["in_act"], first["setting/knob"]], first["step"], rtol=1e-6)
+        assert_allclose([last["in_loss"], last["in_act"], last["setting/learning_rate"]], [-3, -3, 0], rtol=1e-6)
+        assert not compilations
+        assert_array_equal(flat(run.policy.params["weights"]), flat(params["weights"]))
+        with counting_compilations() as compilations:
+            jax.jit(lambda x: x + 1)(1)
+        assert compilations
+        for change, cause in [
+            ({"branch": 0.0}, "needs it as a Python number"),
+            ({"knob": 1, "batch_size": 8}, "only float settings"),
+            ({"max_gradient_norm": None}, "on or off"),
+            ({"discount": 2}, "less than or equal to 1"),
+            ({"knobb": 1}, "Did you mean 'knob'"),
+        ]:
+            with pytest.raises(oribi.OribiError, match=cause):
+                run.set(**change)
+        assert run._components.steering.agent.knob == -3
+
+
+def test_a_level_schedule_learns_what_its_number_does_and_the_replays_settings_follow_one_too():
+    agent = AGENTS["r2d2"].replace(anneal_learning_rate=False)
+    level = agent.replace(learning_rate=[(0, 1e-3)], discount=[(0, 0.99), (50, 0.99)])
+    assert_allclose(*(flat(train(each, Sampler).policy.params) for each in (agent, level)))
+    stopping = train(agent.replace(replay_ratio=[(60, 4), (61, 1e-6)]), Sampler, 150).metrics
+    assert len({report["updates"] for report in stopping if report["step"] > 80}) == 1 < stopping[-1]["updates"]
+
+
+class Levels(Sampler):
+    level = 0
+
+    def set_level(self, level, *, bonus=0):
+        self.level = level + bonus
+        return self.level
+
+    def step(self, action):
+        return *super().step(action)[:4], {"level": self.level}
+
+
+def test_changes_calls_and_logged_numbers_are_stored_and_survive_a_resume():
+    def wrapped():
+        return gym.wrappers.TimeLimit(Levels(), 99)
+
+    settings = {"out": "run", "info_keys": ["level"], "actors": 2, "lag": 0}
+    with trainer(env=wrapped, **settings) as run:
+        run.log(early=1)
+        first = next(iter(run))
+        run.set(entropy_weight=0.5)
+        assert run.call_envs("set_level", 1) == [1] * 4 and run.call_envs("set_level", np.int64(2), bonus=1) == [3] * 4
+        run.log(score=jnp.float32(7), lost=np.nan)
+        run.log(score=8)
+        run.save()
+        assert oribi.load("run", checkpoint=first["step"])
+        for refused, cause in [({"step": 1}, "already have"), ({"entropy": 1}, "already"), ({"a": [1, 2]}, "single")]:
+            with pytest.raises(oribi.OribiError, match=cause):
+                run.log(**refused)
+        with pytest.raises(oribi.OribiError, match="set_levle"):
+            run.call_envs("set_levle")
+    with trainer(env=wrapped, **settings) as run:
+        later = list(run)
+    assert {(report["setting/entropy_weight"], report["info/level"]) for report in later} == {(0.5, 3)}
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert lines == run.metrics and (lines[0]["early"], lines[0]["score"], "lost" in lines[0]) == (1, 8, False)
+    assert oribi.report("run")["scores"][0]["method"] == "IMPALA (steered: entropy_weight set_level())"
+
+
+def test_schedules_come_from_flags_and_files_and_resume_and_a_scheduled_rate_is_not_annealed_again():
+    Path("run.toml").write_text("entropy_weight = [[0, 0.5], [1e2, 0]]\ndense = [8]\nseparate_value = false")
+    common = "train impala --env toy_envs:Sampler --workers 0 --devices 1 --out run --quiet"
+    first = "--config run.toml --learning-rate 0:1e-3,200:0 --num-envs 4 --batch-size 4 --unroll-length 4 --steps 50"
+    assert cli.run(f"{common} {first}".split()) == cli.run(f"{common} --steps 100".split()) == 0
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["setting/learning_rate"], last["setting/entropy_weight"]) == (5e-4, 0)
+    assert not json.loads(Path("run/settings.json").read_text())["agent"]["anneal_learning_rate"]
+    assert oribi.report("run")["scores"][0]["method"] == "IMPALA (extended from 50 steps)"
