@@ -14,6 +14,7 @@ from oribi.envs.backends.pool import registry
 CHOSEN = {
     "atari": "Breakout-v5",
     "box2d": "BipedalWalker-v3",
+    "craftax": "Craftax-Symbolic-v1",
     "gfootball": "gfootball/academy_empty_goal_close-v1",
     "jumanji": "Tetris-v0",
     "pgx": "Play2048-v1",

@@ -6,14 +6,15 @@ wrapper runs as a coroutine, which is put aside when it calls its env. Once all 
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import greenlet
 import gymnasium
 import numpy as np
 
 from oribi.envs.introspection import call_method, owner_of
+from oribi.envs.vector.coroutines import Coroutines, request
 from oribi.envs.vector.layer import Layer
 from oribi.envs.vector.pool_view import PoolView
 from oribi.envs.vector.rows import join_infos, row_of, split_info, stack, with_rows
@@ -36,10 +37,7 @@ class _Row(gymnasium.Env):
         return observation, info
 
     def step(self, action: Any) -> Any:
-        scheduler = greenlet.getcurrent().parent
-        if scheduler is None:
-            raise OribiError("a wrapper may step or reset one env of a batch only from its own step or reset.")
-        return scheduler.switch(action)
+        return request(action)
 
     def render(self) -> Any:
         return (
@@ -52,6 +50,8 @@ class EachWrapped(Layer):
 
     def __init__(self, env: Any, wrap: Callable[[Any], Any]) -> None:
         super().__init__(env)
+        self._coroutines = Coroutines()
+        self._latest: tuple[Any, list[Any]] = None, []  # the batch of observations that was handed out, and its rows
         self._ended = [False] * self.num_envs  # as the wrappers say
         self._inner_ended = np.zeros(self.num_envs, bool)
         self._steps_any_rows = isinstance(env, PoolView) and env.steps_any_rows
@@ -79,7 +79,7 @@ class EachWrapped(Layer):
         ]
         observations, rewards, terminated, truncated, infos = zip(*self._run(jobs), strict=True)
         self._ended = [bool(one or other) for one, other in zip(terminated, truncated, strict=True)]
-        return stack(self.single_observation_space, observations), rewards, terminated, truncated, join_infos(infos)
+        return self._stack(observations), rewards, terminated, truncated, join_infos(infos)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of each env's wrappers, as gymnasium's vector envs do."""
@@ -98,19 +98,19 @@ class EachWrapped(Layer):
             super().close()
 
     def _run(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Runs a job for each row, and serves their calls to the batch together."""
-        coroutines = [greenlet.greenlet(job) for job in jobs]
-        outcomes = [coroutine.switch() for coroutine in coroutines]  # a request, or the result of a job that is done
-        while rows := [row for row, coroutine in enumerate(coroutines) if not coroutine.dead]:
-            for row, answer in self._serve({row: outcomes[row] for row in rows}).items():
-                outcomes[row] = coroutines[row].switch(answer)
-        return outcomes
+        return self._coroutines.run(jobs, self._serve)
+
+    def _stack(self, observations: Sequence[Any]) -> Any:
+        """Most wrappers pass observations on as they are, and then the batch that those came from serves again."""
+        batch, rows = self._latest
+        untouched = len(rows) == len(observations) and all(map(operator.is_, rows, observations))
+        return batch if untouched else stack(self.single_observation_space, observations)
 
     def _serve(self, requests: dict[int, Any]) -> dict[int, Any]:
         """Answers some or all of the requests."""
         everyone = len(requests) == self.num_envs
         full_reset, self._full_reset = self._full_reset, None
-        resetting = [row for row, request in requests.items() if request is _RESET]
+        resetting = [row for row, wish in requests.items() if wish is _RESET]
         # An env that has ended resets in its next step. Any other has to be told to.
         cut_short = resetting if full_reset else [row for row in resetting if not self._inner_ended[row]]
         if len(cut_short) == self.num_envs:
@@ -123,7 +123,7 @@ class EachWrapped(Layer):
         if cut_short:
             return self._answers(cut_short, *_as_step(self.env.reset_rows(cut_short), len(cut_short)))
         space = self.env.single_action_space
-        actions = stack(space, [self._idle_action if request is _RESET else request for request in requests.values()])
+        actions = stack(space, [self._idle_action if wish is _RESET else wish for wish in requests.values()])
         rows = list(requests)
         return self._answers(rows, *(self.env.step(actions) if everyone else self.env.step_rows(actions, rows)))
 
@@ -142,6 +142,7 @@ class EachWrapped(Layer):
                 space, observation, {}
             )  # Wrappers keep observations, and the env may refill its own.
         observations = [row_of(space, observation, position) for position in positions]
+        self._latest = observation, observations if isinstance(observation, np.ndarray) and observation.ndim > 1 else []
         outcomes = (np.asarray(column).reshape(-1).tolist() for column in (reward, terminated, truncated))
         answers = zip(observations, *outcomes, split_info(info, positions, len(rows)), strict=True)
         return dict(zip(rows, answers, strict=True))

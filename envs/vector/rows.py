@@ -1,5 +1,6 @@
 """Single rows of a vector env's observations, actions and infos."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ Info = dict[str, Any]
 
 def row_of(space: Any, batch: Any, row: int) -> Any:
     """One env's value from a batch of the space."""
+    if type(batch) is np.ndarray and not hasattr(space, "spaces"):  # Asking for the space's class takes far longer.
+        return batch[row]
     if isinstance(space, spaces.Dict):
         return {key: row_of(part, batch[key], row) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -47,37 +50,37 @@ def with_rows(space: Any, batch: Any, values: Mapping[int, Any]) -> Any:
 
 def split_info(info: Mapping[str, Any], rows: Sequence[int], num_envs: int) -> list[Info]:
     """The info of each of those rows. In gymnasium's convention, `_key` says which rows have `key`."""
-    infos: list[Info] = [{} for _ in rows]
+    columns = {}
     for key, column in info.items():
         if str(key).startswith("_") and key[1:] in info:
             continue
         if isinstance(column, Mapping):
-            values: Sequence[Any] = split_info(column, rows, num_envs)
+            columns[key] = split_info(column, rows, num_envs)
         elif _length(column) == num_envs:
-            values = [column[row] for row in rows]
+            columns[key] = [column[row] for row in rows]
         else:  # It is about the whole batch.
-            values = [column] * len(rows)
-        present = info.get(f"_{key}")
-        for row, own, value in zip(rows, infos, values, strict=True):
-            if present is None or present[row]:
-                own[key] = value
-    return infos
+            columns[key] = [column] * len(rows)
+    infos = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    for key in columns:
+        if (present := info.get(f"_{key}")) is not None:
+            for row, own in zip(rows, infos, strict=True):
+                if not present[row]:
+                    del own[key]
+    return infos or [{} for _ in rows]
 
 
 def join_infos(infos: Sequence[Mapping[str, Any]]) -> Info:
-    """The inverse of `split_info`. Values stay as they are, in an array of objects, unless every row has a number."""
+    """The inverse of `split_info`. Values stay as they are, in an array of objects, unless every row has numbers."""
     joined: Info = {}
-    for key in {key: None for info in infos for key in info}:
-        present = [key in info for info in infos]
+    for key in dict.fromkeys(itertools.chain(*infos)):
         joined[key] = _column([info.get(key) for info in infos])
-        joined[f"_{key}"] = np.array(present)
+        joined[f"_{key}"] = np.array([key in info for info in infos])
     return joined
 
 
 def with_infos(info: Mapping[str, Any], infos: Mapping[int, Mapping[str, Any]], num_envs: int) -> Info:
     """A copy of a vector env's info in which some rows have another."""
-    rows = split_info(info, range(num_envs), num_envs) if info else [{}] * num_envs
-    return join_infos([infos.get(row, own) for row, own in enumerate(rows)])
+    return join_infos([infos.get(row, own) for row, own in enumerate(split_info(info, range(num_envs), num_envs))])
 
 
 def _length(column: Any) -> int | None:
@@ -86,7 +89,7 @@ def _length(column: Any) -> int | None:
 
 
 def _column(values: Sequence[Any]) -> np.ndarray:
-    if all(isinstance(value, np.ndarray | np.generic | float | int) for value in values):
+    if all(issubclass(kind, np.ndarray | np.generic | float | int) for kind in set(map(type, values))):
         try:
             return np.array(values)
         except ValueError:  # Their shapes differ.

@@ -1,3 +1,4 @@
+import concurrent.futures
 from functools import partial
 
 import gymnasium as gym
@@ -85,6 +86,15 @@ def test_lives_and_games_stay_apart_under_a_wrapper():
         steps = run_steps(wrapped, 150, action=1)
         assert_same_steps(steps, run_steps(bare, 150, action=1))
     assert sum(column(steps, "terminated")) > sum(column(steps, "game_over")) == 1
+
+
+def test_wrapped_envs_may_pass_from_one_thread_to_another():
+    with opened("CartPole-v1", wrappers=[TRIPLE]) as envs, concurrent.futures.ThreadPoolExecutor() as threads:
+        assert (
+            column(threads.submit(run_steps, envs, 1).result(), "reward")
+            == column(run_steps(envs, 1), "reward")
+            == [0, 3]
+        )
 
 
 def test_a_call_reaches_the_wrappers_of_envpools_envs():

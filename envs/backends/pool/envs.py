@@ -145,7 +145,9 @@ def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: i
             f"{env_id} plays a scenario of your own. Name its files in env_kwargs, as cfg_path and wad_path."
         )
     try:
-        files = {name: value for name, value in kwargs.items() if name in ("cfg_path", "wad_path")}
+        files = {
+            name: value for name, value in kwargs.items() if name.endswith(("_path", "_file"))
+        }  # Some ids need them.
         known = envpool.make_spec(env_id, **files).config._fields
         for name in kwargs:
             if name in _SET_BY_ORIBI:

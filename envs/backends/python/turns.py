@@ -21,7 +21,9 @@ class Turns:
     _floor = threading.RLock()  # held by the group whose turn it is
 
     def __init__(self, seed: int) -> None:
-        self._generators: tuple[Any, Any] = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+        self._generators: tuple[Any, Any] = random.Random(seed).getstate(), _as_seeded(seed)
+        # NumPy draws normal numbers in pairs, and an exchange drops the spare one. Keeping it takes far longer.
+        self._keeps_spare_normal = np.random.get_state(legacy=False)["has_gauss"]
         self._context = contextvars.copy_context()  # NumPy keeps its handling of errors there.
         self._folder: str | None = None
         self._is_first = True
@@ -38,11 +40,14 @@ class Turns:
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
+        exact = np.random.get_state(legacy=False) if self._keeps_spare_normal else None
         others = _exchange_generators(self._generators)
         try:
             yield
         finally:
             self._generators = _exchange_generators(others)
+            if exact:
+                np.random.set_state(exact)
 
     @contextlib.contextmanager
     def _own_folder(self) -> Iterator[None]:
@@ -59,10 +64,17 @@ class Turns:
             os.chdir(before)
 
 
+def _as_seeded(seed: int) -> np.random.MT19937:
+    """The global generator as `np.random.seed` would leave it."""
+    generator = np.random.MT19937()
+    generator.state = np.random.RandomState(seed).get_state(legacy=False)  # type: ignore[assignment]
+    return generator
+
+
 def _exchange_generators(states: tuple[Any, Any]) -> tuple[Any, Any]:
-    before = random.getstate(), np.random.get_state(legacy=False)
+    before = random.getstate(), np.random.get_bit_generator()  # type: ignore[attr-defined]
     random.setstate(states[0])
-    np.random.set_state(states[1])
+    np.random.set_bit_generator(states[1])  # type: ignore[attr-defined]
     return before
 
 

@@ -19,13 +19,14 @@ from odd_envs import Fragile, Observer, Plain, SlowToClose
 
 def test_a_worker_has_the_scripts_arguments_and_the_same_global_generators_as_this_process(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script.py", "--pay", "3"])
-    before, rewards = (random.getstate(), np.random.get_state()[1].tolist()), []
+    np.random.seed(1), random.seed(1), np.random.randn()
+    rewards = []
     for workers in (0, 1):
         with opened(Observer, workers) as envs:
             rewards.append(column(run_steps(envs, 4), "reward"))
             assert envs.call("get", "arguments") == [["--pay", "3"]] * 2
     assert rewards[0] == rewards[1] and len(set(rewards[0])) == 5
-    assert before == (random.getstate(), np.random.get_state()[1].tolist())
+    assert (random.random(), np.random.randn()) == (random.Random(1).random(), np.random.RandomState(1).randn(2)[1])
 
 
 def test_groups_in_this_process_do_not_draw_from_each_others_generators():
