@@ -56,7 +56,7 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
     length, rows = (1, 1, *leading)[-2:]
     has_memory = bool(jax.tree.leaves(model.blank_memory(1)))
     steps = _steps(model, observation, leading, given)
-    steps = jax.tree.map(lambda x: jnp.reshape(x, (length, rows, *x.shape[len(leading) :])), steps)
+    steps = jax.tree.map(lambda x: jnp.asarray(x).reshape(length, rows, *x.shape[len(leading) :]), steps)
     if has_memory and memory is not None:
         state, batch = memory_by_tower(model, memory)
         if batch != leading[-1:]:

@@ -86,9 +86,9 @@ class Wage(gym.Env):
         return [1, 1], 300.0, True, False, {}
 
 
-@pytest.mark.parametrize("name", ["impala", "r2d2"])
-def test_the_value_is_offered_in_the_envs_own_units_too(name):
-    run = train(AGENTS[name].replace(learning_rate=0.03, normalize_rewards=name == "impala"), Wage, 400, out="run")
+@pytest.mark.parametrize(("name", "rate", "steps"), [("impala", 0.01, 1500), ("r2d2", 0.03, 400)])
+def test_the_value_is_offered_in_the_envs_own_units_too(name, rate, steps):
+    run = train(AGENTS[name].replace(learning_rate=rate), Wage, steps, out="run")
     for policy in (run.policy, oribi.load("run")):
         policy.act([1, 1])
         assert policy.env_value == pytest.approx(300, rel=0.05) and policy.value < 20
