@@ -97,6 +97,8 @@ class Replay:
         burn_in: steps before the `unroll_length` trained ones of a sequence.
         priority_exponent: a sequence is drawn in proportion to its priority to this power. 0 draws uniformly.
         importance_exponent: how far importance weights undo the bias of those draws, from 0 to 1.
+        batches_at_once: with `ratio`, batches that are drawn together and learned from in one compiled call, which
+            is faster for small ones. They share one `prepare`, and their priorities change together.
     """
 
     capacity: int
@@ -107,3 +109,4 @@ class Replay:
     burn_in: int = 0
     priority_exponent: float = 0.0
     importance_exponent: float = 0.0
+    batches_at_once: int = 1

@@ -17,6 +17,8 @@ from oribi.networks.needs import Module, Needs, Spaces
 from oribi.settings import Count, Fraction, Positive, PositiveCount
 from oribi.trees import Tree
 
+_BATCHES_AT_ONCE = 8  # A call into JAX takes a third as long as a small update.
+
 
 class Critics(nn.Module):
     """Two networks from a state `[..., n]` and an action `[..., A]` to their values `[2, ...]`."""
@@ -81,7 +83,7 @@ class SAC(Agent):
 
     def replay(self) -> Replay:
         sizes = {"capacity": self.replay_capacity, "min_size": self.replay_min_size}
-        return Replay(ratio=self.replay_ratio, period=max(1, self.unroll_length // 2), **sizes)
+        return Replay(ratio=self.replay_ratio, period=max(1, self.unroll_length // 2), batches_at_once=_BATCHES_AT_ONCE, **sizes)
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
         return prediction.policy.sample(context.key), {}

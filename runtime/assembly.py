@@ -95,7 +95,7 @@ def _trace(
     memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
     memory_use |= batch_source.memory_use
     _check_memory(memory_use)
-    blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size)
+    blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once)
     learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
     _check_memory(memory_use)
@@ -138,7 +138,7 @@ def _check_passes(agent: Agent, layout: Layout) -> None:
 def _bytes_in_flight(blank: Trajectory, batch_source: BatchSource, layout: Layout, lag: int) -> int:
     per_step = _bytes(blank) - _bytes(blank.steps) // 2  # The blank unroll has two steps.
     in_unrolls = (lag + 2) * layout.num_envs * (batch_source.unroll_length + 1)
-    in_batches = 2 * layout.batch_size * (batch_source.batch_length + 1)
+    in_batches = 2 * layout.batch_size * batch_source.batches_at_once * (batch_source.batch_length + 1)
     return per_step * (in_unrolls + in_batches)
 
 

@@ -128,5 +128,5 @@ class Steering(Component):
 
 def _structure(agent: Agent) -> tuple[Any, ...]:
     replay = agent.replay()
-    sizes = replay and (replay.capacity, replay.period, replay.burn_in, replay.ratio is None)
+    sizes = replay and (replay.capacity, replay.period, replay.burn_in, replay.batches_at_once, replay.ratio is None)
     return agent.outputs(), tuple(agent.passes()), sizes

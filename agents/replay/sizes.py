@@ -49,7 +49,7 @@ class ReplaySizes:
 
 
 def _check(replay: Replay, unroll_length: int) -> None:
-    for name, least in {"capacity": 1, "period": 1, "burn_in": 0}.items():
+    for name, least in {"capacity": 1, "period": 1, "burn_in": 0, "batches_at_once": 1}.items():
         value = getattr(replay, name)
         if not isinstance(value, int | np.integer) or value < least:
             raise OribiError(f"Replay({name}={value!r}) is not valid: it should be an int of {least} or more.")
@@ -57,8 +57,8 @@ def _check(replay: Replay, unroll_length: int) -> None:
         raise OribiError("Replay needs either a ratio, or the fraction of each batch that it fills, and not both.")
     if replay.fraction is not None and not 0 <= replay.fraction < 1:
         raise OribiError(f"Replay(fraction={replay.fraction!r}) is not valid: it should be from 0 to less than 1.")
-    if replay.fraction is not None and (replay.burn_in or replay.period != unroll_length):
-        raise OribiError("Replay(fraction=...) mixes whole unrolls, so it needs period=unroll_length and no burn_in.")
+    if replay.fraction is not None and (replay.burn_in, replay.period, replay.batches_at_once) != (0, unroll_length, 1):
+        raise OribiError("Replay(fraction=...) needs period=unroll_length, no burn_in and one batch at once.")
     if replay.ratio is not None and not replay.ratio > 0:
         raise OribiError(f"Replay(ratio={replay.ratio!r}) is not valid: it should be greater than 0.")
     if replay.period > unroll_length:

@@ -44,7 +44,8 @@ class ReplaySource(BatchSource):
         replay = sizes.replay
         self.unroll_length, self.batch_length = replay.period, replay.burn_in + agent.unroll_length
         self.memory_use = {"replay": sizes.bytes}
-        self._agent, self._sizes, self._batch_size = agent, sizes, layout.batch_size
+        self._agent, self._sizes, self.batches_at_once = agent, sizes, replay.batches_at_once
+        self._batch_size = layout.batch_size * replay.batches_at_once
         self._min_size = min(replay.min_size, replay.capacity / 2, total_steps / 2) / layout.hosts.count
         self._most_envs = len(layout.actor_envs[0])
         self._tune(agent)
@@ -107,7 +108,7 @@ class ReplaySource(BatchSource):
         self._tuned_to, self._replay, self._prioritized = agent, replay, replay.priority_exponent > 0
         epochs, _ = agent.passes()
         self._batches_per_step = (replay.ratio or 0) / (self._batch_size * agent.unroll_length * epochs)
-        if self._batches_per_step * replay.period * self._most_envs > MOST_UPDATES_AT_ONCE:
+        if self._batches_per_step * self.batches_at_once * replay.period * self._most_envs > MOST_UPDATES_AT_ONCE:
             raise OribiError(
                 f"A replay ratio of {replay.ratio:g} takes over {MOST_UPDATES_AT_ONCE:,} updates an unroll. Lower it."
             )

@@ -18,6 +18,7 @@ class BatchSource(Component, abc.ABC):
 
     unroll_length: int  # transitions in each unroll that it takes
     batch_length: int  # transitions in each unroll that it gives
+    batches_at_once = 1  # how many of the agent's batches each that it gives holds
     fresh: bool  # whether it gives each step once, so that running statistics can be taken from its batches
     memory_use: dict[str, int]  # bytes that it will allocate, by what they are for
 

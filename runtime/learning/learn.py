@@ -38,9 +38,10 @@ def learn(
     clock: Clock,
     *,
     fresh: bool,
+    minibatches: int,
     chunk_pixels: int | None,
 ) -> tuple[LearnerState, Metrics, jax.Array | None]:
-    """`prepare`, and an update for each minibatch of each epoch. The share must divide into the agent's minibatches.
+    """`prepare`, and an update for each minibatch of each epoch. The share must divide into `minibatches`.
 
     A `fresh` batch also counts toward the running statistics. Its rewards do so first, so that they are scaled well.
     Its observations do so last, so that the learner's policy stays the actor's until an update changes it.
@@ -53,7 +54,7 @@ def learn(
         state = state._replace(rewards=statistics.observe_rewards(agent, state.rewards, batch.trajectory))
     trajectory = _prepared(agent, model, state, batch.trajectory, chunk_pixels)
     importance_weights = batch.importance_weights / jax.lax.pmax(batch.importance_weights.max(), AXIS)
-    epochs, minibatches = agent.passes()
+    epochs, _ = agent.passes()
 
     def update(state: LearnerState, unrolls: jax.Array | None) -> tuple[LearnerState, Tree]:
         minibatch = trajectory if unrolls is None else trajectories.take(trajectory, unrolls)

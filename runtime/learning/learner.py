@@ -48,7 +48,8 @@ class Learner(Component):
         self._agent, self._blank_batch, self._jit = agent, blank_batch, jit
         self._first_clock = first_clock
         self._devices = LearnerDevices(layout.placement, jit)
-        self._epochs, self._minibatches = agent.passes()
+        self._epochs, minibatches = agent.passes()
+        self._minibatches = minibatches * blank_batch.num_unrolls // layout.batch_size  # It may hold several batches.
         self._most_envs = len(layout.actor_envs[0])
         self._observes_unrolls = not fresh_batches and (agent.normalize_rewards or model.normalizer.active)
         chunk_pixels = chunks.CPU_CHUNK_PIXELS if layout.placement.on_cpu else None
@@ -56,7 +57,7 @@ class Learner(Component):
         # Only the optimiser's state is donated, because actors and policies hold on to the parameters. On several hosts
         # not even that: an update may never finish, and the state before it must then be saved.
         self._learn = self._devices.map(
-            functools.partial(_learn_apart, agent, model, fresh_batches, chunk_pixels),
+            functools.partial(_learn_apart, agent, model, fresh_batches, self._minibatches, chunk_pixels),
             in_axes=(None, None, WholeBatch(0, 0, None), None),  # type: ignore[arg-type]
             out_axes=(None, None, 0),
             donated=(1,) if layout.hosts.count == 1 else (),
@@ -193,6 +194,7 @@ def _learn_apart(
     agent: Agent,
     model: BuiltModel,
     fresh: bool,
+    minibatches: int,
     chunk_pixels: int | None,
     state: LearnerState,
     optimizer: Tree,
@@ -200,9 +202,8 @@ def _learn_apart(
     clock: Clock,
 ) -> tuple[LearnerState, Metrics, jax.Array | None]:
     """`learn`, with the optimiser's state as an argument of its own so that it can be donated."""
-    return learn(
-        agent, model, state._replace(optimizer=optimizer), batch, clock, fresh=fresh, chunk_pixels=chunk_pixels
-    )
+    state = state._replace(optimizer=optimizer)
+    return learn(agent, model, state, batch, clock, fresh=fresh, minibatches=minibatches, chunk_pixels=chunk_pixels)
 
 
 def _observe(
