@@ -14,11 +14,12 @@ SYSTEMS = {
     "pong": ["oribi", "sb3", "rllib", "envs"],
     "cartpole-ppo": ["oribi"],
     "cartpole-solve": ["oribi", "sb3", "rllib"],
+    "cheetah-sac": ["oribi", "sb3"],
     "slow-env": ["oribi", "envs"],
     "cartpole-dqn-lstm": ["oribi", "rllib"],
     "atari-gpu": ["oribi", "envs"],
 }
-NAMES = {"oribi": "Oribi", "sb3": "Stable-Baselines3 A2C", "rllib": "RLlib", "envs": "envs alone"}
+NAMES = {"oribi": "Oribi", "sb3": "Stable-Baselines3", "rllib": "RLlib", "envs": "envs alone"}
 SOLVE_SEEDS, SOLVE_CAP = 5, 120
 
 

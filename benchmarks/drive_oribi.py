@@ -16,6 +16,9 @@ WORKLOADS = {
     "pong": f"impala --config {HERE}/pong.toml",
     "atari-gpu": f"impala --config {HERE}/atari_gpu.toml",
     "slow-env": "impala --env slow_env:SlowEnv",
+    # Stable-Baselines3's sizes, with no layer norm, and one update of 256 steps for each new one.
+    "cheetah-sac": "sac --env HalfCheetah-v4 --dense 256 256 --critic-dense 256 256 --no-layer-norm --batch-size 256 "
+    "--unroll-length 1 --replay-ratio 256 --replay-min-size 100",
     # RLlib's driver trains on 32 steps an update, and on about 1.9 steps for each new one.
     "cartpole-dqn-lstm": "r2d2 --env CartPole-v1 --memory lstm --memory-size 64 --dense 64 64 --head-dense 64 "
     "--burn-in 8 --unroll-length 16 --batch-size 2 --n-step 1 --replay-ratio 2 --replay-min-size 1000",
