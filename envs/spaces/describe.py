@@ -14,6 +14,7 @@ from oribi.trees import Tree, leaves
 
 MISSION_WORDS, BABYAI_MISSION_WORDS, MOST_TEXT_WORDS = 32, 96, 256
 _MOST_INTEGER_CHOICES = 256  # A wider integer Box is acted on as a continuous one, and rounded.
+_USUAL_FRAME = 64  # the least side of the square frames that envs commonly give
 _REMEDIES = {
     "Sequence": "Pad it to a fixed length and declare a Box.",
     "Graph": "Pad its nodes and edges to fixed sizes and declare a Dict of Boxes.",
@@ -63,7 +64,9 @@ def _is_table(box: Leaf) -> bool:
         like_pixels = low >= -1 and high <= 255 and (box.low == low).all() and (box.high == high).all()
     else:
         like_pixels = high - low < 2**16
-    return box.role == "image" and not like_pixels
+    sides = sorted(box.shape)[-2:]
+    like_frames = len(box.shape) > 2 and sides[0] == sides[1] >= _USUAL_FRAME  # as after standardising pixels
+    return box.role == "image" and not (like_pixels or like_frames)
 
 
 def _describe(space: Any, path: str, acting: bool) -> Tree:

@@ -67,6 +67,7 @@ class PoolView(Layer):
         self.steps_any_rows = env is pool
         self.stacked_frames = self._config.get("stack_num", 1) if env is pool else 1
         self.life_lost = np.zeros(self.num_envs, bool)  # whether an env's last step ended an episode but no game
+        self.latest_observation: Any = None  # The pool never refills it.
         self._has_lives = kind.startswith("Atari")
         counter = observation_space.get("step_count") if isinstance(observation_space, spaces.Dict) else None
         self._last_count = counter.n - 1 if isinstance(counter, spaces.Discrete) else None
@@ -117,6 +118,7 @@ class PoolView(Layer):
             self.life_lost[rows] = terminated & ~info["terminated"].astype(bool)
         if self._last_count is not None:  # Some of Jumanji's games count one step past their space at the time limit.
             observation = observation | {"step_count": np.minimum(observation["step_count"], self._last_count)}
+        self.latest_observation = observation
         return observation, reward, terminated, truncated, info
 
 

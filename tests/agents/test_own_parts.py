@@ -5,10 +5,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from custom_agents import Everything
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from custom_agents import Everything
 from oribi.agents import Module, Needs
 from oribi.networks.building.places import by_place, name_of
 from oribi.runtime.learning.learn import WholeBatch

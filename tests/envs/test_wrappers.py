@@ -50,6 +50,18 @@ def test_either_kind_of_wrapper_fits_any_env(make, wrapper):
     assert_same_steps(*([step._replace(reward=None) for step in steps] for steps in (found, expected)))
 
 
+def test_a_wrapper_may_refill_an_array_of_its_own():
+    class Buffered(gym.vector.VectorObservationWrapper):
+        buffer = np.zeros((2, 4), np.float32)
+
+        def observations(self, observations):
+            self.buffer[:] = observations
+            return self.buffer
+
+    with opened("CartPole-v1") as bare, opened("CartPole-v1", wrappers=[Buffered]) as wrapped:
+        assert_same_steps(run_steps(wrapped, 3), run_steps(bare, 3))
+
+
 def test_a_wrapper_changes_the_actions_of_envpools_envs():
     with opened("CartPole-v1") as bare, opened("CartPole-v1", wrappers=[Mirror]) as mirrored:
         assert_same_steps(run_steps(mirrored, 25, action=1), run_steps(bare, 25, action=0))

@@ -15,9 +15,9 @@ from oribi.envs.vector.envs import VectorEnvs
 from oribi.envs.vector.pool_view import PoolView
 from oribi.envs.wrappers import Wrapper, wrap_vector
 from oribi.errors import OribiError, suggestion
-from oribi.specs import Leaf
+from oribi.specs import Leaf, Spec
 from oribi.steps import Array, TimeStep
-from oribi.trees import Tree, leaves
+from oribi.trees import Tree, leaves, map_tree
 
 _FRAMES_PER_SECOND = {"atari": 15.0, "minigrid": 5.0, "toy_text": 5.0}
 WITHOUT_VIDEO = "Leave out the video or, if gymnasium has this env too, set backend=gymnasium."
@@ -111,6 +111,12 @@ class PoolEnvs(VectorEnvs):
             )
 
         return TracedEnvs(handle, step)
+
+    def _encode_observation(self, spec: Spec, observation: Any) -> Tree:
+        """Steps are kept for a whole unroll, and a wrapper may refill an array of its own."""
+        encoded = super()._encode_observation(spec, observation)
+        is_the_pools = self._pool is not None and observation is self._pool.latest_observation
+        return encoded if is_the_pools else map_tree(np.array, encoded)
 
     def _can_be_traced(self) -> bool:
         """envpool's XLA interface needs Linux, pays only for cheap envs, and leaves no room to encode anything."""

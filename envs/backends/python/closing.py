@@ -28,6 +28,10 @@ class Patience:
         """Hears that the group has come to its next env."""
         self._deadline = time.monotonic() + self._for_each
 
+    def note_end(self) -> None:
+        """Hears that every env has closed. A process may still be held up by a thread that one has left running."""
+        self._deadline = time.monotonic() + SECONDS_TO_BEGIN
+
     @property
     def has_run_out(self) -> bool:
         """Whether the group counts as stuck."""

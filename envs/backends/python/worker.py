@@ -15,7 +15,7 @@ import cloudpickle
 
 from oribi.envs.backends.python.closing import Patience
 from oribi.envs.backends.python.group import EnvGroup
-from oribi.envs.backends.python.worker_main import CLOSING
+from oribi.envs.backends.python.worker_main import hear
 from oribi.errors import OribiError
 
 _POLL_SECONDS = 0.1
@@ -92,8 +92,7 @@ class Worker:
         """Whether it is still worth waiting for. This reads its answers, which would otherwise hold it up."""
         with contextlib.suppress(EOFError, OSError):
             while self._connection.poll():
-                if self._connection.recv_bytes() == CLOSING:
-                    self.patience.note_progress()
+                hear(self._connection.recv_bytes(), self.patience)
         return self._process.poll() is None and not self.patience.has_run_out
 
     def kill(self) -> None:

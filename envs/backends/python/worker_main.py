@@ -20,7 +20,15 @@ from oribi.envs.backends.python.serial import SerialEnvs
 from oribi.envs.backends.python.turns import STOP_SIGNALS
 from oribi.errors import OribiError
 
-CLOSING = b"closing"  # what a worker says before it closes each env
+CLOSING, CLOSED = b"closing", b"closed"  # what a worker says before it closes each env, and after the last
+
+
+def hear(message: bytes, patience: Patience) -> None:
+    """Both ends of the connection time the closing, since either may have to end the worker."""
+    if message == CLOSING:
+        patience.note_progress()
+    elif message == CLOSED:
+        patience.note_end()
 
 
 def _leave_with(parent: int, patience: Patience) -> None:
@@ -79,10 +87,10 @@ def main() -> None:
     os.set_inheritable(connection.fileno(), False)
     threading.Thread(target=_leave_with, args=(int(sys.argv[2]), patience), daemon=True).start()
 
-    def note_progress() -> None:
-        patience.note_progress()
+    def tell(news: bytes) -> None:
+        hear(news, patience)
         with contextlib.suppress(OSError):
-            connection.send_bytes(CLOSING)
+            connection.send_bytes(news)
 
     with contextlib.suppress(EOFError, ConnectionError):
         try:
@@ -90,7 +98,8 @@ def main() -> None:
             try:
                 _serve(connection, envs)
             finally:
-                envs.close(note_progress)
+                envs.close(lambda: tell(CLOSING))
+                tell(CLOSED)
         except OribiError as error:
             connection.send(OribiError(str(error)))
         except KeyboardInterrupt:  # Signals do not raise here, so an env did.

@@ -110,6 +110,7 @@ def test_an_action_has_the_types_of_a_sample_of_its_space():
         (spaces.Box(0, np.linspace(1, 9, 900, dtype=np.float32).reshape(30, 30)), "vector"),
         (spaces.Box(0, 10**9, (50, 40), np.int64), "vector"),
         (spaces.Box(0, 1, (4, 80, 80)), "image"),
+        (spaces.Box(-np.inf, np.inf, (84, 84, 3)), "image"),
         (spaces.Box(0, 255, (84, 84)), "image"),
         (spaces.Box(0, 65535, (84, 84), np.uint16), "image"),
     ],

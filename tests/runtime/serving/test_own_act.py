@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from custom_agents import Gentle
 from numpy.testing import assert_allclose
 
 import oribi
+from custom_agents import Gentle
 from support import AGENTS, experiment, train
 from toy_envs import UNIT, Sampler
 
