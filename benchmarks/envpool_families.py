@@ -40,7 +40,7 @@ def check(env_id):
             return "", "", "WRONG: it hangs"
     if result.returncode:
         verdict = "refused" if result.returncode == 2 else "WRONG"
-        return "", "", f"{verdict}: {result.stderr.strip().splitlines()[-1:]}"
+        return "", "", f"{verdict}: {''.join(result.stderr.strip().splitlines()[-1:])}"
     rows = dict(re.split(r"\s{2,}", line, maxsplit=1) for line in result.stdout.splitlines() if "  " in line)
     verdict = "right" if rows["faults"].startswith("none") else f"WRONG: {rows['faults']}"
     return rows.get("action", "a nest"), rows.get("action mask", ""), verdict

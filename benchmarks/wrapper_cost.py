@@ -13,8 +13,9 @@ import gymnasium as gym
 import numpy as np
 
 import oribi
+from oribi.experiments.cli import allocator
 
-STEPS_A_TURN = 1_280
+STEPS_A_TURN = 640  # one unroll of every env, and one update
 WRAPPERS = {
     "no wrapper": [],
     "a wrapper for single envs": [functools.partial(gym.wrappers.TransformReward, func=lambda reward: 2 * reward)],
@@ -35,8 +36,10 @@ def take_turn(reports):
 
 if __name__ == "__main__":
     rounds = int(sys.argv[1]) if sys.argv[1:] else 30
+    allocator.keep_freed_memory()  # as the command line does
+    allocator.tune_for_env("Pong-v5", "auto")
     agent, network = oribi.Impala(unroll_length=20, batch_size=32), oribi.Network(torso="nature")
-    settings = {"num_envs": 32, "atari_protocol": "envpool", "report_every": STEPS_A_TURN, "lag": 0, "quiet": True}
+    settings = {"num_envs": 32, "atari_protocol": "envpool", "report_every": 1, "lag": 0, "quiet": True}
     with contextlib.ExitStack() as trainers:
         runs = [
             iter(trainers.enter_context(oribi.Trainer(agent, "Pong-v5", network=network, wrappers=own, **settings)))
