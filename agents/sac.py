@@ -83,7 +83,9 @@ class SAC(Agent):
 
     def replay(self) -> Replay:
         sizes = {"capacity": self.replay_capacity, "min_size": self.replay_min_size}
-        return Replay(ratio=self.replay_ratio, period=max(1, self.unroll_length // 2), batches_at_once=_BATCHES_AT_ONCE, **sizes)
+        return Replay(
+            ratio=self.replay_ratio, period=max(1, self.unroll_length // 2), batches_at_once=_BATCHES_AT_ONCE, **sizes
+        )
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
         return prediction.policy.sample(context.key), {}

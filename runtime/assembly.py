@@ -95,7 +95,9 @@ def _trace(
     memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
     memory_use |= batch_source.memory_use
     _check_memory(memory_use)
-    blank_batch = trajectories.stretch(blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once)
+    blank_batch = trajectories.stretch(
+        blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
+    )
     learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
     _check_memory(memory_use)

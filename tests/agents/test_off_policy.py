@@ -38,7 +38,14 @@ class Aim(gym.Env):
 
 def test_sac_finds_the_best_action_its_value_and_the_entropy_that_it_is_asked_for():
     agent = SAC.replace(learning_rate=0.01, discount=0.5, n_step=1, target_rate=0.1, replay_ratio=16)
-    run = train(agent.replace(anneal_learning_rate=True, target_entropy=-0.3), Aim, 1600, small_network(dense=(16,)), out="run", num_envs=16)
+    run = train(
+        agent.replace(anneal_learning_rate=True, target_entropy=-0.3),
+        Aim,
+        1600,
+        small_network(dense=(16,)),
+        out="run",
+        num_envs=16,
+    )
     policy = oribi.load("run")
     assert_allclose(policy.act([[-1, -1], [1, -1]], greedy=True)[:, 0], [1, 3], atol=0.25)
     assert_allclose(policy.env_value, 1, atol=0.15)

@@ -17,7 +17,12 @@ from support import small_network, train
 def test_the_moments_follow_each_tasks_targets_and_the_values_stay_what_they_were():
     rng, task = np.random.default_rng(0), np.array([[0, 0, 1, 1]] * 8)
     layer = {"kernel": rng.normal(size=(5, 3)), "bias": rng.normal(size=3)}
-    params = {"parts": {"task_values": layer, "task_moments": {"updates": np.zeros(3), "mean": np.zeros(3), "deviation": np.ones(3)}}}
+    params = {
+        "parts": {
+            "task_values": layer,
+            "task_moments": {"updates": np.zeros(3), "mean": np.zeros(3), "deviation": np.ones(3)},
+        }
+    }
 
     def values(parts, features=rng.normal(size=(4, 5))):  # noqa: B008
         normalized = features @ parts["task_values"]["kernel"] + parts["task_values"]["bias"][None]

@@ -80,7 +80,6 @@ class LocalEnvs(BatchedEnv):
         thread.finish()
         while not _is_done(closed):
             if self._patience.has_run_out:
-                Turns.pass_over_stuck_group()
                 return
         thread.join()
 

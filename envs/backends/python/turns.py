@@ -11,43 +11,62 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from oribi.process import SharedChange
+
 Result = TypeVar("Result")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+Generators = tuple[Any, Any]  # the state of `random`, and the bit generator of `np.random`
+_LONGEST_WAIT = 1.0  # seconds, for another group's turn to end
+_is_in_a_turn = contextvars.ContextVar("is_in_a_turn", default=False)
+
+
+class _Floor:
+    """Who has the global generators: a group of envs or, between turns, the user."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._holder: Turns | None = None
+        self._users_generators: Generators = None, None
+        self._users_exact_state: Any = None
+
+    @contextlib.contextmanager
+    def held_by(self, group: "Turns") -> Iterator[None]:
+        """A group that holds it for too long loses it, so that an env that is stuck stops no others."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._holder is None, _LONGEST_WAIT)
+            if self._holder:
+                self._holder.generators = _exchange_generators(group.generators)
+            else:
+                self._users_exact_state = np.random.get_state(legacy=False) if group.keeps_spare_normal else None
+                self._users_generators = _exchange_generators(group.generators)
+            self._holder = group
+        try:
+            yield
+        finally:
+            with self._changed:
+                if self._holder is group:
+                    group.generators, self._holder = _exchange_generators(self._users_generators), None
+                    if self._users_exact_state:
+                        np.random.set_state(self._users_exact_state)
+                    self._changed.notify()
 
 
 class Turns:
     """One group's view of the process: its global generators, seeded, and the folder that its envs moved to."""
 
-    _floor = threading.RLock()  # held by the group whose turn it is
-
     def __init__(self, seed: int) -> None:
-        self._generators: tuple[Any, Any] = random.Random(seed).getstate(), _as_seeded(seed)
-        # NumPy draws normal numbers in pairs, and an exchange drops the spare one. Keeping it takes far longer.
-        self._keeps_spare_normal = np.random.get_state(legacy=False)["has_gauss"]
+        self.generators: Generators = random.Random(seed).getstate(), _as_seeded(seed)
+        # NumPy draws normal numbers in pairs, and an exchange drops the user's spare one. Keeping it takes far longer.
+        self.keeps_spare_normal = np.random.get_state(legacy=False)["has_gauss"]
         self._context = contextvars.copy_context()  # NumPy keeps its handling of errors there.
+        self._context.run(_is_in_a_turn.set, True)
         self._folder: str | None = None
         self._is_first = True
 
     def take(self, function: Callable[[], Result]) -> Result:
         """Calls it in a turn of this group."""
-        with Turns._floor, self._own_generators(), self._own_folder(), _keeping_signal_handlers():
+        with _floor.held_by(self), self._own_folder(), _signal_handlers_kept.held():
             return self._context.run(function)
-
-    @staticmethod
-    def pass_over_stuck_group() -> None:
-        """Lets later groups have their turns, although one will never end its own."""
-        Turns._floor = threading.RLock()
-
-    @contextlib.contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        exact = np.random.get_state(legacy=False) if self._keeps_spare_normal else None
-        others = _exchange_generators(self._generators)
-        try:
-            yield
-        finally:
-            self._generators = _exchange_generators(others)
-            if exact:
-                np.random.set_state(exact)
 
     @contextlib.contextmanager
     def _own_folder(self) -> Iterator[None]:
@@ -71,7 +90,7 @@ def _as_seeded(seed: int) -> np.random.MT19937:
     return generator
 
 
-def _exchange_generators(states: tuple[Any, Any]) -> tuple[Any, Any]:
+def _exchange_generators(states: Generators) -> Generators:
     before = random.getstate(), np.random.get_bit_generator()  # type: ignore[attr-defined]
     random.setstate(states[0])
     np.random.set_bit_generator(states[1])  # type: ignore[attr-defined]
@@ -80,11 +99,11 @@ def _exchange_generators(states: tuple[Any, Any]) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
-    """A block in which this thread's handlers for the signals that stop a run are ignored. The run saves on those."""
-    install, thread = signal.signal, threading.current_thread()
+    """A block in which envs' handlers for the signals that stop a run are ignored. The run saves on those."""
+    install = signal.signal
 
     def install_unless_reserved(number: Any, handler: Any) -> Any:
-        if number in STOP_SIGNALS and threading.current_thread() is thread:
+        if number in STOP_SIGNALS and _is_in_a_turn.get():
             return signal.getsignal(number)
         return install(number, handler)
 
@@ -93,3 +112,7 @@ def _keeping_signal_handlers() -> Iterator[None]:
         yield
     finally:
         signal.signal = install
+
+
+_floor = _Floor()
+_signal_handlers_kept = SharedChange(_keeping_signal_handlers)

@@ -76,7 +76,14 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
     state = LearnerState(**learner_state(built))
     batch = WholeBatch(collect_batch(built, 4), np.ones(4, np.float32))
     on_device = jax.device_put(batch)
-    once = functools.partial(learn, built.config.agent, built.model, fresh=True, minibatches=built.config.agent.passes()[1], chunk_pixels=None)
+    once = functools.partial(
+        learn,
+        built.config.agent,
+        built.model,
+        fresh=True,
+        minibatches=built.config.agent.passes()[1],
+        chunk_pixels=None,
+    )
 
     def three_times(_):
         return jax.lax.scan(
