@@ -108,7 +108,7 @@ def test_a_seed_whose_schedule_was_broken_is_not_pooled_with_the_others(store):
         ("IMPALA (extended from 50 steps)", 2, 3.5),
         ("IMPALA (learning rate 0.5 then 0.1)", 1, 5),
     ]
-    assert "3 run(s) changed their steps or learning rate" in notes()
+    assert "3 run(s) were steered, or changed their steps or learning rate" in notes()
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_an_odd_line_is_passed_over_and_a_run_without_a_key_is_left_out_by_name(
     (key / "settings.json").write_text(json.dumps(record))
     assert [row["score"] for row in oribi.report("runs")["runs"]] == [0, 1]
     assert "runs/1/metrics.jsonl: 1 line(s)" in caplog.text
-    assert "runs/2 is left out. Its settings.json has no env." in caplog.text
+    assert "runs/2 is left out." in caplog.text and "settings.json is damaged: env: Field required" in caplog.text
 
 
 def test_nothing_that_a_run_names_is_imported(store, monkeypatch):
