@@ -14,6 +14,7 @@ import oribi
 from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.experiments import cli
 from oribi.experiments.cli import sweep, sweep_worker
+from oribi.experiments.evaluation import evaluator
 from oribi.experiments.training.trainer import Trainer
 from support import ROOT
 
@@ -26,17 +27,6 @@ EXAMPLES = {
     "rnd": 1000,
     "clone_then_tune": 2100,
 }
-# Its untrained network of 17M weights would otherwise play 400 steps, in workers that each draw their tiles anew.
-WITH_SHORT_EVALUATIONS = """
-import runpy, sys, oribi
-from oribi.experiments.evaluation import evaluator
-
-train, settings = oribi.train, evaluator.EvaluationSettings
-oribi.train = lambda *arguments, **keywords: train(*arguments, **keywords, workers=0)
-evaluator.EvaluationSettings = lambda **keywords: settings(**keywords, max_steps=5)
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -49,17 +39,37 @@ def test_every_example_is_listed():
     assert {path.stem for path in ROOT.glob("examples/*.py")} == set(EXAMPLES)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_trains_and_reports_a_return(name, monkeypatch):
-    if name == "a3c_lstm":  # Its convolutions cost more to run unoptimised than to optimise.
-        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
-    script = [sys.executable, ROOT / "examples" / f"{name}.py", str(EXAMPLES[name])]
-    if name == "change_one_word":
-        script[1:1] = ["-c", WITH_SHORT_EVALUATIONS]
-    result = subprocess.run(script, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    assert "first update" not in result.stderr
-    assert result.stdout and all(re.search(r"return.* -?\d", line) for line in result.stdout.splitlines())
+def narrow_network(network=oribi.Network, **settings):
+    """The same layers, with fewer weights than the millions that some examples have."""
+    narrow = {
+        "dense": lambda widths: [min(width, 24) for width in widths],
+        "memory_size": lambda size: min(size, 16),
+        "convolutions": lambda layers: [(channels // 16, *rest) for channels, *rest in layers],
+    }
+    return network(**{name: narrow.get(name, lambda value: value)(value) for name, value in settings.items()})
+
+
+def assert_reports_a_return(printed):
+    assert "first update" not in printed.err
+    assert printed.out and all(re.search(r"return.* -?\d", line) for line in printed.out.splitlines())
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "act_after_training"])
+def test_an_example_trains_and_reports_a_return(name, monkeypatch, capsys):
+    train, settings = oribi.train, evaluator.EvaluationSettings
+    monkeypatch.setattr(oribi, "Network", narrow_network)
+    monkeypatch.setattr(oribi, "train", lambda *a, **k: train(*a, **{"workers": 0, "devices": 1} | k))
+    monkeypatch.setattr(evaluator, "EvaluationSettings", lambda **k: settings(**k | {"max_steps": 5}))
+    monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)
+    monkeypatch.setattr(sys, "argv", [name, str(EXAMPLES[name])])
+    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert_reports_a_return(capsys.readouterr())
+
+
+def test_a_script_with_no_main_guard_has_its_env_in_workers(capfd):
+    script = [ROOT / "examples/act_after_training.py", str(EXAMPLES["act_after_training"])]
+    subprocess.run([sys.executable, *script], check=True, timeout=600)
+    assert_reports_a_return(capfd.readouterr())
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
