@@ -12,11 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import oribi
-from oribi.envs.backends.pool import registry
 from oribi.errors import OribiError, RunFailed, first_line, suggestion
 from oribi.experiments import signals
-from oribi.experiments.cli import allocator
-from oribi.experiments.storage.run_folder import lies_in_a_run
 from oribi.experiments.terminal import say
 
 # Each has a file here with its name, and in it a function `run(words)`.
@@ -97,6 +94,11 @@ def prepare_process() -> None:
     """Settings for the whole process, which a library has no business making."""
     signals.exit_at_once_on_stop()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
+    # These take a while, and a Ctrl-C before the handlers are set would end in a traceback.
+    from oribi.envs.backends.pool import registry
+    from oribi.experiments.cli import allocator
+    from oribi.experiments.storage.run_folder import lies_in_a_run
+
     allocator.keep_freed_memory()
     registry.postpone_families()
     handler = logging.StreamHandler()

@@ -12,6 +12,7 @@ from oribi.agents import Agent
 from oribi.errors import OribiError, first_line
 from oribi.experiments.storage import agent_records, changes
 from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.recipes import StoredRecipe
 from oribi.experiments.storage.records import Record, stored_network
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network, normalizer
@@ -71,7 +72,7 @@ def open_policy(
         _params(checkpoint, model, whose),
         Clock(np.float32(step), np.float32(step / max(stored["run"]["steps"], step, 1))),
         scale if agent_records.knows_scale_of_values(stored) else None,
-        stored["env"],
+        StoredRecipe(stored, untrusted).with_env(),
     )
     return Policy(trained), step
 
