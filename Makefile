@@ -1,6 +1,7 @@
 # Every target sets up its own virtual environment. Choose an interpreter with PYTHON=python3.12 VENV=.venv312.
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not thorough
 BIN := $(VENV)/bin
 PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
@@ -8,14 +9,17 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-.PHONY: train test lint benchmark results
+.PHONY: train test test-all lint benchmark results
 
 train: $(VENV)/installed
 	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
 	$(BIN)/oribi eval runs/cartpole
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(MARKS)' $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -35,6 +35,7 @@ def _agent_rules(config: Config) -> list[Rule]:
     scheduled = any(value is not None for name, value in config.agent if name.startswith("epsilon_"))
     return [
         (not agent_at(config.agent, 0).replay(), "without replay", ["replay_capacity", "trust_region"]),
+        (config.agent.unroll_length == 1 and dict(config.agent).get("n_step") != 1, "with unroll_length=1", ["n_step"]),
         (config.network.memory == "none", "without memory", ["burn_in", "stored_state"]),
         (scheduled, "beside an epsilon schedule", ["ladder_base", "ladder_spread"]),
     ]

@@ -40,6 +40,7 @@ def loss_inputs(agent, env=Sampler, network=None, **settings):
 
 
 @pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.thorough
 def test_an_agent_that_is_copied_into_a_users_file_learns_the_same_bits(name):
     """So the runtime gives the built-in agents nothing that a user's cannot have."""
     built_in = experiment(AGENTS[name], Sampler).config.agent

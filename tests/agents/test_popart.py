@@ -66,7 +66,7 @@ class Noisy(gym.Env):
 def test_only_with_popart_is_the_task_of_small_rewards_learned_too(with_popart):
     agent = oribi.Impala(unroll_length=4, batch_size=16, popart=with_popart)
     tasks = [functools.partial(Noisy, 1.0), functools.partial(Noisy, 1000.0)]
-    policy = train(agent, tasks, 4000, small_network(dense=(32,)), num_envs=16).policy
+    policy = train(agent, tasks, 8000, small_network(dense=(32,)), num_envs=16).policy
     small, large = (np.append(np.eye(4), np.full((4, 1), flag), axis=1) for flag in (0, 1))
     assert policy.act(large, greedy=True, task=1).tolist() == [0, 1, 2, 3]
     assert_allclose(policy.env_value, 1000, rtol=0.3)

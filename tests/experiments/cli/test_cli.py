@@ -140,7 +140,9 @@ def test_a_failed_run_exits_with_1_and_the_envs_traceback_alone():
     assert result.stderr.count("Traceback") == 1 and result.stderr.endswith("the simulator broke\n")
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "code"), [pytest.param(signal.SIGUSR1, 75, marks=pytest.mark.thorough), (signal.SIGINT, 130)]
+)
 def test_a_signal_saves_and_exits_even_while_an_env_is_stuck(number, code):
     """The sweep's tests send SIGTERM to such a run."""
     words = f"train impala --env toy_envs:Counter --out run {TINY} --workers 2 --env-kwargs at=50 how=sleeps trace=."
@@ -164,6 +166,7 @@ def test_a_signal_before_training_exits_cleanly():
     assert trainer.returncode == 75
 
 
+@pytest.mark.thorough
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     words = f"train impala --env toy_envs:Counter --steps 200 {TINY}".split()

@@ -12,12 +12,17 @@ from toy_envs import Cue, Mission
 QUIET = {"workers": 0, "devices": 1, "quiet": True}
 
 
+def thorough(*values):
+    """Parameters that only `make test-all` tries."""
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 def score(agent, env, steps, memory="none", **settings):
     run = oribi.train(agent, env, steps=steps, network=oribi.Network(memory=memory), **QUIET | settings)
     return oribi.evaluate(run.policy, env, 200, greedy=True, env_kwargs=settings.get("env_kwargs")).mean
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ["impala", *thorough("a3c", "ppo"), "r2d2"])
 def test_an_lstm_remembers_a_cue_for_seven_steps(name):
     assert score(type(AGENTS[name])(), Cue, 20_000, "lstm") > 0.95
 
@@ -30,6 +35,7 @@ def test_r2d2_learns_first_steps_under_a_burn_in():
     assert score(oribi.R2D2(burn_in=4), Cue, 6_000, "lstm", env_kwargs={"delay": 0}) > 0.95
 
 
+@pytest.mark.thorough
 def test_a_mission_string_alone_can_decide_the_action():
     assert score(oribi.Impala(), Mission, 20_000) > 0.95
 
@@ -38,7 +44,7 @@ def test_a_mission_string_alone_can_decide_the_action():
     "words",
     [
         "impala --env CartPole-v1 --steps 250_000",
-        "ppo --env CartPole-v1 --steps 300_000",
+        *thorough("ppo --env CartPole-v1 --steps 300_000"),
     ],
     ids=["impala", "ppo"],
 )

@@ -121,6 +121,7 @@ def is_ignored(name, setting, value):
     return np.array_equal(learned(name, memory, **both | {setting: value}), learned(name, memory, **both))
 
 
+@pytest.mark.thorough
 def test_a_setting_at_the_value_that_it_had_anyway_counts_as_ignored():
     assert is_ignored("impala", "c_bar", 1.0)
     assert is_ignored("r2d2", "epsilon_steps", 120 // 5)
@@ -134,11 +135,13 @@ def test_no_setting_is_missing_from_the_list():
 @pytest.mark.parametrize(
     "kind", [Agent, ActorCritic, oribi.Impala, oribi.PPO, oribi.R2D2, oribi.SAC], ids=lambda kind: kind.__name__
 )
+@pytest.mark.thorough
 def test_each_agent_setting_changes_the_learned_parameters(kind):
     name = kind.__name__.lower() if kind.__name__.lower() in (*AGENTS, "sac") else "impala"
     assert [setting for setting, value in CHANGES[kind].items() if is_ignored(name, setting, value)] == []
 
 
+@pytest.mark.thorough
 def test_each_network_setting_changes_the_computation():
     space = spaces.Tuple([UNIT, spaces.Box(0, 255, (2, 20, 20), np.uint8)])
     spec = describe_spaces(space, UNIT, {})

@@ -143,7 +143,14 @@ def mutated(tree, rng):
     return tree
 
 
-@pytest.mark.parametrize(("file", "count"), [("settings.json", 80), ("checkpoints/100/progress.json", 15)])
+@pytest.mark.parametrize(
+    ("file", "count"),
+    [
+        ("settings.json", 15),
+        pytest.param("settings.json", 80, marks=pytest.mark.thorough),
+        pytest.param("checkpoints/100/progress.json", 15, marks=pytest.mark.thorough),
+    ],
+)
 def test_opening_a_mutated_run_works_or_is_refused(file, count):
     shutil.copytree(HOME / "1/own_agent", RUN)
     sound, rng, outcomes = json.loads((RUN / file).read_text()), np.random.default_rng(0), set()

@@ -143,6 +143,7 @@ def test_a_host_that_is_stuck_ends_the_wait_after_a_timeout():
     released.set()
 
 
+@pytest.mark.thorough
 def test_with_rank_0_stuck_a_signal_saves_on_rank_1_and_after_a_kill_too_the_run_ends_on_its_last_step():
     with training("impala", 10**7) as hosts:
         wait_for_a_checkpoint_after(0, hosts)
