@@ -78,7 +78,7 @@ class Spec:
     action: Tree
     mask_source: Literal["observation", "info"] | None = None
     tasks: tuple[str, ...] = ()  # their names, where one policy trains on several
-    mask_origin: str = ""  # where the mask was found, in words. It is not stored.
+    mask_origin: str = ""  # where the mask was found, in words
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
@@ -135,7 +135,13 @@ class Spec:
             self.observation,
             stored.observation,
         )
-        return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source)
+        origin = self.mask_origin if self.mask_is_optional == stored.mask_is_optional else stored.mask_origin
+        return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source, mask_origin=origin)
+
+    @property
+    def mask_is_optional(self) -> bool:
+        """Whether a policy may act without it. Release 4a48b6a saw no mask in such places, so programs pass none."""
+        return self.mask_source == "info" and self.mask_origin not in ("", "info['action_mask']")
 
     def to_json(self) -> dict[str, Any]:
         """The form that settings.json stores."""
@@ -143,13 +149,15 @@ class Spec:
             "observation": _to_json(self.observation),
             "action": _to_json(self.action),
             "mask_source": self.mask_source,
-        } | ({"tasks": list(self.tasks)} if self.tasks else {})
+            **({"tasks": list(self.tasks)} if self.tasks else {}),
+            **({"mask_origin": self.mask_origin} if self.mask_is_optional else {}),
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spec":
         """The inverse of `to_json`."""
         spaces = _from_json(stored["observation"]), _from_json(stored["action"])
-        return cls(*spaces, stored["mask_source"], tuple(stored.get("tasks", ())))
+        return cls(*spaces, stored["mask_source"], tuple(stored.get("tasks", ())), stored.get("mask_origin", ""))
 
 
 def _to_json(tree: Tree) -> dict[str, Any]:

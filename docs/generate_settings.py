@@ -36,8 +36,9 @@ oribi train impala --config fast.toml --seed 3 --no-normalize-observations --max
 The `[agent]` and `[network]` headings may be left out, and `"none"` switches a setting off. Files are UTF-8, with or
 without a byte-order mark. On the command line, write lists as `--dense 128 128`,
 layers as `--convolutions 32,8,4 64,4,2`, and dicts as `--env-kwargs size=8 mode=hard` or as JSON. An agent's
-float settings also take [schedules](runs.md#steering). If an agent of yours has a setting with the name of the network's or the run's, the bare name is the agent's. The other is then
-`--network.NAME` or `--run.NAME`, or stands under its heading.
+float settings also take [schedules](runs.md#steering). If an agent of yours has a setting with the name of the
+network's or the run's, the bare name is the agent's. The other is then `--network.NAME` or `--run.NAME`, or
+stands under its heading.
 """
 GROUPS = {
     "Run": RunSettings,

@@ -62,7 +62,7 @@ def test_an_example_trains_and_reports_a_return(name, monkeypatch, capsys):
     monkeypatch.setattr(evaluator, "EvaluationSettings", lambda **k: settings(**k | {"max_steps": 5}))
     monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)
     monkeypatch.setattr(sys, "argv", [name, str(EXAMPLES[name])])
-    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert_reports_a_return(capsys.readouterr())
 
 
@@ -115,5 +115,5 @@ def test_the_settings_page_is_current():
 
 def test_links_between_pages_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text())):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-from pathlib import Path
 from typing import Any, Unpack
 
 from oribi.envs.batched import EnvOptions
@@ -15,7 +14,7 @@ from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.keywords import EvaluationKeywords
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.recipes import Recipe, StoredRecipe
+from oribi.experiments.storage.recipes import Recipe
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.policy import Policy, trained_model_of
@@ -41,7 +40,7 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)  # type: ignore[arg-type]
     trained = trained_model_of(policy)
-    recipe = trained.env.get("recipe") or StoredRecipe({"env": trained.env, "env_kwargs": {}, "run": {}}, Path.cwd())
+    recipe = trained.env["recipe"]
     return evaluate_with(recipe, trained, env, options)
 
 

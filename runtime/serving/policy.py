@@ -1,5 +1,6 @@
 """A trained policy, in the env's own spaces."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -105,7 +106,7 @@ class Policy:
                 vector envs give.
             reward: the one that came with the observation, or `[N]` of them.
             greedy: take the most likely action instead of sampling.
-            action_mask: `[choices]` or `[N, choices]`, only for envs that give their mask in `info`.
+            action_mask: `[choices]` or `[N, choices]`, only for envs whose mask is not in the observation.
             task: the index of the env's task, or `[N]` of them. Only PopArt's values and your own agent read it.
 
         Returns:
@@ -114,6 +115,9 @@ class Policy:
         leading = pure.leading_axes(self._spec.observation, observation)
         leading = leading if len(leading) == 1 else ()
         rows = leading[0] if leading else 1
+        if self._spec.mask_is_optional and action_mask is None:
+            warnings.warn(f"Pass action_mask: this policy was trained with {self._spec.mask_origin}.", stacklevel=2)
+            action_mask = self._spec.blank_step(*leading).action_mask
         if self._spec.mask_source == "info" and action_mask is None:
             raise OribiError(f"This policy was trained with masks. Pass action_mask=info[{MASK_KEY!r}].")
         if self._spec.mask_source != "info" and action_mask is not None:

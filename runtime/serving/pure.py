@@ -1,12 +1,14 @@
 """A policy's network as a pure function of what its env gives, which JAX can compile and differentiate."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oribi.envs.spaces.describe import MASK_KEY
+from oribi.envs.spaces.masks import mask_keys
 from oribi.envs.spaces.observations import encode_observation
 from oribi.errors import OribiError
 from oribi.networks import Prediction
@@ -75,7 +77,8 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
 def _steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], given: dict[str, Any]) -> TimeStep:
     spec = model.spec
     if spec.mask_source == "observation":
-        parts = [jnp.reshape(jnp.asarray(part), (*leading, -1)) for part in leaves(observation[MASK_KEY])]
+        mask = functools.reduce(operator.getitem, mask_keys(spec), observation)
+        parts = [jnp.reshape(jnp.asarray(part), (*leading, -1)) for part in leaves(mask)]
         given = given | {"action_mask": jnp.concatenate(parts, axis=-1)}
     blank = spec.blank_step(*leading)._replace(first=np.zeros(leading, bool))
     fields = {}
