@@ -1,6 +1,6 @@
 """Kills runs at seeded random moments with mixed signals, and checks that each still ends whole.
 
-Usage: chaos.py [KILLS] [SEED]. Runs go side by side, one for each core.
+Usage: chaos.py [KILLS] [SEED] [SCENARIO ...]. Runs go side by side, one for each core.
 """
 
 import concurrent.futures
@@ -85,6 +85,8 @@ def kill_once(words, num_hosts, out, chance):
     finally:
         for host in hosts:
             host.kill()
+    # A host that has lost rank 0 saves in a process of its own, whose checkpoint must not pass for the next start's.
+    wait_until(lambda: not processes_of(out), "all processes to end")
     # Python itself takes a moment to start, and until then a signal has its default effect.
     assert codes[victim] == EXIT_CODES[number] or not training, f"{number.name} gave the exit codes {codes}"
     assert saved_step(out) >= before, "a checkpoint was lost"
@@ -118,7 +120,7 @@ def main():
     kills, seed = (int(sys.argv[1]) if sys.argv[1:] else 200), (int(sys.argv[2]) if sys.argv[2:] else 0)
     for number in (signal.SIGHUP, signal.SIGINT):  # Under nohup or in the background, the runs would ignore them too.
         signal.signal(number, signal.SIG_DFL)
-    slowest_first = list(SCENARIOS)[::-1]
+    slowest_first = sys.argv[3:] or list(SCENARIOS)[::-1]
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         outcomes = pool.map(lambda name: torment(name, round(kills * SCENARIOS[name][2]), seed, scratch), slowest_first)
         sys.exit(not all(list(outcomes)))
