@@ -79,7 +79,7 @@ def _check_network(model: BuiltModel, params: Tree, suspects: list[Part], rng: n
 
 def _check_own_module(part: Part, weights: Tree, examples: tuple[Tree, ...], rng: np.random.Generator) -> None:
     def draw(x: Tree) -> Tree:
-        is_float_rows = np.ndim(x) > 0 and np.result_type(x).kind == "f"
+        is_float_rows = np.ndim(x) > 0 and x.dtype.kind == "f"
         return rng.normal(size=x.shape).astype(x.dtype) if is_float_rows else x
 
     def keep_first_row(x: Tree, other: Tree) -> Tree:
