@@ -5,7 +5,6 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -18,6 +17,7 @@ from oribi.runtime import trajectories
 from oribi.runtime.acting.act import Act, compile_act, trace_act
 from oribi.runtime.acting.actor_threads import ActorThreads
 from oribi.runtime.acting.collector import Collector
+from oribi.runtime.acting.recipe import plan_actors
 from oribi.runtime.batching.mixed import MixedSource
 from oribi.runtime.batching.queue import QueueSource
 from oribi.runtime.batching.replay import ReplaySource
@@ -26,6 +26,7 @@ from oribi.runtime.blame import blaming
 from oribi.runtime.component import Component
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import available_memory
+from oribi.runtime.learning.devices import share_size
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.monitoring.env_monitor import EnvMonitor
 from oribi.runtime.monitoring.episodes import Episodes
@@ -34,6 +35,8 @@ from oribi.runtime.settings import RuntimeSettings
 from oribi.runtime.steering import Steering, agent_at, find_traceable, float_names, with_settings
 from oribi.steps import Trajectory
 from oribi.trees import Tree
+
+_MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +76,8 @@ def assemble(
             trace(ZERO_CLOCK)  # If it fails with plain numbers too, the fault is another.
             traced = find_traceable(first, trace)
             batch_source, learner, memory_use = trace(with_settings(ZERO_CLOCK, first, traced))
-    keep_on = _device_for_observations(batch_source, layout, settings)
+    recipes = plan_actors(source, model, layout, settings, batch_source.unroll_length)
+    recipes = [dataclasses.replace(recipe, block_size=_block_size(first, batch_source, layout)) for recipe in recipes]
     progress = Progress(settings.steps)
     components = Components(
         progress,
@@ -81,7 +85,7 @@ def assemble(
         EnvMonitor(settings.info_keys, settings.max_restarts),
         learner,
         batch_source,
-        ActorThreads(source, model, act, layout, settings, unroll_length=batch_source.unroll_length, keep_on=keep_on),
+        ActorThreads(recipes, layout.placement.actors, act, settings),
         Steering(agent, traced, progress),
     )
     return components, memory_use
@@ -98,6 +102,8 @@ def _trace(
     blank_batch = trajectories.stretch(
         blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
     )
+    if block_size := _block_size(agent, batch_source, layout):
+        blank_batch = trajectories.in_blocks(blank_batch, block_size)
     learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
     _check_memory(memory_use)
@@ -115,12 +121,14 @@ def _choose_batch_source(
     return kind(agent, sizes, layout, settings.steps, clock)
 
 
-def _device_for_observations(batch_source: BatchSource, layout: Layout, settings: RuntimeSettings) -> Any:
-    """Observations stay on a device if batches are made of actors' whole unrolls. Cutting them there would compile."""
-    sizes = {len(envs) for envs in layout.actor_envs}
-    whole_unrolls = batch_source.fresh and len(sizes) == 1 and layout.batch_size % sizes.pop() == 0
-    devices_differ_from_host = not layout.placement.on_cpu or settings.actor_devices > 0
-    return layout.placement.learner[0] if whole_unrolls and devices_differ_from_host else None
+def _block_size(agent: Agent, batch_source: BatchSource, layout: Layout) -> int | None:
+    """Unrolls that are never parted on their way from an actor to the learner, or None to take them via the host."""
+    _, minibatches = agent.passes()
+    share = share_size(layout.batch_size, len(layout.placement.learner), minibatches)
+    sizes = [layout.batch_size, share, *map(len, layout.actor_envs)]
+    size = math.gcd(*sizes)
+    stays = batch_source.fresh and not layout.placement.acts_on_host and max(sizes) <= size * _MOST_BLOCKS
+    return size if stays else None
 
 
 def _check_passes(agent: Agent, layout: Layout) -> None:

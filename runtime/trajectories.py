@@ -1,11 +1,11 @@
-"""Rearranging the unrolls of trajectories. Observations may lie on a device, and then they stay there."""
+"""Rearranging the unrolls of trajectories. Observations may be `Blocks`, which stay on their devices."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from oribi.runtime.blocks import Blocks
 from oribi.steps import Array, Trajectory
 from oribi.trees import Tree
 
@@ -20,12 +20,9 @@ def map_unrolls(function: Callable[..., Array], *trajectories: Trajectory) -> Tr
 
 def join(trajectories: list[Trajectory]) -> Trajectory:
     """All their unrolls side by side."""
-
-    def concatenate(axis: int, *arrays: Array) -> Array:
-        module: Any = np if isinstance(arrays[0], np.ndarray) else jax.numpy
-        return module.concatenate(arrays, axis)
-
-    return trajectories[0] if len(trajectories) == 1 else map_unrolls(concatenate, *trajectories)
+    if len(trajectories) == 1:
+        return trajectories[0]
+    return map_unrolls(lambda axis, *arrays: np.concatenate(arrays, axis), *trajectories)
 
 
 def take(trajectory: Trajectory, unrolls: Array | slice) -> Trajectory:
@@ -59,3 +56,10 @@ def stretch(blank: Trajectory, length: int, num_unrolls: int) -> Trajectory:
 
     steps, extras = repeat(blank.steps, length + 1, num_unrolls), repeat(blank.extras, length, num_unrolls)
     return Trajectory(steps, extras, repeat(blank.memory, num_unrolls))
+
+
+def in_blocks(blank: Trajectory, size: int) -> Trajectory:
+    """A blank trajectory with its observations as `Blocks` of so many unrolls."""
+    count = blank.num_unrolls // size
+    observation = jax.tree.map(lambda x: Blocks((x[None, :, :size],) * count), blank.steps.observation)
+    return blank._replace(steps=blank.steps._replace(observation=observation))

@@ -50,6 +50,12 @@ def in_a_scratch_folder(tmp_path, monkeypatch, shared_code):
 
 
 @pytest.fixture
+def accelerator(monkeypatch, shared_code):
+    """The simulated devices pass for GPUs."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+@pytest.fixture
 def as_users_run_it(monkeypatch):
     """Processes that the test starts get XLA's optimisations, and Oribi's own compilation cache."""
     for name in (*QUICK_COMPILING, "JAX_COMPILATION_CACHE_DIR"):

@@ -27,7 +27,7 @@ def _share(owner, name, key):
     make = _originals[owner, name] = getattr(owner, name)
 
     def shared(*arguments, **keywords):
-        identity = name, key(*arguments, **keywords)
+        identity = name, jax.default_backend(), key(*arguments, **keywords)
         try:
             hash(identity)
         except TypeError:  # as for a pretrained module

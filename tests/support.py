@@ -18,6 +18,7 @@ from oribi.experiments.training.setup import set_up
 from oribi.runtime import trajectories
 from oribi.runtime.acting.act import compile_act
 from oribi.runtime.acting.actor_threads import ActorThreads
+from oribi.runtime.acting.recipe import plan_actors
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.settings import given_values
 
@@ -67,7 +68,8 @@ def collect(built, unrolls=1, collector=None):
 def collect_batch(built, size):
     """A batch of real steps, as long as the learner wants them."""
     act, length = compile_act(built.config.agent, built.model), built.components.batch_source.batch_length
-    collector = ActorThreads(built.source, built.model, act, built.layout, built.config.run, unroll_length=length)
+    recipes = plan_actors(built.source, built.model, built.layout, built.config.run, length)
+    collector = ActorThreads(recipes, built.layout.placement.actors, act, built.config.run)
     unrolls = collect(built, math.ceil(size / built.layout.num_envs), collector)
     return trajectories.take(trajectories.join(unrolls), slice(size))
 

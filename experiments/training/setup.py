@@ -29,7 +29,9 @@ from oribi.networks.built_model import BuiltModel
 from oribi.networks.needs import spaces_of
 from oribi.runtime.assembly import Components, assemble
 from oribi.runtime.blame import blaming
+from oribi.runtime.hardware.cluster import join_hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
+from oribi.runtime.hardware.platform import simulate_devices
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.serving import Serving
 from oribi.runtime.serving.stand_in import serving_agent
@@ -72,9 +74,11 @@ def set_up(
     config = resolve(given, records.inherited_settings(stored) if stored else None, source, spec)
     if config.run.wandb_project:
         require_wandb()
-    layout = lay_out(config.run, config.agent.batch_size, source, signal)
+    simulate_devices((config.run.devices or 1) + config.run.actor_devices)
+    hosts = join_hosts(config.run, signal)
     model = _build_model(config, given.network, spec)
     config = config._replace(network=model.network)
+    layout = lay_out(config.run, config.agent.batch_size, source, model, hosts)
     components, memory_use = assemble(config.agent, model, source, layout, config.run)
     if not stored:  # A stored run goes on as it began.
         check_agreement(model)

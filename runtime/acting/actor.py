@@ -8,13 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from oribi.runtime.acting.act import Behaviour
 from oribi.runtime.acting.collector import EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.rollouts import Rollout
-from oribi.runtime.hardware.placement import first_replica
-from oribi.trees import Tree
 
 _STOPPING_SECONDS = 5.0
 
@@ -25,22 +21,30 @@ Outbox = queue.Queue[tuple["Actor", Unroll | BaseException]]
 class Actor:
     """Spends a ticket on each unroll, and puts the unroll in its outbox. An error goes there too, and ends it."""
 
-    def __init__(self, rollout: Rollout, envs: np.ndarray, env_position: np.ndarray, outbox: Outbox, jit: bool) -> None:
+    def __init__(self, rollout: Rollout, outbox: Outbox, jit: bool) -> None:
         self.rollout = rollout
         self.error: BaseException | None = None
-        self._envs, self._outbox, self._jit = envs, outbox, jit
-        self._env_position = jax.device_put(env_position, rollout.device)
+        self._outbox, self._jit = outbox, jit
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name=f"oribi-actor-{envs[0]}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"oribi-actor-{rollout.assignment.envs[0]}", daemon=True)
 
     def start(self) -> None:
         """Starts the thread, which waits for its first ticket."""
         self._thread.start()
 
+    def warm_up(self, snapshot: Snapshot, compiling: threading.Lock) -> None:
+        """Has the thread compile while it holds the lock. Actors that compiled at once would each do the work."""
+
+        def job() -> None:
+            with compiling:
+                self.rollout.warm_up(snapshot)
+
+        self._jobs.put(job)
+
     def give(self, ticket: Ticket) -> None:
         """Allows one more unroll."""
-        self._jobs.put(lambda: self._outbox.put((self, self._collect(ticket()))))
+        self._jobs.put(lambda: self._outbox.put((self, self.rollout.collect(ticket()))))
 
     def call_envs(self, call: EnvCall) -> concurrent.futures.Future[list[Any]]:
         """Has the thread make the call once it has spent its tickets. A failure goes to the future alone."""
@@ -76,13 +80,3 @@ class Actor:
         except BaseException as error:
             self.error = error
             self._outbox.put((self, error))
-
-    def _collect(self, snapshot: Snapshot) -> Unroll:
-        clock = jax.device_put(snapshot.clock, self.rollout.device)
-        trajectory = self.rollout.collect(Behaviour(self._own_replica(snapshot.params), clock, self._env_position))
-        return Unroll(self._envs, trajectory, snapshot, self.rollout.envs.take_events())
-
-    def _own_replica(self, params: Tree) -> Tree:
-        params = first_replica(params)
-        already_there = jax.tree.leaves(params)[0].device == self.rollout.device
-        return params if already_there else jax.device_put(params, self.rollout.device)

@@ -3,33 +3,20 @@
 import concurrent.futures
 import contextlib
 import queue
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from oribi.envs.batched import BatchedEnv, EnvOptions
-from oribi.envs.source import EnvSource, env_seeds
-from oribi.errors import OribiError
-from oribi.networks.built_model import BuiltModel
-from oribi.runtime.acting.act import Act, ActorState
+from oribi.runtime.acting.act import Act
 from oribi.runtime.acting.actor import Actor, Outbox, Ticket
 from oribi.runtime.acting.collector import Collector, EnvCall, Snapshot, Unroll
-from oribi.runtime.acting.rollouts import Rollout, ScannedRollout, SteppedRollout
+from oribi.runtime.acting.recipe import ActorRecipe
 from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.hardware.layout import Layout
-from oribi.runtime.keys import Stream, host_stream, make_key
 from oribi.runtime.monitoring.stopwatch import WaitingShare
 from oribi.runtime.settings import RuntimeSettings
 
 _POLL_SECONDS = 0.05
-
-
-def env_options(settings: RuntimeSettings) -> EnvOptions:
-    """What a run with these settings asks of its envs."""
-    restarts = settings.max_restarts
-    return EnvOptions(settings.info_keys, restart=restarts > 0, max_restarts=restarts, timeout=settings.env_timeout)
 
 
 class ActorThreads(Collector):
@@ -37,36 +24,27 @@ class ActorThreads(Collector):
 
     With fixed pacing a ticket carries the parameters to act with, and a round is one unroll from each actor in turn,
     so nothing depends on timing. With free pacing actors use the newest parameters, and a round is whichever unroll
-    comes first. With `keep_on`, observations go to that device rather than back to the host.
+    comes first.
     """
 
-    def __init__(
-        self,
-        source: EnvSource,
-        model: BuiltModel,
-        act: Act,
-        layout: Layout,
-        settings: RuntimeSettings,
-        *,
-        unroll_length: int,
-        keep_on: Any = None,
-    ) -> None:
-        self._source, self._model, self._act = source, model, act
-        self._layout, self._settings = layout, settings
-        self._unroll_length, self._keep_on = unroll_length, keep_on
+    def __init__(self, recipes: list[ActorRecipe], devices: list[Any], act: Act, settings: RuntimeSettings) -> None:
+        self._recipes, self._devices, self._act, self._settings = recipes, devices, act, settings
         self._free = settings.pacing == "free"
         # Not SimpleQueue, whose `get` waits for ever if a signal's handler returns after the timeout has passed.
-        self._outboxes: list[Outbox] = [queue.Queue() for _ in range(1 if self._free else len(layout.actor_envs))]
+        self._outboxes: list[Outbox] = [queue.Queue() for _ in range(1 if self._free else len(recipes))]
         self._actors: list[Actor] = []
         self._in_last_round: list[Actor] = []
         self._open_envs = contextlib.ExitStack()
         self._waiting_share = WaitingShare()
 
     def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
-        self._newest, self._first_calls = snapshot, calls
-        for number in range(len(self._layout.actor_envs)):
-            self._actors.append(self._make_actor(number, first_step))
+        self._newest, compiling = snapshot, threading.Lock()
+        for recipe, device in zip(self._recipes, self._devices, strict=True):
+            rollout = recipe.open(self._act, device, first_step, calls)
+            self._open_envs.callback(rollout.envs.close)
+            self._actors.append(Actor(rollout, self._outboxes[0 if self._free else recipe.number], self._settings.jit))
         for actor in self._actors:
+            actor.warm_up(snapshot, compiling)
             for _ in range(self._settings.lag + 1):
                 actor.give(self._ticket(snapshot))
             actor.start()
@@ -119,37 +97,3 @@ class ActorThreads(Collector):
 
     def _ticket(self, snapshot: Snapshot) -> Ticket:
         return (lambda: self._newest) if self._free else (lambda: snapshot)
-
-    def _make_actor(self, number: int, first_step: int) -> Actor:
-        layout, settings, rank = self._layout, self._settings, self._layout.hosts.rank
-        on_this_host = layout.actor_envs[number]
-        in_the_run = on_this_host + rank * layout.num_envs
-        env_stream = host_stream(settings.seed, Stream.ENVS, rank, first_step)
-        envs = self._open(number, env_seeds(range(in_the_run[0], in_the_run[-1] + 1), *env_stream))
-        key = make_key(*host_stream(settings.seed, Stream.ACTORS, rank, first_step), number)
-        state = ActorState(self._model.blank_memory(envs.num_envs), key)
-        rollout = self._make_rollout(envs, layout.placement.actors[number], state)
-        env_position = (in_the_run / max(1, settings.num_envs - 1)).astype(np.float32)
-        return Actor(rollout, on_this_host, env_position, self._outboxes[0 if self._free else number], settings.jit)
-
-    def _open(self, number: int, seeds: dict[int, int]) -> BatchedEnv:
-        """Workers are dealt out to the actors in turn. If there are any, each actor gets at least one."""
-        workers = self._layout.workers
-        dealt = len(range(number, workers, len(self._layout.actor_envs)))
-        envs = self._source.open(seeds, max(dealt, 1) if workers else 0, env_options(self._settings))
-        self._open_envs.callback(envs.close)
-        if envs.num_envs != len(seeds):
-            raise OribiError(
-                f"{self._source.name} gave {envs.num_envs} envs or players where {len(seeds)} are needed. "
-                "Every object that it makes must hold the same number."
-            )
-        envs.conform_to(self._model.spec)
-        for call in self._first_calls:
-            envs.call(call.name, *call.args, **call.kwargs)
-        return envs
-
-    def _make_rollout(self, envs: BatchedEnv, device: Any, state: ActorState) -> Rollout:
-        traced = envs.traced() if self._layout.placement.on_cpu and self._settings.jit else None
-        if traced:
-            return ScannedRollout(envs, device, self._act, state, self._unroll_length, traced)
-        return SteppedRollout(envs, device, self._act, state, self._unroll_length, self._keep_on)

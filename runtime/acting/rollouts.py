@@ -1,107 +1,128 @@
-"""Two ways for one actor to collect unrolls from its envs. They give the same trajectories."""
+"""Ways for one actor to collect unrolls from envs that step together. They give the same trajectories."""
 
 import abc
 import functools
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from oribi.envs.batched import BatchedEnv, TracedEnvs
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.errors import OribiError
-from oribi.runtime.acting.act import Act, ActorState, Behaviour
+from oribi.runtime.acting.act import Act, ActorState, Behaviour, Extras
+from oribi.runtime.acting.collector import Snapshot, Unroll
 from oribi.runtime.acting.unroll import UnrollState, unroll
-from oribi.runtime.acting.uploads import Uploader
+from oribi.runtime.hardware.placement import replica
 from oribi.runtime.monitoring.stopwatch import Stopwatch
 from oribi.steps import TimeStep, Trajectory
 from oribi.trees import Tree
 
 
+class Assignment(NamedTuple):
+    """What one actor is to do."""
+
+    envs: np.ndarray  # numbered within this host
+    env_position: np.ndarray  # as in `Context`
+    unroll_length: int
+    device: Any
+
+
 class Rollout(abc.ABC):
     """A batch of envs, and the device on which their actions are chosen."""
 
-    def __init__(self, envs: BatchedEnv, device: Any) -> None:
-        self.envs, self.device = envs, device
+    def __init__(self, envs: BatchedEnv, assignment: Assignment) -> None:
+        self.envs, self.assignment = envs, assignment
         self.stopwatch = Stopwatch()
         self._decoder = ActionDecoder(envs.spec)
+        self._env_position = self._put(assignment.env_position)
         self._interrupted = threading.Event()
 
-    @abc.abstractmethod
-    def collect(self, behaviour: Behaviour) -> Trajectory:
-        """The next unroll of every env."""
+    def collect(self, snapshot: Snapshot) -> Unroll:
+        """The next unrolls, acted with the snapshot's parameters, which may be on any device or on the host."""
+        rows, trajectory = self._collect(self._behaviour(snapshot))
+        return Unroll(self.assignment.envs[rows], trajectory, snapshot, self.envs.take_events())
+
+    def warm_up(self, snapshot: Snapshot) -> None:  # noqa: B027
+        """Compiles what this actor shares with others, and changes nothing."""
 
     def interrupt(self) -> None:
         """Makes `collect` give up as soon as it can. Another thread calls this."""
         self._interrupted.set()
         self.envs.interrupt()
 
+    @abc.abstractmethod
+    def _collect(self, behaviour: Behaviour) -> tuple[np.ndarray | slice, Trajectory]:
+        """Which of the envs the unrolls come from, and the unrolls."""
+
+    def _behaviour(self, snapshot: Snapshot) -> Behaviour:
+        params = replica(snapshot.params, self.assignment.device)
+        return Behaviour(params, self._put(snapshot.clock), self._env_position)
+
+    def _put(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, self.assignment.device)
+
 
 class SteppedRollout(Rollout):
-    """Alternates between the network and the envs. It serves every env.
+    """Alternates between the network and the envs. It serves every env."""
 
-    With `keep_on`, observations cross to `device` once, and move from there to that device without coming back.
-    """
+    def __init__(self, envs: BatchedEnv, assignment: Assignment, act: Act, state: ActorState) -> None:
+        super().__init__(envs, assignment)
+        self._act, self._state = act, self._put(state)
+        self._step = envs.reset()
+        self._shown = self._show(self._step)
 
-    def __init__(
-        self, envs: BatchedEnv, device: Any, act: Act, state: ActorState, length: int, keep_on: Any = None
-    ) -> None:
-        super().__init__(envs, device)
-        self._act, self._length, self._keep_on = act, length, keep_on
-        self._upload = Uploader(device, envs.shifting_frames)
-        self._state = jax.device_put(state, device)
-        self._step = self._place(envs.reset())
+    def warm_up(self, snapshot: Snapshot) -> None:
+        self._act(self._behaviour(snapshot), self._state, self._shown)
 
-    def collect(self, behaviour: Behaviour) -> Trajectory:
-        steps, extras, first_memory = [self._step], [], self._state.memory
-        for _ in range(self._length):
+    def _collect(self, behaviour: Behaviour) -> tuple[slice, Trajectory]:
+        steps, shown, extras, first_memory = [self._step], [self._shown], [], self._state.memory
+        for _ in range(self.assignment.unroll_length):
             if self._interrupted.is_set():
                 raise InterruptedError
-            action, recorded, self._state = self._act(behaviour, self._state, self._step)
-            action = np.asarray(action)
+            action, recorded, self._state = self._act(behaviour, self._state, self._shown)
+            action = self._fetch(action)
             self.stopwatch.lap("inference")
-            self._step = self._place(self.envs.step(self._decoder(action))._replace(previous_action=action))
+            self._step = self.envs.step(self._decoder(action))._replace(previous_action=action)
+            self._shown = self._show(self._step)
             self.stopwatch.lap("env")
             steps.append(self._step)
+            shown.append(self._shown)
             extras.append(recorded)
-        return Trajectory(self._stack_steps(steps), _stack(extras), jax.device_get(first_memory))
+        return slice(None), Trajectory(*self._stack(steps, shown, extras), jax.device_get(first_memory))
 
-    def _place(self, step: TimeStep) -> TimeStep:
-        return step._replace(observation=self._upload(step)) if self._keep_on else step
+    def _show(self, step: TimeStep) -> TimeStep:
+        """The step as the network gets it. A CPU reads it where it is."""
+        return step
 
-    def _stack_steps(self, steps: list[TimeStep]) -> TimeStep:
-        if not self._keep_on:
-            return _stack(steps)
-        observations = jax.device_put(_stack_on_device([step.observation for step in steps]), self._keep_on)
-        return _stack([step._replace(observation=None) for step in steps])._replace(observation=observations)
+    def _fetch(self, action: jax.Array) -> np.ndarray:
+        return np.asarray(action)
+
+    def _stack(self, steps: list[TimeStep], shown: list[TimeStep], extras: list[Extras]) -> tuple[TimeStep, Extras]:
+        return stack(steps), stack(extras)
 
 
 class ScannedRollout(Rollout):
     """Runs a whole unroll in one compiled call, for envs whose step is cheaper than a call into JAX."""
 
     def __init__(
-        self, envs: BatchedEnv, device: Any, act: Act, state: ActorState, length: int, traced: TracedEnvs
+        self, envs: BatchedEnv, assignment: Assignment, act: Act, state: ActorState, traced: TracedEnvs
     ) -> None:
-        super().__init__(envs, device)
-        self._unroll = jax.jit(functools.partial(unroll, act, traced.step, self._decoder, length))
-        self._state = jax.device_put(UnrollState(traced.state, envs.reset(), state), device)
+        super().__init__(envs, assignment)
+        self._unroll = jax.jit(functools.partial(unroll, act, traced.step, self._decoder, assignment.unroll_length))
+        self._state = self._put(UnrollState(traced.state, envs.reset(), state))
 
-    def collect(self, behaviour: Behaviour) -> Trajectory:
+    def _collect(self, behaviour: Behaviour) -> tuple[slice, Trajectory]:
         trajectory, self._state = self._unroll(behaviour, self._state)
         trajectory = jax.tree.map(np.asarray, trajectory)
         self._decoder.check(trajectory.steps.previous_action)
         if not (np.isfinite(trajectory.steps.observation).all() and np.isfinite(trajectory.steps.reward).all()):
             raise OribiError("An observation or reward from envpool is not finite. Check env_kwargs.")
         self.stopwatch.lap("scan")
-        return trajectory
+        return slice(None), trajectory
 
 
-def _stack(parts: list[Tree]) -> Tree:
+def stack(parts: list[Tree]) -> Tree:
+    """Trees of the host's arrays as one, with a leading axis."""
     return jax.tree.map(lambda *arrays: np.stack(arrays), *parts)
-
-
-@jax.jit
-def _stack_on_device(parts: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts)

@@ -1,16 +1,16 @@
 """This host's share of a run's envs, batch and devices."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
-from oribi.runtime.hardware.cluster import join_hosts
+from oribi.networks.built_model import BuiltModel
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.machine import usable_cores
-from oribi.runtime.hardware.placement import Placement, place, simulate_devices
+from oribi.runtime.hardware.placement import Placement, place
+from oribi.runtime.hardware.platform import find_platform
 from oribi.runtime.settings import RuntimeSettings
 
 
@@ -26,13 +26,11 @@ class Layout:
     workers: int
 
 
-def lay_out(settings: RuntimeSettings, batch_size: int, source: EnvSource, signal: Callable[[], int]) -> Layout:
-    """Joins the other hosts, if there are any, and divides the run among them. `signal` is as in `Hosts`."""
-    simulate_devices(settings)
-    hosts = join_hosts(settings, signal)
+def lay_out(settings: RuntimeSettings, batch_size: int, source: EnvSource, model: BuiltModel, hosts: Hosts) -> Layout:
+    """Divides the run among the hosts, and this one's share among its devices and threads."""
     num_envs, batch_size = hosts.share(settings.num_envs, "num_envs"), hosts.share(batch_size, "batch_size")
     objects = _count_objects(num_envs, source, hosts, settings)
-    placement = place(settings, objects)
+    placement = place(settings, find_platform(), model, num_envs, objects)
     if hosts.count > 1 and settings.pacing == "free" and objects % len(placement.actors):
         raise OribiError("With free pacing on several hosts, num_envs must divide evenly among all actors.")
     if hosts.count > 1 and not settings.jit:

@@ -1,69 +1,95 @@
-"""Which devices act and which learn."""
+"""Which devices act and which learn. The number of actors follows from the work, and never from that of devices."""
 
-import contextlib
 import dataclasses
-import os
 from typing import Any
 
 import jax
 
 from oribi.errors import OribiError
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.hardware.platform import Platform
 from oribi.runtime.settings import RuntimeSettings
-from oribi.trees import Tree
+from oribi.trees import Tree, leaves
 
-_ACTORS_PER_ACCELERATOR = 2  # so that one's envs step while the other's network runs
+# Weights times envs. A CPU does so much in about the time of a call to an accelerator and the copies around it.
+_MOST_WORK_FOR_A_CPU = 2**23
+_ENVS_PER_ACTOR = 64  # on an accelerator, where smaller batches take as long
+_FEWEST_ACTORS = 2  # there, so that one's envs step while the other's network runs
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Devices by their role."""
 
+    platform: Platform
     learner: list[Any]  # this host's
     all_learners: list[Any]  # every host's
     actors: list[Any]  # one for each actor thread
-
-    @property
-    def on_cpu(self) -> bool:
-        """Whether the devices are CPUs, real or simulated."""
-        return self.learner[0].platform == "cpu"
+    acts_on_host: bool  # whether the actors' devices work in the memory that the envs write to
 
 
-def simulate_devices(settings: RuntimeSettings) -> None:
-    """Splits the CPU into as many devices as were asked for.
+def place(settings: RuntimeSettings, platform: Platform, model: BuiltModel, num_envs: int, objects: int) -> Placement:
+    """The first devices of each host learn. Actors get the next `actor_devices`, the CPU, or else the learner's.
 
-    JAX fixes its devices at its first computation. So this works only before that, and cannot be undone.
+    This host's `num_envs` envs come in so many `objects`, none of which two actors can share.
     """
-    wanted = (settings.devices or 1) + settings.actor_devices
-    chosen_by_user = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if wanted > 1 and not chosen_by_user:
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", wanted)
+    learners, own = _divide_devices(settings, platform)
+    if own:
+        acting, usual_threads = own, len(own) * (_FEWEST_ACTORS if platform.accelerated else 1)
+    elif not platform.accelerated:
+        acting, usual_threads = learners, 1
+    elif platform.cpu is not None and _is_light(model, num_envs):
+        acting, usual_threads = [], 1
+    else:
+        acting, usual_threads = learners, _even_threads(num_envs, objects)
+    threads = settings.actors or min(objects, usual_threads)
+    if threads > objects:
+        raise OribiError(f"actors={threads} is more than the {objects} env(s) on this host. Raise num_envs.")
+    # Neighbours share a device, as their unrolls do in a batch.
+    actors = [acting[thread * len(acting) // threads] if acting else platform.cpu for thread in range(threads)]
+    every_hosts = [device for host in range(jax.process_count()) for device in jax.local_devices(host)[: len(learners)]]
+    return Placement(platform, learners, every_hosts, actors, acts_on_host=not (platform.accelerated and acting))
 
 
-def place(settings: RuntimeSettings, local_envs: int) -> Placement:
-    """The first devices of each host learn. Actors get the next `actor_devices`, or else share the learner's."""
-    local = jax.local_devices()
-    platform = local[0].platform
-    learners = settings.devices or max(1, len(local) - settings.actor_devices)
-    needed = learners + settings.actor_devices
-    if needed > len(local):
-        simulate = f"To simulate them, set JAX_NUM_CPU_DEVICES={needed} before starting."
-        raise OribiError(
-            f"devices={learners} and actor_devices={settings.actor_devices} need more than the {len(local)} "
-            f"{platform} device(s) that JAX has here. {simulate if platform == 'cpu' else 'Ask for fewer.'}"
-        )
-    acting = local[learners:needed] or local[:learners]
-    usual = max(1, settings.actor_devices) if platform == "cpu" else _ACTORS_PER_ACCELERATOR * len(acting)
-    threads = settings.actors or min(local_envs, usual)
-    if threads > local_envs:
-        raise OribiError(f"actors={threads} is more than the {local_envs} env(s) on this host. Raise num_envs.")
-    return Placement(
-        learner=local[:learners],
-        all_learners=[device for host in range(jax.process_count()) for device in jax.local_devices(host)[:learners]],
-        actors=[acting[thread % len(acting)] for thread in range(threads)],
-    )
+def replica(tree: Tree, device: Any) -> Tree:
+    """Arrays on that device. It reads its own replica if it holds one, and else gets a copy of the first."""
+
+    def nearest(array: Any) -> Any:
+        shards = getattr(array, "addressable_shards", ())
+        return next((shard.data for shard in shards if shard.device == device), shards[0].data if shards else array)
+
+    arrays = jax.tree.map(nearest, tree)
+    already_there = all(array.device == device for array in jax.tree.leaves(arrays))
+    return arrays if already_there else jax.device_put(arrays, device)
 
 
 def first_replica(tree: Tree) -> Tree:
     """Replicated arrays as the first of this host's devices holds them."""
     return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
+def _divide_devices(settings: RuntimeSettings, platform: Platform) -> tuple[list[Any], list[Any]]:
+    """Those that learn, and those that only act."""
+    learners = settings.devices or max(1, len(platform.devices) - settings.actor_devices)
+    needed = learners + settings.actor_devices
+    if needed > len(platform.devices):
+        simulate = f"To simulate them, set JAX_NUM_CPU_DEVICES={needed} before starting."
+        raise OribiError(
+            f"devices={learners} and actor_devices={settings.actor_devices} need more than the "
+            f"{len(platform.devices)} {platform.name} device(s) that JAX has here. "
+            + ("Ask for fewer." if platform.accelerated else simulate)
+        )
+    return platform.devices[:learners], platform.devices[learners:needed]
+
+
+def _is_light(model: BuiltModel, num_envs: int) -> bool:
+    """Images never are, since a convolution uses each weight many times."""
+    sees_images = any(leaf.role == "image" for leaf in leaves(model.spec.observation))
+    weights = sum(x.size for x in jax.tree.leaves(model.param_shapes["weights"]))
+    return not sees_images and weights * num_envs <= _MOST_WORK_FOR_A_CPU
+
+
+def _even_threads(num_envs: int, objects: int) -> int:
+    """Actors of one size share their compiled code."""
+    wanted = max(_FEWEST_ACTORS, num_envs // _ENVS_PER_ACTOR)
+    return max(threads for threads in range(1, wanted + 1) if objects % threads == 0)

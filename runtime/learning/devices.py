@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from oribi.runtime import trajectories
+from oribi.runtime.blocks import Blocks
 from oribi.runtime.hardware.placement import Placement
 from oribi.runtime.learning.state import AXIS
 from oribi.steps import Array, Trajectory
@@ -23,7 +24,7 @@ class LearnerDevices:
 
     def __init__(self, placement: Placement, jit: bool) -> None:
         self._all_hosts, self._jit = placement.all_learners, jit
-        self._count = len(placement.learner)
+        self._local, self._accelerated = placement.learner, placement.platform.accelerated
         mesh = Mesh(np.array(placement.learner), (AXIS,))
         self._replicated, self._sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
 
@@ -46,13 +47,37 @@ class LearnerDevices:
 
     def shard(self, trajectory: Trajectory, multiple: int = 1) -> Trajectory:
         """Pads until each device gets the same `multiple` of unrolls, and adds a leading axis of devices."""
-        unit = self._count * multiple
-        padded = trajectories.pad(trajectory, unit * math.ceil(trajectory.num_unrolls / unit))
-        return trajectories.map_unrolls(self._split, padded)
+        share = share_size(trajectory.num_unrolls, len(self._local), multiple)
+        return trajectories.map_unrolls(self._split, trajectories.pad(trajectory, share * len(self._local)))
+
+    def send(self, shares: Tree, replicas: Tree = None) -> tuple[Tree, Tree]:
+        """Starts copying each share straight to its device, and the replicas to all. A CPU reads them as they are."""
+        if not self._accelerated:
+            return shares, replicas
+        return jax.device_put(shares, self._sharded), self.replicate(replicas)
 
     def _split(self, axis: int, x: Array) -> Array:
-        shares = x.reshape(*x.shape[:axis], self._count, -1, *x.shape[axis + 1 :]).swapaxes(0, axis)
-        return shares if isinstance(shares, np.ndarray) else jax.device_put(shares, self._sharded)
+        if isinstance(x, Blocks):
+            return self._deliver(x)
+        return x.reshape(*x.shape[:axis], len(self._local), -1, *x.shape[axis + 1 :]).swapaxes(0, axis)
+
+    def _deliver(self, blocks: Blocks) -> jax.Array:
+        """Only blocks that lie on another device than the one that learns from them move."""
+        each = len(blocks.arrays) // len(self._local)
+        placed = jax.device_put(list(blocks.arrays), [device for device in self._local for _ in range(each)])
+        shape = (len(self._local), *placed[0].shape[1:])
+        columns = [jax.make_array_from_single_device_arrays(shape, self._sharded, placed[i::each]) for i in range(each)]
+        return columns[0] if each == 1 else _join_columns(columns)
+
+
+def share_size(num_unrolls: int, devices: int, multiple: int) -> int:
+    """The unrolls that each device gets, padding included."""
+    return multiple * math.ceil(num_unrolls / (devices * multiple))
+
+
+@jax.jit
+def _join_columns(columns: list[jax.Array]) -> jax.Array:
+    return jax.numpy.concatenate(columns, axis=2)
 
 
 def _forget_compiled(function: Callable[..., Any]) -> None:

@@ -52,7 +52,7 @@ class Learner(Component):
         self._minibatches = minibatches * blank_batch.num_unrolls // layout.batch_size  # It may hold several batches.
         self._most_envs = len(layout.actor_envs[0])
         self._observes_unrolls = not fresh_batches and (agent.normalize_rewards or model.normalizer.active)
-        chunk_pixels = chunks.CPU_CHUNK_PIXELS if layout.placement.on_cpu else None
+        chunk_pixels = None if layout.placement.platform.accelerated else chunks.CPU_CHUNK_PIXELS
         self._hosts = layout.hosts
         # Only the optimiser's state is donated, because actors and policies hold on to the parameters. On several hosts
         # not even that: an update may never finish, and the state before it must then be saved.

@@ -60,7 +60,7 @@ def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
         signal.signal(signal.SIGALRM, previous)
 
 
-def test_actors_on_devices_of_their_own_give_the_same_run(monkeypatch):
+def test_actors_on_devices_of_their_own_give_the_same_run(monkeypatch, accelerator):
     def params(**settings):
         agent = AGENTS["ppo"].replace(batch_size=6)
         network = small_network(convolutions=[(2, 5, 5)])
@@ -71,5 +71,5 @@ def test_actors_on_devices_of_their_own_give_the_same_run(monkeypatch):
     shared, joined, join = params(), [], trajectories.join
     monkeypatch.setattr(trajectories, "join", lambda parts: joined.extend(parts) or join(parts))
     assert_array_equal(params(actor_devices=2), shared)
-    assert all(isinstance(part.steps.observation, jax.Array) for part in joined)
-    assert joined[0].steps.observation.dtype == np.uint8
+    blocks = [block for part in joined for block in part.steps.observation.arrays]
+    assert {block.device for block in blocks} == set(jax.devices()[2:]) and blocks[0].dtype == np.uint8

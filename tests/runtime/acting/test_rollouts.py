@@ -33,11 +33,13 @@ def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}])
-def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs):
+def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs, request):
     def steps(**settings):
         agent, network = oribi.Impala(unroll_length=250, batch_size=2), small_network(convolutions=[(2, 8, 8)])
         return collect(experiment(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
 
-    on_host, on_device = steps(), steps(actor_devices=1)
-    assert isinstance(on_device.observation, jax.Array) and on_host.first[1:].any()
-    assert_array_equal(on_device.observation, on_host.observation)
+    on_host = steps()
+    request.getfixturevalue("accelerator")
+    (on_device,) = steps(actors=1).observation.arrays
+    assert isinstance(on_device, jax.Array) and on_host.first[1:].any()
+    assert_array_equal(on_device[0], on_host.observation)
