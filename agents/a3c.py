@@ -10,7 +10,7 @@ from oribi.trees import Tree
 
 
 class A3C(ActorCritic):
-    """An asynchronous actor-critic. A worker is `batch_size` envs of one actor."""
+    """An asynchronous actor-critic. A worker is `batch_size` envs that acted with the same parameters."""
 
     stale_gradients: ClassVar[bool] = True
 

@@ -1,4 +1,4 @@
-"""The one interface through which actors and evaluation see envs."""
+"""The interfaces through which actors and evaluation see envs."""
 
 import abc
 import copy
@@ -77,21 +77,41 @@ class TracedEnvs(NamedTuple):
     step: Callable[[Tree, TimeStep, Tree], tuple[Tree, TimeStep]]  # from the state, the previous step and actions
 
 
-class BatchedEnv(abc.ABC):
-    """Envs that step together. `previous_action` in their steps is for the caller to fill in."""
+class OpenEnvs(abc.ABC):
+    """Envs that have been made. `previous_action` in their steps is for the caller to fill in."""
 
     spec: Spec
     num_envs: int
     events: EnvEvents
-    width = 1  # the neighbouring rows that come from one object, such as a vector env or a game of several players
-    are_players = False  # whether those rows are the players of one game
     may_hang = False  # whether a step can block for ever, beyond the reach of `interrupt`
-    shifting_frames = 1  # the depth of a stack of frames that is known to move on by exactly one in each step
-    frames_per_second = 30.0  # for a video
 
     @abc.abstractmethod
     def conform_to(self, spec: Spec) -> None:
         """Takes that spec for its own, before the first reset. It raises if an env's spaces do not fit."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends the envs, with their threads and processes."""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every env between two steps, and returns their results."""
+        raise OribiError(f"These envs have no methods to call, such as {name}. That needs envs written in Python.")
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Makes a step that another thread is waiting for give up, where that is possible."""
+
+    def take_events(self) -> EnvEvents:
+        """The events since the last call."""
+        return self.events.take()
+
+
+class BatchedEnv(OpenEnvs):
+    """Envs that step together."""
+
+    width = 1  # the neighbouring rows that come from one object, such as a vector env or a game of several players
+    are_players = False  # whether those rows are the players of one game
+    shifting_frames = 1  # the depth of a stack of frames that is known to move on by exactly one in each step
+    frames_per_second = 30.0  # for a video
 
     @abc.abstractmethod
     def reset(self) -> TimeStep:
@@ -100,10 +120,6 @@ class BatchedEnv(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: Tree) -> TimeStep:
         """Steps every env. One whose episode has just ended ignores its action and resets."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Ends the envs, with their threads and processes."""
 
     def begin_step(self, actions: Tree) -> Callable[[], TimeStep]:
         """`step` in two halves, so that several batches can work at once. Calling the result finishes it."""
@@ -117,13 +133,14 @@ class BatchedEnv(abc.ABC):
         """The first env as a uint8 picture `[H, W, 3]`, for envs from `EnvSource.open_to_film`."""
         raise NotImplementedError
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every env between two steps, and returns their results."""
-        raise OribiError(f"These envs have no methods to call, such as {name}. That needs envs written in Python.")
 
-    def interrupt(self) -> None:  # noqa: B027
-        """Makes a step that another thread is waiting for give up, where that is possible."""
+class AsyncEnvs(OpenEnvs):
+    """Envs that each go at their own pace, from a reset on."""
 
-    def take_events(self) -> EnvEvents:
-        """The events since the last call."""
-        return self.events.take()
+    @abc.abstractmethod
+    def receive(self) -> tuple[np.ndarray, TimeStep]:
+        """The rows of the first few envs to have finished a step, and their steps."""
+
+    @abc.abstractmethod
+    def send(self, rows: np.ndarray, actions: Tree) -> None:
+        """Starts a step of those envs."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from oribi.envs.batched import BatchedEnv, EnvOptions
+from oribi.envs.batched import AsyncEnvs, BatchedEnv, EnvOptions
 from oribi.errors import OribiError
 from oribi.specs import Spec
 
@@ -40,6 +40,15 @@ class EnvSource(abc.ABC):
     @abc.abstractmethod
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         """The same, with a first env that can render."""
+
+    @property
+    def can_step_apart(self) -> bool:
+        """Whether it has `open_apart`."""
+        return False
+
+    def open_apart(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
+        """Envs as from `open`, which need not step together. So many are received at once."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def default_workers(self, cores: int) -> int:

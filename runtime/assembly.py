@@ -26,7 +26,6 @@ from oribi.runtime.blame import blaming
 from oribi.runtime.component import Component
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import available_memory
-from oribi.runtime.learning.devices import share_size
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.monitoring.env_monitor import EnvMonitor
 from oribi.runtime.monitoring.episodes import Episodes
@@ -35,8 +34,6 @@ from oribi.runtime.settings import RuntimeSettings
 from oribi.runtime.steering import Steering, agent_at, find_traceable, float_names, with_settings
 from oribi.steps import Trajectory
 from oribi.trees import Tree
-
-_MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +61,11 @@ def assemble(
     """
     first = agent_at(agent, 0)
     _check_passes(first, layout)
+    if first.stale_gradients and first.replay():
+        raise OribiError(
+            f"{type(agent).__name__} has both replay() and stale_gradients, but replay does not keep the "
+            "parameters that acted. Leave out one of them."
+        )
     one_step = _bytes(model.spec.blank_step(1))
     _check_memory({"learner state": _bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
     act = compile_act(first, model)
@@ -77,7 +79,8 @@ def assemble(
             traced = find_traceable(first, trace)
             batch_source, learner, memory_use = trace(with_settings(ZERO_CLOCK, first, traced))
     recipes = plan_actors(source, model, layout, settings, batch_source.unroll_length)
-    recipes = [dataclasses.replace(recipe, block_size=_block_size(first, batch_source, layout)) for recipe in recipes]
+    kept_in = batch_source.block_size if batch_source.fresh else None
+    recipes = [dataclasses.replace(recipe, block_size=kept_in) for recipe in recipes]
     progress = Progress(settings.steps)
     components = Components(
         progress,
@@ -102,8 +105,8 @@ def _trace(
     blank_batch = trajectories.stretch(
         blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
     )
-    if block_size := _block_size(agent, batch_source, layout):
-        blank_batch = trajectories.in_blocks(blank_batch, block_size)
+    if batch_source.block_size:
+        blank_batch = trajectories.in_blocks(blank_batch, batch_source.block_size)
     learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": _bytes(learner.state_shapes)} | memory_use
     _check_memory(memory_use)
@@ -115,20 +118,10 @@ def _choose_batch_source(
 ) -> BatchSource:
     replay = agent.replay()
     if replay is None:
-        return QueueSource(agent, layout.batch_size)
+        return QueueSource(agent, layout)
     sizes = ReplaySizes(replay, agent.unroll_length, model.spec, blank, layout.num_envs, layout.hosts.count)
     kind = ReplaySource if replay.fraction is None else MixedSource
     return kind(agent, sizes, layout, settings.steps, clock)
-
-
-def _block_size(agent: Agent, batch_source: BatchSource, layout: Layout) -> int | None:
-    """Unrolls that are never parted on their way from an actor to the learner, or None to take them via the host."""
-    _, minibatches = agent.passes()
-    share = share_size(layout.batch_size, len(layout.placement.learner), minibatches)
-    sizes = [layout.batch_size, share, *map(len, layout.actor_envs)]
-    size = math.gcd(*sizes)
-    stays = batch_source.fresh and not layout.placement.acts_on_host and max(sizes) <= size * _MOST_BLOCKS
-    return size if stays else None
 
 
 def _check_passes(agent: Agent, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """What the stateful parts of a run have in common: each saves, restores and reports its own state."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ class State:
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON; those of rank 0 are kept
     arrays: dict[str, Tree] = dataclasses.field(default_factory=dict)  # copies, the same on every host
     host_arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # each host's own, and not copies
+    replay: Callable[[], dict[str, np.ndarray]] = dict  # gives more of those, if the run's checkpoints hold replay
 
 
 class StoredState(Protocol):

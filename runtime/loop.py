@@ -42,14 +42,14 @@ def train_until_report(components: Components, hosts: Hosts, reporter: Reporter,
             learner.observe(unroll)
             for batch in source.batches(unroll, this_round.ready):
                 source.set_priorities(learner.learn(batch, clock))
-            components.episodes.add(unroll.envs, unroll.trajectory)
         progress.advance(this_round.steps)
+        for batch in source.leftovers(run_ends=progress.finished):
+            learner.learn(batch, clock)
 
-        if progress.finished:
-            for batch in source.last_batches():
-                learner.learn(batch, clock)
-        learner.settle()
         if not progress.finished:
             collector.publish(learner.snapshot(steering.clock))
+        for unroll in this_round.unrolls:
+            components.episodes.add(unroll.envs, unroll.trajectory, progress.steps)
+        learner.end_round(last=progress.finished)
         if report := reporter.after_round(this_round.report_wanted):
             return report

@@ -81,6 +81,7 @@ class Steering(Component):
         self._first = agent_at(agent, 0)
         self._steered = {name: None for name, value in agent if isinstance(value, Schedule)}
         self._check(agent, list(self._steered))
+        self._packed: tuple[Agent | None, FloatSettings | None] = None, None  # the last agent, and its settings
         self.checksum = 0  # of the changes so far, which all hosts must make alike
 
     def set(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +102,9 @@ class Steering(Component):
     @property
     def clock(self) -> Clock:
         """The steps so far, and the settings there."""
-        return with_settings(self._progress.clock, self.agent, self._traced)
+        if (agent := self.agent) is not self._packed[0]:
+            self._packed = agent, with_settings(ZERO_CLOCK, agent, self._traced).settings
+        return self._progress.clock._replace(settings=self._packed[1])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         agent = self.agent

@@ -1,5 +1,6 @@
 """Rearranging the unrolls of trajectories. Observations may be `Blocks`, which stay on their devices."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -60,6 +61,11 @@ def stretch(blank: Trajectory, length: int, num_unrolls: int) -> Trajectory:
 
 def in_blocks(blank: Trajectory, size: int) -> Trajectory:
     """A blank trajectory with its observations as `Blocks` of so many unrolls."""
-    count = blank.num_unrolls // size
-    observation = jax.tree.map(lambda x: Blocks((x[None, :, :size],) * count), blank.steps.observation)
-    return blank._replace(steps=blank.steps._replace(observation=observation))
+    count = math.ceil(blank.num_unrolls / size)
+    blocks = jax.tree.map(lambda x: Blocks((x[None],) * count), stretch(blank, len(blank.valid), size).steps.observation)
+    return blank._replace(steps=blank.steps._replace(observation=blocks))
+
+
+def without_observations(trajectory: Trajectory) -> Trajectory:
+    """All the rest of it."""
+    return trajectory._replace(steps=trajectory.steps._replace(observation=None))

@@ -1,1 +1,1 @@
-"""Prioritised replay of sequences, in host memory."""
+"""Prioritised replay of sequences."""

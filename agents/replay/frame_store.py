@@ -13,45 +13,77 @@ def ring_shape(leaf: Leaf, num_envs: int, steps: int, fewest_steps: int) -> tupl
     return num_envs, frames, leaf.size // leaf.frames
 
 
+class Frames:
+    """The rings of all envs end to end, in host memory: a row of pixels for each frame."""
+
+    def __init__(self, shape: tuple[int, int], dtype: np.dtype) -> None:
+        self._rows = np.zeros(shape, dtype)
+
+    def write(self, rows: np.ndarray, frames: np.ndarray) -> None:
+        """Replaces those rows."""
+        self._rows[rows] = frames
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """`[..., pixels]` for rows of any shape."""
+        return self._rows.take(rows, axis=0)
+
+    def get_state(self) -> np.ndarray:
+        """All rows. Here they are the live array."""
+        return self._rows
+
+    def set_state(self, frames: np.ndarray) -> None:
+        """Replaces all rows."""
+        if not np.may_share_memory(frames, self._rows):
+            np.copyto(self._rows, frames)
+
+
 class FrameStore:
     """A stack that continues the one before adds one frame, and any other adds them all. Nothing is lost.
 
-    A stack's position is the count of frames that its env had written before the stack's oldest.
+    A stack's position is the count of frames that its env had written before the stack's oldest. `frames` has room
+    for `shape`, and is a new `Frames` by default.
     """
 
-    def __init__(self, leaf: Leaf, shape: tuple[int, int, int]) -> None:
-        self._leaf = leaf
-        num_envs, self._length, _ = shape
-        self._frames = np.zeros(shape, leaf.encoded_dtype)
+    def __init__(self, leaf: Leaf, shape: tuple[int, int, int], frames: Frames | None = None) -> None:
+        self._leaf, self._shape = leaf, shape
+        num_envs, self._length, pixels = shape
+        self._frames = frames or Frames((num_envs * self._length, pixels), leaf.encoded_dtype)
         self._written = np.full(num_envs, leaf.frames, np.int64)  # Position 0 is a stack of zeros, for padding.
+        self._newest = np.zeros((num_envs, leaf.frames, pixels), leaf.encoded_dtype)  # each env's last stack
 
     def add(self, envs: np.ndarray, stacks: np.ndarray) -> np.ndarray:
         """Stores `[T, B, ...]` stacks and returns their `[T, B]` positions."""
-        frames, written, depth = self._frames, self._written, self._leaf.frames
+        depth = self._leaf.frames
         stacks = stacks.reshape(*stacks.shape[:2], depth, -1)
-        previous = self.get(envs, written[envs][None] - depth).reshape(stacks.shape[1:])
-        positions = np.empty(stacks.shape[:2], np.int64)
-        for time, stack in enumerate(stacks):
-            begins_anew = (stack[:, :-1] != previous[:, 1:]).any((1, 2))
-            for unroll in np.flatnonzero(begins_anew):
-                env = envs[unroll]
-                frames[env, (written[env] + np.arange(depth - 1)) % self._length] = stack[unroll, :-1]
-                written[env] += depth - 1
-            frames[envs, written[envs] % self._length] = stack[:, -1]
-            written[envs] += 1
-            positions[time] = written[envs] - depth
-            previous = stack
+        pairs = zip([self._newest[envs], *stacks[:-1]], stacks, strict=True)
+        begins_anew = np.stack([(stack[:, :-1] != previous[:, 1:]).any((1, 2)) for previous, stack in pairs])
+        positions = self._written[envs][None] + np.where(begins_anew, depth, 1).cumsum(0) - depth
+        is_new = begins_anew[..., None] | (np.arange(depth) == depth - 1)
+        self._frames.write(self.rows(envs, positions)[is_new], stacks[is_new])
+        self._written[envs], self._newest[envs] = positions[-1] + depth, stacks[-1]
         return positions
 
-    def get(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """The stacks `[T, B, ...]` at the `[T, B]` positions of the `[B]` envs."""
+    def rows(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """`[T, B, frames]`: where the stacks at the `[T, B]` positions of the `[B]` envs lie in `Frames`."""
         places = (positions[..., None] + np.arange(self._leaf.frames)) % self._length
-        return self._frames[envs[:, None], places].reshape(*positions.shape, *self._leaf.shape)
+        return envs[:, None] * self._length + places
+
+    def get(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Those stacks, `[T, B, ...]`."""
+        return self._frames.read(self.rows(envs, positions)).reshape(*positions.shape, *self._leaf.shape)
 
     def holds(self, envs: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Whether each of those stacks is still whole."""
         return positions >= self._written[envs] - self._length
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """The live arrays, by name."""
-        return {"frames": self._frames, "written": self._written}
+        """The arrays by name, live wherever they are in host memory."""
+        return {"frames": self._frames.get_state().reshape(self._shape), "written": self._written}
+
+    def set_state(self, frames: np.ndarray, written: np.ndarray) -> None:
+        """Takes on such arrays."""
+        frames = frames.reshape(-1, frames.shape[-1])
+        self._frames.set_state(frames)
+        self._written[:] = written
+        (newest_rows,) = self.rows(np.arange(len(written)), written[None] - self._leaf.frames)
+        self._newest = frames[newest_rows]

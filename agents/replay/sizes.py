@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from oribi.agents.agent import Agent
 from oribi.agents.data import Replay
 from oribi.agents.replay.frame_store import ring_shape
 from oribi.errors import OribiError
@@ -19,7 +20,7 @@ class ReplaySizes:
 
     def __init__(self, replay: Replay, unroll_length: int, spec: Spec, blank: Trajectory, envs: int, hosts: int):
         _check(replay, unroll_length)
-        self.replay, self.blank, self.num_envs = replay, blank, envs
+        self.replay, self.blank, self.num_envs, self._hosts = replay, blank, envs, hosts
         self.sequence_steps = replay.burn_in + unroll_length + 1
         self.sequence_periods = math.ceil(self.sequence_steps / replay.period)  # how many a sequence touches
         self.periods_per_env = replay.capacity // (hosts * envs * replay.period)
@@ -44,8 +45,30 @@ class ReplaySizes:
         """What the buffer will allocate."""
         per_step = sum(x[0, 0].nbytes for x in jax.tree.leaves((self.stored_steps, self.blank.extras)))
         per_period = sum(x[0].nbytes for x in jax.tree.leaves(self.blank.memory)) + _PRIORITY_BYTES
-        frames = math.prod(self.frames_shape) * self.stack.encoded_dtype.itemsize if self.stack else 0
-        return self.num_envs * (per_step * self.steps_per_env + per_period * self.periods_per_env) + frames
+        return self.num_envs * (per_step * self.steps_per_env + per_period * self.periods_per_env) + self.frames_bytes
+
+    @property
+    def frames_bytes(self) -> int:
+        """The part of that which holds single frames."""
+        return math.prod(self.frames_shape) * self.stack.encoded_dtype.itemsize if self.stack else 0
+
+    def min_size(self, total_steps: int) -> float:
+        """The steps that this host's replay needs before learning starts, in a run of so many."""
+        return min(self.replay.min_size, self.replay.capacity / 2, total_steps / 2) / self._hosts
+
+
+def batches_per_step(agent: Agent, batch_size: int) -> float:
+    """Batches of so many sequences for each new step, for an agent whose replay has a `ratio`."""
+    replay, (epochs, _) = agent.replay(), agent.passes()
+    assert replay is not None and replay.ratio is not None
+    return replay.ratio / (batch_size * agent.unroll_length * epochs)
+
+
+def replayed_unrolls(agent: Agent, batch_size: int) -> int:
+    """Those in a batch of so many, for an agent whose replay has a `fraction`. At least one unroll is fresh."""
+    replay = agent.replay()
+    assert replay is not None and replay.fraction is not None
+    return min(round(float(replay.fraction) * batch_size), batch_size - 1)
 
 
 def _check(replay: Replay, unroll_length: int) -> None:

@@ -89,7 +89,7 @@ class Checkpointer(Listener):
             state = component.get_state()
             numbers |= state.numbers
             arrays |= name_arrays(state.arrays)
-            host_arrays |= state.host_arrays if self._settings.checkpoint_replay else {}
+            host_arrays |= state.host_arrays | (state.replay() if self._settings.checkpoint_replay else {})
         # A copy of a large replay would double the run's memory, so training pauses while the live one is written.
         copied = sum(x.nbytes for x in host_arrays.values()) < min(_MOST_COPIED_BYTES, available_memory() / 2)
         if copied:

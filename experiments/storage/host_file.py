@@ -32,6 +32,8 @@ class HostFile:
             return False
         try:
             with zipfile.ZipFile(self._path) as archive:
+                if {f"{name}.npy" for name in into}.isdisjoint(archive.namelist()):  # These were not to be saved.
+                    return False
                 for name, array in into.items():
                     _read_into(archive, name, array)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:

@@ -78,7 +78,7 @@ def set_up(
     hosts = join_hosts(config.run, signal)
     model = _build_model(config, given.network, spec)
     config = config._replace(network=model.network)
-    layout = lay_out(config.run, config.agent.batch_size, source, model, hosts)
+    layout = lay_out(config.run, config.agent, source, model, hosts)
     components, memory_use = assemble(config.agent, model, source, layout, config.run)
     if not stored:  # A stored run goes on as it began.
         check_agreement(model)

@@ -63,6 +63,7 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
     experiment.running.set()
     resources.callback(experiment.running.clear)
     resources.callback(components.collector.close)
+    resources.callback(components.batch_source.close)
     loop.start(components, hosts, settings.seed, calls)
     if folder and hosts.leads:
         _record_start(experiment, folder, resumed)

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from oribi.envs.batched import BatchedEnv, EnvOptions
+from oribi.envs.batched import BatchedEnv, EnvOptions, OpenEnvs
 from oribi.envs.source import EnvSource, env_seeds
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import Act, ActorState
+from oribi.runtime.acting.async_rollout import AsyncRollout
 from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.acting.device_rollout import DeviceRollout
 from oribi.runtime.acting.rollouts import Assignment, Rollout, ScannedRollout, SteppedRollout
@@ -35,6 +36,7 @@ class ActorRecipe:
     workers: int
     on_host: bool = True  # as `Placement.acts_on_host`
     block_size: int | None = None  # as in `DeviceRollout`
+    steps_apart: bool = False  # as in `Layout`
 
     def open(self, act: Act, device: Any, first_step: int, calls: Sequence[EnvCall] = ()) -> Rollout:
         """Makes the envs and those calls of them. The caller closes the rollout's `envs`."""
@@ -45,14 +47,19 @@ class ActorRecipe:
         state = ActorState(self.model.blank_memory(len(seeds)), key)
         assignment = Assignment(self.envs, env_positions(in_the_run, settings), self.unroll_length, device)
         with contextlib.ExitStack() as on_failure:
-            envs = self.source.open(seeds, self.workers, env_options(settings))
-            on_failure.callback(envs.close)
-            self._prepare(envs, calls)
-            rollout = self._choose_rollout(envs, assignment, act, state)
+            if self.steps_apart:
+                apart = self.source.open_apart(seeds, self.workers, at_once=len(seeds) // 4)
+                self._prepare(apart, calls, on_failure)
+                rollout: Rollout = AsyncRollout(apart, assignment, act, state, self.block_size)
+            else:
+                envs = self.source.open(seeds, self.workers, env_options(settings))
+                self._prepare(envs, calls, on_failure)
+                rollout = self._choose_rollout(envs, assignment, act, state)
             on_failure.pop_all()
         return rollout
 
-    def _prepare(self, envs: BatchedEnv, calls: Sequence[EnvCall]) -> None:
+    def _prepare(self, envs: OpenEnvs, calls: Sequence[EnvCall], on_failure: contextlib.ExitStack) -> None:
+        on_failure.callback(envs.close)
         if envs.num_envs != len(self.envs):
             raise OribiError(
                 f"{self.source.name} gave {envs.num_envs} envs or players where {len(self.envs)} are needed. "
@@ -87,6 +94,7 @@ def plan_actors(
             first_env=layout.hosts.rank * layout.num_envs,
             workers=max(len(range(number, workers, count)), 1) if workers else 0,
             on_host=layout.placement.acts_on_host,
+            steps_apart=layout.steps_apart,
         )
         for number, envs in enumerate(layout.actor_envs)
     ]

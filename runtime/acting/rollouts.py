@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oribi.envs.batched import BatchedEnv, TracedEnvs
+from oribi.envs.batched import BatchedEnv, OpenEnvs, TracedEnvs
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.errors import OribiError
 from oribi.runtime.acting.act import Act, ActorState, Behaviour, Extras
@@ -32,7 +32,7 @@ class Assignment(NamedTuple):
 class Rollout(abc.ABC):
     """A batch of envs, and the device on which their actions are chosen."""
 
-    def __init__(self, envs: BatchedEnv, assignment: Assignment) -> None:
+    def __init__(self, envs: OpenEnvs, assignment: Assignment) -> None:
         self.envs, self.assignment = envs, assignment
         self.stopwatch = Stopwatch()
         self._decoder = ActionDecoder(envs.spec)
@@ -45,7 +45,7 @@ class Rollout(abc.ABC):
         return Unroll(self.assignment.envs[rows], trajectory, snapshot, self.envs.take_events())
 
     def warm_up(self, snapshot: Snapshot) -> None:  # noqa: B027
-        """Compiles what this actor shares with others, and changes nothing."""
+        """Compiles what this actor shares with others, before the first `collect`."""
 
     def interrupt(self) -> None:
         """Makes `collect` give up as soon as it can. Another thread calls this."""
@@ -66,6 +66,8 @@ class Rollout(abc.ABC):
 
 class SteppedRollout(Rollout):
     """Alternates between the network and the envs. It serves every env."""
+
+    envs: BatchedEnv
 
     def __init__(self, envs: BatchedEnv, assignment: Assignment, act: Act, state: ActorState) -> None:
         super().__init__(envs, assignment)

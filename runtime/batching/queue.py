@@ -1,5 +1,6 @@
 """Batches of fresh unrolls."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,9 +9,13 @@ from oribi.agents import Agent
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.batching.source import BatchSource
+from oribi.runtime.hardware.layout import Layout
+from oribi.runtime.learning.devices import share_size
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.steps import Trajectory
 from oribi.trees import Tree
+
+_MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move, so more go through the host.
 
 
 class UnrollQueue:
@@ -29,7 +34,7 @@ class UnrollQueue:
         if waiting < size:
             return []
         joined = trajectories.join(self._waiting)
-        if waiting == size:  # the usual case, in which observations on a device need no cutting
+        if waiting == size:  # the usual case
             self._waiting = []
             return [joined]
         pieces = [trajectories.take(joined, slice(start, start + size)) for start in range(0, waiting, size)]
@@ -48,24 +53,30 @@ class QueueSource(BatchSource):
 
     fresh = True
 
-    def __init__(self, agent: Agent, batch_size: int) -> None:
+    def __init__(self, agent: Agent, layout: Layout) -> None:
         self.unroll_length = self.batch_length = agent.unroll_length
-        self.memory_use = {}
-        self._batch_size, self._stale_gradients = batch_size, agent.stale_gradients
-        self._equal_weights = np.broadcast_to(np.float32(1), batch_size)
+        self.block_size, self.memory_use = _block_size(agent, layout), {}
+        self._batch_size, self._stale_gradients = layout.batch_size, agent.stale_gradients
+        self._equal_weights = np.broadcast_to(np.float32(1), layout.batch_size)
         self._queue = UnrollQueue()
+        self._acting_params: Tree | None = None
 
     def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
-        acting_params = unroll.snapshot.params if self._stale_gradients else None
+        self._acting_params = unroll.snapshot.params if self._stale_gradients else None
         self._queue.put(unroll.trajectory)
         for trajectory in self._queue.take(self._batch_size):
-            yield WholeBatch(trajectory, self._equal_weights, acting_params)
-        if self._stale_gradients:  # A gradient has one set of parameters, so a batch cannot wait for the next unroll.
-            yield from self._padded_rest(acting_params)
+            yield WholeBatch(trajectory, self._equal_weights, self._acting_params)
 
-    def last_batches(self) -> Iterator[WholeBatch]:
-        return self._padded_rest(acting_params=None)
+    def leftovers(self, run_ends: bool) -> Iterator[WholeBatch]:
+        # A stale gradient is taken at one set of parameters, and the next round's unrolls have another.
+        for rest in self._queue.take_rest() if run_ends or self._stale_gradients else ():
+            yield WholeBatch(trajectories.pad(rest, self._batch_size), self._equal_weights, self._acting_params)
 
-    def _padded_rest(self, acting_params: Tree | None) -> Iterator[WholeBatch]:
-        for rest in self._queue.take_rest():
-            yield WholeBatch(trajectories.pad(rest, self._batch_size), self._equal_weights, acting_params)
+
+def _block_size(agent: Agent, layout: Layout) -> int | None:
+    """The most unrolls that are never parted between an actor's device and the learner's."""
+    _, minibatches = agent.passes()
+    share = share_size(layout.batch_size, len(layout.placement.learner), minibatches)
+    sizes = [layout.batch_size, share, *layout.unrolls_at_once]
+    size = math.gcd(*sizes)
+    return None if layout.placement.acts_on_host or max(sizes) > size * _MOST_BLOCKS else size

@@ -20,6 +20,7 @@ class BatchSource(Component, abc.ABC):
     batch_length: int  # transitions in each unroll that it gives
     batches_at_once = 1  # how many of the agent's batches each that it gives holds
     fresh: bool  # whether it gives each step once, so that running statistics can be taken from its batches
+    block_size: int | None = None  # the unrolls in each of the `Blocks` in which its batches' observations come, if so
     memory_use: dict[str, int]  # bytes that it will allocate, by what they are for
 
     @property
@@ -37,9 +38,12 @@ class BatchSource(Component, abc.ABC):
     def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
         """Takes an unroll in, and gives the batches that are due. `all_ready` is whether every host's is `ready`."""
 
-    def last_batches(self) -> Iterator[WholeBatch]:
-        """What is left to learn from at the end of the run."""
+    def leftovers(self, run_ends: bool) -> Iterator[WholeBatch]:
+        """What must not wait beyond the round that has just ended."""
         return iter(())
 
     def set_priorities(self, priorities: jax.Array | None) -> None:
         """Takes the loss's priorities for the batch that was given last. The device may still be computing them."""
+
+    def close(self) -> None:
+        """Stops any thread of its own."""

@@ -28,10 +28,13 @@ class Placement:
     acts_on_host: bool  # whether the actors' devices work in the memory that the envs write to
 
 
-def place(settings: RuntimeSettings, platform: Platform, model: BuiltModel, num_envs: int, objects: int) -> Placement:
+def place(
+    settings: RuntimeSettings, platform: Platform, model: BuiltModel, num_envs: int, objects: int, groups: int
+) -> Placement:
     """The first devices of each host learn. Actors get the next `actor_devices`, the CPU, or else the learner's.
 
-    This host's `num_envs` envs come in so many `objects`, none of which two actors can share.
+    This host's `num_envs` envs come in so many `objects`, none of which two actors can share. Unless the user says
+    otherwise, actors get equal numbers of the `groups` into which the envs fall.
     """
     learners, own = _divide_devices(settings, platform)
     if own:
@@ -41,8 +44,8 @@ def place(settings: RuntimeSettings, platform: Platform, model: BuiltModel, num_
     elif platform.cpu is not None and _is_light(model, num_envs):
         acting, usual_threads = [], 1
     else:
-        acting, usual_threads = learners, _even_threads(num_envs, objects)
-    threads = settings.actors or min(objects, usual_threads)
+        acting, usual_threads = learners, _even_threads(num_envs, groups)
+    threads = settings.actors or min(groups, usual_threads)
     if threads > objects:
         raise OribiError(f"actors={threads} is more than the {objects} env(s) on this host. Raise num_envs.")
     # Neighbours share a device, as their unrolls do in a batch.
@@ -89,7 +92,7 @@ def _is_light(model: BuiltModel, num_envs: int) -> bool:
     return not sees_images and weights * num_envs <= _MOST_WORK_FOR_A_CPU
 
 
-def _even_threads(num_envs: int, objects: int) -> int:
+def _even_threads(num_envs: int, groups: int) -> int:
     """Actors of one size share their compiled code."""
     wanted = max(_FEWEST_ACTORS, num_envs // _ENVS_PER_ACTOR)
-    return max(threads for threads in range(1, wanted + 1) if objects % threads == 0)
+    return max(threads for threads in range(1, wanted + 1) if groups % threads == 0)

@@ -1,28 +1,58 @@
-"""Taking images through the network a few unrolls at a time, which on a CPU is faster than all at once."""
+"""Taking images through the network a few unrolls at a time: to stay in a CPU's cache, or in an accelerator's memory."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.hardware.platform import Platform
 from oribi.runtime.trajectories import map_unrolls
-from oribi.specs import Spec
 from oribi.steps import Trajectory
 from oribi.trees import Tree, leaves
 
 CPU_CHUNK_PIXELS = 64 * 84 * 84  # what a CPU can take through a convolution's gradient without leaving its cache
+_MEMORY_FOR_ACTIVATIONS = 0.3  # of an accelerator's. Replay may take half.
 
 
-def chunk_size(spec: Spec, trajectory: Trajectory, chunk_pixels: int | None) -> int:
-    """The number of unrolls that divides the trajectory's and has nearest to so many pixels. None takes them all."""
-    images = [leaf for leaf in leaves(spec.observation) if leaf.role == "image"]
-    if not (images and chunk_pixels):
-        return trajectory.num_unrolls
-    pixels_per_step = sum(math.prod(sorted(leaf.shape)[-2:]) for leaf in images)  # by each one's two longest sides
-    ideal = chunk_pixels / (len(trajectory.steps.first) * pixels_per_step)
-    divisors = [n for n in range(1, trajectory.num_unrolls + 1) if trajectory.num_unrolls % n == 0]
-    return min(divisors, key=lambda n: abs(math.log(n / ideal)))
+class Chunking(NamedTuple):
+    """The steps that a chunk should have. If that is a `limit` it gets no more, and else as near to it as it can."""
+
+    steps: float = math.inf
+    limit: bool = True
+
+    def size(self, trajectory: Trajectory) -> int:
+        """The unrolls in each chunk, which divide those of the trajectory."""
+        ideal = self.steps / len(trajectory.steps.first)
+        divisors = [n for n in range(1, trajectory.num_unrolls + 1) if trajectory.num_unrolls % n == 0]
+        if self.limit:
+            return max((n for n in divisors if n <= ideal), default=1)
+        return min(divisors, key=lambda n: abs(math.log(n / ideal)))
+
+
+def choose_chunking(platform: Platform, model: BuiltModel) -> Chunking:
+    """Without images, a device takes its whole share at once."""
+    images = [leaf for leaf in leaves(model.spec.observation) if leaf.role == "image"]
+    if images and not platform.accelerated:
+        pixels_per_step = sum(math.prod(sorted(leaf.shape)[-2:]) for leaf in images)  # by each one's two longest sides
+        return Chunking(CPU_CHUNK_PIXELS / pixels_per_step, limit=False)
+    if images and platform.device_memory:
+        return Chunking(_MEMORY_FOR_ACTIVATIONS * platform.device_memory / _activation_bytes(model))
+    return Chunking()
+
+
+def _activation_bytes(model: BuiltModel) -> float:
+    """What the gradient keeps of each step. It errs high, since XLA's fusions do without some of it."""
+    rows = model.EXAMPLE_ROWS
+    step, memory = model.spec.blank_step(rows), model.blank_memory(rows)
+
+    def backward_pass(params: Tree) -> Tree:
+        return jax.vjp(lambda params: model.step(params, step, memory)[0].outputs, params)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(backward_pass, model.param_shapes))
+    return max(1, sum(x.size * x.dtype.itemsize for x in kept if x.shape[:1] == (rows,))) / rows
 
 
 def chunk_starts(trajectory: Trajectory, size: int) -> jax.Array:

@@ -26,7 +26,7 @@ class LearnerDevices:
         self._all_hosts, self._jit = placement.all_learners, jit
         self._local, self._accelerated = placement.learner, placement.platform.accelerated
         mesh = Mesh(np.array(placement.learner), (AXIS,))
-        self._replicated, self._sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
+        self._replicated, self.sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
 
     def map(self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donated: tuple[int, ...] = ()) -> Any:
         """The function on every device at once. Axes are as for `jax.pmap`: 0 for shares, and None for replicas."""
@@ -54,7 +54,7 @@ class LearnerDevices:
         """Starts copying each share straight to its device, and the replicas to all. A CPU reads them as they are."""
         if not self._accelerated:
             return shares, replicas
-        return jax.device_put(shares, self._sharded), self.replicate(replicas)
+        return jax.device_put(shares, self.sharded), self.replicate(replicas)
 
     def _split(self, axis: int, x: Array) -> Array:
         if isinstance(x, Blocks):
@@ -66,7 +66,7 @@ class LearnerDevices:
         each = len(blocks.arrays) // len(self._local)
         placed = jax.device_put(list(blocks.arrays), [device for device in self._local for _ in range(each)])
         shape = (len(self._local), *placed[0].shape[1:])
-        columns = [jax.make_array_from_single_device_arrays(shape, self._sharded, placed[i::each]) for i in range(each)]
+        columns = [jax.make_array_from_single_device_arrays(shape, self.sharded, placed[i::each]) for i in range(each)]
         return columns[0] if each == 1 else _join_columns(columns)
 
 

@@ -39,7 +39,7 @@ def learn(
     *,
     fresh: bool,
     minibatches: int,
-    chunk_pixels: int | None,
+    chunking: chunks.Chunking,
 ) -> tuple[LearnerState, Metrics, jax.Array | None]:
     """`prepare`, and an update for each minibatch of each epoch. The share must divide into `minibatches`.
 
@@ -52,7 +52,7 @@ def learn(
     agent = traced_agent(agent, clock)
     if fresh:
         state = state._replace(rewards=statistics.observe_rewards(agent, state.rewards, batch.trajectory))
-    trajectory = _prepared(agent, model, state, batch.trajectory, chunk_pixels)
+    trajectory = _prepared(agent, model, state, batch.trajectory, chunking)
     importance_weights = batch.importance_weights / jax.lax.pmax(batch.importance_weights.max(), AXIS)
     epochs, _ = agent.passes()
 
@@ -61,7 +61,7 @@ def learn(
         weights = importance_weights if unrolls is None else importance_weights[unrolls]
         context = Context(clock.steps, clock.progress, jax.random.fold_in(wrap_key(state.key), state.updates))
         differentiated = state if batch.acting_params is None else state._replace(params=batch.acting_params)
-        chunk_size = chunks.chunk_size(model.spec, minibatch, chunk_pixels)
+        chunk_size = chunking.size(minibatch)
         gradient = mean_gradient(agent, model, differentiated, minibatch, weights, context, chunk_size)
         state, metrics = apply_gradient(agent, model, state, gradient, context)
         return state, (metrics, gradient.priorities)
@@ -98,7 +98,7 @@ def deal_minibatches(state: LearnerState, num_unrolls: int, epochs: int, minibat
 
 
 def _prepared(
-    agent: Agent, model: BuiltModel, state: LearnerState, trajectory: Trajectory, chunk_pixels: int | None
+    agent: Agent, model: BuiltModel, state: LearnerState, trajectory: Trajectory, chunking: chunks.Chunking
 ) -> Trajectory:
     """The trajectory with the extras of `Agent.prepare`."""
     scale = statistics.reward_scale(agent, state.rewards)
@@ -113,5 +113,5 @@ def _prepared(
                 )
         return extras
 
-    extras = chunks.map_chunks(prepare, trajectory, chunks.chunk_size(model.spec, trajectory, chunk_pixels))
+    extras = chunks.map_chunks(prepare, trajectory, chunking.size(trajectory))
     return trajectory._replace(extras=trajectory.extras | extras)

@@ -6,7 +6,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from oribi.agents import Loss
 from oribi.steps import Array
@@ -44,7 +43,7 @@ def variance_terms(loss: Loss) -> dict[str, jax.Array]:
 
 def by_update(metrics: Metrics) -> list[dict[str, float]]:
     """Fetches the metrics of several updates, whose values are `[updates, names]`, from the device."""
-    return [dict(zip(metrics.names, row, strict=True)) for row in np.asarray(metrics.values).tolist()]
+    return [dict(zip(metrics.names, row, strict=True)) for row in jax.device_get(metrics.values).tolist()]
 
 
 class MetricMeans:

@@ -31,7 +31,7 @@ class EnvMonitor(Component):
             if self._budget_used >= self._max_restarts:
                 raise RunFailed(f"Envs have failed more than max_restarts={self._max_restarts} times. {fault}")
             self._budget_used += 1
-            self._restarts.add_one()
+            self._restarts.add(1)
             _log.warning(f"Restart {self._budget_used} of at most {self._max_restarts}: {fault}")
         self._unreported.merge(events)
 

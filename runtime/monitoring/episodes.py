@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,17 @@ class Episode(NamedTuple):
     length: float
 
 
-Watcher = Callable[[int, int, Episode], None]  # of the env, the index of its task, and the game
+class Games(NamedTuple):
+    """Whole games in the order in which they ended, with an entry in each array."""
+
+    run_steps: np.ndarray  # the run's count after the round in which it ended
+    envs: np.ndarray
+    tasks: np.ndarray
+    scores: np.ndarray
+    lengths: np.ndarray
+
+
+Watcher = Callable[[Games], None]
 
 
 class Episodes(Component):
@@ -31,29 +41,27 @@ class Episodes(Component):
     def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
         self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self.recent_by_task = {task: deque[Episode](maxlen=RECENT_EPISODES) for task in tasks}
-        self._tasks = tasks
+        self.unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
         self._count = Tally()
         self._watchers: list[Watcher] = []
-        self._unfinished = np.zeros((num_envs, len(Episode._fields)))
 
     def watch(self, watcher: Watcher) -> None:
-        """From now on, calls it whenever a game ends."""
+        """From now on, calls it whenever games end."""
         self._watchers.append(watcher)
 
-    def add(self, envs: np.ndarray, trajectory: Trajectory) -> None:
-        """Reads the next unroll of each of `envs`."""
+    def add(self, envs: np.ndarray, trajectory: Trajectory, run_steps: np.ndarray | int = 0) -> None:
+        """Reads the next unroll of each of `envs`. `run_steps` is the run's count at its end, or one for each time."""
         steps, valid = trajectory.steps, trajectory.valid
         finished = steps.game_over[1:] & valid
         cut = ~valid & ~(steps.terminated | steps.truncated)[:-1]  # A restarted env's partial game has no score.
-        # A game's score and length are what these running sums have gained since it began.
-        sums = np.stack([steps.reward[1:] * valid, valid], axis=-1).cumsum(0, dtype=np.float64)
-        at_start = -self._unfinished[envs]
-        for time, unroll in np.argwhere(finished | cut).tolist():
-            if finished[time, unroll]:
-                task = 0 if steps.task is None else int(steps.task[time + 1, unroll])
-                self._record(int(envs[unroll]), task, Episode(*(sums[time, unroll] - at_start[unroll]).tolist()))
-            at_start[unroll] = sums[time, unroll]
-        self._unfinished[envs] = sums[-1] - at_start
+        rows, times = np.nonzero((finished | cut).T)
+        sums = self._sum_stretches(envs, np.stack([(steps.reward[1:] * valid).T, valid.T], axis=-1), rows, times)
+        in_order = np.lexsort((rows, times))
+        whole = in_order[finished[times, rows][in_order]]
+        if len(whole):
+            rows, times = rows[whole], times[whole]
+            tasks = np.zeros_like(rows) if steps.task is None else steps.task[times + 1, rows]
+            self._record(Games(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T))
 
     def get_state(self) -> State:
         numbers = {"episodes": self._count.total, "recent_episodes": list(self.recent)}
@@ -76,13 +84,28 @@ class Episodes(Component):
                 metrics |= {name: statistics.fmean(means.values())} | means
         return metrics
 
-    def _record(self, env: int, task: int, game: Episode) -> None:
-        self.recent.append(game)
-        if self._tasks:
-            self.recent_by_task[self._tasks[task]].append(game)
-        self._count.add_one()
+    def _sum_stretches(self, envs: np.ndarray, gains: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The sums of `gains` `[B, T, 2]` over the stretch that ends at each row and time. The rest is carried over."""
+        num_rows, length, _ = gains.shape
+        # Each row begins with what it has carried over, and ends with a blank, so that no stretch is empty.
+        padded = np.concatenate([self.unfinished[envs][:, None], gains, np.zeros((num_rows, 1, 2))], axis=1)
+        row_starts, after_ends = np.arange(num_rows) * (length + 2), rows * (length + 2) + times + 2
+        starts = np.sort(np.concatenate([row_starts, after_ends]))
+        sums = np.add.reduceat(padded.reshape(-1, 2), starts)
+        self.unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
+        return sums[starts.searchsorted(after_ends) - 1]
+
+    def _record(self, games: Games) -> None:
+        self.recent.extend(_latest(games, slice(None)))
+        for index, recent in enumerate(self.recent_by_task.values()):
+            recent.extend(_latest(games, games.tasks == index))
+        self._count.add(len(games.envs))
         for watcher in self._watchers:
-            watcher(env, task, game)
+            watcher(games)
+
+
+def _latest(games: Games, chosen: np.ndarray | slice) -> Iterator[Episode]:
+    return map(Episode, *(column[chosen][-RECENT_EPISODES:].tolist() for column in (games.scores, games.lengths)))
 
 
 def _read_games(stored: list[list[float]]) -> list[Episode]:

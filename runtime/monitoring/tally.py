@@ -17,9 +17,9 @@ class Tally:
         """The count as far as this host knows it."""
         return self._synced + self._added_here
 
-    def add_one(self) -> None:
-        """Counts something that happened on this host."""
-        self._added_here += 1
+    def add(self, count: int) -> None:
+        """Counts what has happened on this host."""
+        self._added_here += count
 
     def sync(self, hosts: Hosts) -> int:
         """The whole count. All of `hosts` call this together."""

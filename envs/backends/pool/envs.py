@@ -40,7 +40,7 @@ class PoolEnvs(VectorEnvs):
     ) -> None:
         self._name, self._indices, self._is_wrapped = env_id, list(seeds), bool(wrappers)
         self._steps_taken = 0
-        pool = _make_pool(env_id, kwargs, list(seeds.values()), min(threads, len(seeds)))
+        pool = make_pool(env_id, kwargs, list(seeds.values()), min(threads, len(seeds)))
         with self._blaming():
             super().__init__(wrap_vector(PoolView(pool, declared_actions), wrappers), list(seeds.values()), info_keys)
         _, info = self._unused_start
@@ -139,7 +139,8 @@ class PoolEnvs(VectorEnvs):
             raise blame(error, where or self._name)  # noqa: B904
 
 
-def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int) -> Any:
+def make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: int, at_once: int = 0) -> Any:
+    """A pool with an env for each seed. With `at_once`, it is asynchronous and gives so many at a time."""
     import envpool
 
     if env_id in _MAPS_FOR_SEVERAL_PLAYERS:
@@ -165,7 +166,8 @@ def _make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: i
                     f"envpool's {env_id} has no option {name!r}.{suggestion(name, known)} "
                     "For an option of gymnasium's version, set backend='gymnasium'."
                 )
-        return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs)
+        sizes = {"num_envs": len(seeds), "batch_size": at_once or len(seeds), "num_threads": threads}
+        return envpool.make_gymnasium(env_id, seed=seeds, **sizes, **kwargs)
     except (ImportError, TypeError, ValueError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         if cause.startswith("failed to open"):

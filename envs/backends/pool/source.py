@@ -9,8 +9,9 @@ from typing import Any, Self
 import gymnasium
 
 from oribi.envs.backends.pool import registry
-from oribi.envs.backends.pool.envs import WITHOUT_VIDEO, PoolEnvs
-from oribi.envs.batched import BatchedEnv, EnvOptions
+from oribi.envs.backends.pool.async_atari import AsyncAtari
+from oribi.envs.backends.pool.envs import WITHOUT_VIDEO, PoolEnvs, make_pool
+from oribi.envs.batched import AsyncEnvs, BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource
 from oribi.envs.vector.pool_view import is_mujocos_infinity
 from oribi.errors import OribiError
@@ -50,15 +51,16 @@ class PoolSource(EnvSource):
         return tuple(ATARI_PROTOCOLS) if self.family == "atari" else ()
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        kwargs = dict(ATARI_PROTOCOLS[self.atari_protocol]) if self.atari_protocol else {}
-        if self.all_actions:
-            kwargs["full_action_space"] = True
-        if self.family == "vizdoom":
-            kwargs["use_combined_action"] = not self.declared_actions
         threads, info_keys = max(workers, 1), options.info_keys if options else ()
-        return PoolEnvs(
-            self.name, kwargs | self.kwargs, seeds, threads, info_keys, self.wrappers, self.declared_actions
-        )
+        return PoolEnvs(self.name, self._arguments(), seeds, threads, info_keys, self.wrappers, self.declared_actions)
+
+    @property
+    def can_step_apart(self) -> bool:
+        return self.family == "atari" and not self.wrappers
+
+    def open_apart(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
+        pool = make_pool(self.name, self._arguments(), list(seeds.values()), max(workers, 1), at_once)
+        return AsyncAtari(pool, len(seeds))
 
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         if self.family.startswith("mujoco"):
@@ -84,6 +86,14 @@ class PoolSource(EnvSource):
 
     def idle_settings(self, workers: int) -> dict[str, str]:
         return {"max_restarts": "on envpool's envs", "env_timeout": "without worker processes"}
+
+    def _arguments(self) -> dict[str, Any]:
+        kwargs = dict(ATARI_PROTOCOLS[self.atari_protocol]) if self.atari_protocol else {}
+        if self.all_actions:
+            kwargs["full_action_space"] = True
+        if self.family == "vizdoom":
+            kwargs["use_combined_action"] = not self.declared_actions
+        return kwargs | self.kwargs
 
     def _try_rendering_elsewhere(self) -> None:
         """Without OpenGL, MuJoCo's renderer ends the process that it runs in."""

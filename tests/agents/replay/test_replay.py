@@ -43,7 +43,8 @@ class Stream:
             self.buffer.set_priorities(keys, priorities)
 
     def check_sample(self, count):
-        batch, _, keys = self.buffer.sample(count, self.rng)
+        keys, _ = self.buffer.draw(count, self.rng)
+        batch = self.buffer.gather(keys)
         padding = self.sizes.replay.burn_in + -self.sizes.replay.burn_in % self.period
         times = keys.numbers[None] * self.period - padding + np.arange(self.sizes.sequence_steps)[:, None]
         assert_array_equal(batch.steps.reward, np.maximum(times + 1, 0))
@@ -106,11 +107,11 @@ def test_samples_follow_priorities_and_weights_undo_them():
     stream = Stream(burn_in=0, unroll=2, priority_exponent=0.5, importance_exponent=1.0)
     stream.add()
     stream.add(priorities=np.array([1.0, 4.0, 25.0]))
-    _, weights, keys = stream.buffer.sample(8000, stream.rng)
+    keys, weights = stream.buffer.draw(8000, stream.rng)
     assert_allclose(np.bincount(keys.envs), [1000, 2000, 5000], atol=2)
     assert_allclose(np.bincount(keys.envs, weights), 8000, rtol=0.01)
     stream.buffer.set_priorities(Keys(np.arange(3), np.zeros(3, int)), np.array([np.nan, 0.0, np.inf]))
-    assert np.isfinite(stream.buffer.sample(100, stream.rng)[1]).all()
+    assert np.isfinite(stream.buffer.draw(100, stream.rng)[1]).all()
 
 
 def test_the_stated_size_is_the_allocated_one_and_frames_are_stored_once():

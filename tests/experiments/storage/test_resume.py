@@ -1,4 +1,3 @@
-import dataclasses
 import errno
 import os
 import subprocess
@@ -40,7 +39,8 @@ def test_a_stopped_run_goes_on_from_its_whole_state_on_other_devices(name):
     with trainer(name) as second:
         assert second.steps == first.steps
         for before, after in zip(first._components, second._components, strict=True):
-            assert_equal(dataclasses.asdict(after.get_state()), dataclasses.asdict(before.get_state()))
+            now, then = after.get_state(), before.get_state()
+            assert_equal(vars(now) | {"replay": now.replay()}, vars(then) | {"replay": then.replay()})
         list(second)
     assert second.metrics == read_reports(RUN)
     assert second.metrics[: len(first.metrics)] == first.metrics

@@ -1,0 +1,189 @@
+"""An accelerator's paths, on simulated devices: the same algorithm, data that crosses once, and no second compilation."""
+
+import collections
+import contextlib
+import logging
+import re
+import threading
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from oribi.agents.replay.buffer import ReplayBuffer
+from oribi.envs.source import env_seeds
+from oribi.runtime.hardware.placement import replica
+from oribi.runtime.hardware.platform import Platform
+from oribi.runtime.keys import Stream, host_stream
+from oribi.runtime.learning import chunks
+from support import AGENTS, SMALL, experiment, flat, small_network, train
+from toy_envs import IMAGES, UNIT, Sampler
+
+pytestmark = pytest.mark.usefixtures("accelerator")
+PIXELS = small_network(convolutions=[(2, 5, 5)])
+ATARI = {"img_height": 21, "img_width": 21, "max_episode_steps": 30}
+
+
+def give_memory(monkeypatch, size):
+    monkeypatch.setattr(Platform, "device_memory", size)
+
+
+def test_where_actors_run_and_how_many_follows_from_the_work_and_not_the_devices():
+    def layout(agent="impala", network=None, **settings):
+        placement = experiment(AGENTS[agent], Sampler, network, initialize=False, **settings).layout.placement
+        return placement.acts_on_host, [device.id for device in placement.actors]
+
+    assert layout(devices=4) == layout(devices=1) == (True, [0])
+    assert layout(network=small_network(dense=(512, 512)), num_envs=64, devices=4) == (False, [0, 2])
+    assert layout(network=PIXELS, env_kwargs=IMAGES, num_envs=256, devices=2) == (False, [0, 0, 1, 1])
+    assert layout("a3c", PIXELS, env_kwargs=IMAGES, num_envs=2, pacing="free") == (False, [0])
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_every_agent_makes_the_same_updates_on_one_device_and_on_four(name, monkeypatch):
+    agent = AGENTS[name].replace(optimizer_epsilon=1e-3, batch_size=4)
+    one, four = (train(agent, Sampler, 80, PIXELS, env_kwargs=IMAGES, devices=devices) for devices in (1, 4))
+    assert_allclose(flat(one.policy.params), flat(four.policy.params), atol=1e-4)
+    assert one.metrics[-1]["updates"] == four.metrics[-1]["updates"] > 0
+
+
+def test_a3cs_batches_are_full_however_its_envs_are_dealt_to_actors():
+    agent, endless = AGENTS["a3c"].replace(batch_size=4), {"limit": 1000}
+    runs = [train(agent, "toy_envs:Counter", 160, env_kwargs=endless, actors=actors) for actors in (1, 4)]
+    assert [run.metrics[-1]["updates"] for run in runs] == [10, 10]
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    """Yields how often each program has been lowered for the same arguments. Compiling follows every lowering."""
+    counts, log = collections.Counter(), logging.getLogger("jax._src.interpreters.pxla")
+    handler = logging.Handler()
+    handler.emit = lambda record: counts.update(re.findall(r"Compiling (\S+)", record.getMessage()))
+    level = log.level
+    log.addHandler(handler), log.setLevel(logging.DEBUG)
+    try:
+        yield counts
+    finally:
+        log.removeHandler(handler), log.setLevel(level)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "memory"),
+    [("impala", {}, None), ("impala", {"pacing": "free"}, None), ("r2d2", {}, None), ("r2d2", {}, 10**9)],
+)
+def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memory, monkeypatch, shared_code):
+    shared_code.stop_sharing(monkeypatch)
+    give_memory(monkeypatch, memory)
+    settings = SMALL | {"num_envs": 8, "devices": 2, "env_kwargs": ATARI, "steps": 10**6, "report_every": 32} | settings
+    with counting_compilations() as counts, oribi.Trainer(AGENTS[name], "Pong-v5", network=PIXELS, **settings) as run:
+        jax.config.update("jax_transfer_guard", "disallow")  # for every thread
+        try:
+            next(report for report in run if report["step"] > 300)
+            early = counts.copy()
+            last = next(report for report in run if report["step"] > 900)
+        finally:
+            jax.config.update("jax_transfer_guard", "allow")
+    assert last["updates"] > 20 and counts == early
+    assert counts["jit(_fun)"] == 1  # as pmap names the update
+    acting_devices = set(run._experiment.layout.placement.actors)
+    assert counts["jit(act)"] + counts["jit(_act_and_shelve)"] == len(acting_devices)
+
+
+def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns():
+    built = experiment(AGENTS["impala"], Sampler, PIXELS, env_kwargs=IMAGES, devices=2)
+    learner, collector = built.components.learner, built.components.collector
+    snapshot = learner.snapshot(built.components.steering.clock)
+    with contextlib.closing(collector):
+        collector.start(snapshot, first_step=0)
+        unrolls = collector.collect(give_up=bool)
+    (batch,) = [batch for unroll in unrolls for batch in built.components.batch_source.batches(unroll, True)]
+    acted = [unroll.trajectory.steps.observation.arrays[0] for unroll in unrolls]
+    learned = learner._devices.shard(batch.trajectory).steps.observation.addressable_shards
+    assert [x.unsafe_buffer_pointer() for x in acted] == [shard.data.unsafe_buffer_pointer() for shard in learned]
+    second = jax.devices()[1]
+    for own, whole in zip(*map(jax.tree.leaves, (replica(snapshot.params, second), snapshot.params)), strict=True):
+        assert own.unsafe_buffer_pointer() == whole.addressable_shards[1].data.unsafe_buffer_pointer()
+
+
+def test_the_next_batch_is_made_while_the_last_update_runs():
+    with oribi.Trainer(AGENTS["impala"], Sampler, network=small_network(), **SMALL, steps=200, report_every=200) as run:
+        learner, in_flight = run._components.learner, []
+        learn = learner.learn
+        learner.learn = lambda *arguments: in_flight.append(bool(learner._in_flight)) or learn(*arguments)
+        list(run)
+    assert len(in_flight) > 5 and all(in_flight[1:])
+
+
+@pytest.mark.parametrize(("memory", "devices", "limit"), [(None, 1, 30), (None, 3, 2), (10**9, 2, 30)])
+def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devices, limit, monkeypatch):
+    give_memory(monkeypatch, memory)
+    expected, threads, rows_of = [], set(), ReplayBuffer.frame_rows
+
+    def spy(buffer, keys):
+        threads.add(threading.current_thread().name)
+        expected.append(buffer.get_state()["frames.frames"].reshape(-1, 21, 21)[rows_of(buffer, keys)])
+        return rows_of(buffer, keys)
+
+    monkeypatch.setattr(ReplayBuffer, "frame_rows", spy)
+    settings = SMALL | {"devices": devices, "env_kwargs": ATARI | {"max_episode_steps": limit}, "out": "run"}
+    with oribi.Trainer(AGENTS["r2d2"], "Pong-v5", network=PIXELS, steps=10**4, **settings) as run:
+        source, given = run._components.batch_source, []
+        run._components.learner.learn = lambda batch, clock: given.append(batch)
+        next(report for report in run if report["step"] > 500)
+    assert source._stacker.on_devices == bool(memory) and threads == {"oribi-replay_0"}
+    for batch, stacks in zip(given, expected[:-1], strict=True):
+        observed = np.concatenate([block[0] for block in map(np.asarray, batch.trajectory.steps.observation.arrays)], 1)
+        assert_array_equal(observed[:, :4], stacks)
+        assert stacks.any() and not batch.trajectory.valid[:, 4:].any()
+    with oribi.Trainer(AGENTS["r2d2"], "Pong-v5", network=PIXELS, steps=10**4, **settings) as resumed:
+        np.testing.assert_equal(resumed._components.batch_source.get_state().replay(), source.get_state().replay())
+
+
+def test_games_that_step_apart_give_the_unrolls_of_games_that_step_together():
+    network = small_network(convolutions=[(2, 5, 5)], memory="gru")
+    settings = {"env_kwargs": ATARI | {"max_episode_steps": 70}, "num_envs": 8, "actors": 1, "pacing": "free"}
+    built = experiment(AGENTS["impala"].replace(unroll_length=16, batch_size=2), "Breakout-v5", network, **settings)
+    collector, snapshot = built.components.collector, built.components.learner.snapshot(built.components.steering.clock)
+    by_env, unroll_network = collections.defaultdict(list), jax.jit(built.model.unroll)
+    with contextlib.closing(collector):
+        collector.start(snapshot, first_step=0)
+        while min(len(by_env[env]) for env in range(8)) < 6:
+            (unroll,) = collector.collect(give_up=bool)
+            collector.publish(snapshot)
+            steps = unroll.trajectory.steps
+            steps = steps._replace(observation=np.concatenate(steps.observation.arrays, 2)[0])
+            policy = unroll_network(snapshot.params, steps, unroll.trajectory.memory)[0][:-1].policy
+            assert_allclose(policy.log_prob(steps.previous_action[1:]), unroll.trajectory.extras["log_prob"], atol=1e-6)
+            for row, env in enumerate(unroll.envs):
+                by_env[env].append(jax.tree.map(lambda x, row=row: x[:-1, row], steps))
+    whole = [jax.tree.map(lambda *parts: np.concatenate(parts), *by_env[env][:6]) for env in range(8)]
+    steps = jax.tree.map(lambda *envs: np.stack(envs, 1), *whole)
+    with contextlib.closing(built.source.open(env_seeds(range(8), *host_stream(0, Stream.ENVS, 0, 0)), 1)) as envs:
+        together = [envs.reset(), *(envs.step(action[:, 0].astype(int)) for action in steps.previous_action[1:])]
+    for name in ("observation", "reward", "first", "terminated", "truncated", "game_over"):
+        assert_array_equal(getattr(steps, name), [getattr(step, name) for step in together])
+    assert built.layout.steps_apart and (steps.terminated & ~steps.game_over).any() and steps.truncated.any()
+
+
+def test_a_share_that_would_not_fit_is_taken_in_chunks(monkeypatch):
+    built = experiment(AGENTS["impala"], "Pong-v5", oribi.Network(torso="deep"), initialize=False)
+    blank, sizes = built.components.learner._blank_batch, []
+    for memory in (10**11, 10**8, 10**6):
+        give_memory(monkeypatch, memory)
+        sizes.append(chunks.choose_chunking(built.layout.placement.platform, built.model).size(blank))
+    assert sizes[0] == 4 > sizes[1] >= sizes[2] == 1
+
+
+@pytest.mark.parametrize("agent", [*AGENTS.values(), oribi.SAC(batch_size=4)], ids=[*AGENTS, "sac"])
+def test_every_agents_update_lowers_for_cuda(agent):
+    kwargs = IMAGES | ({"action_space": UNIT} if type(agent) is oribi.SAC else {})
+    network = oribi.Network(convolutions=[(2, 5, 5)], dense=[8], compute_dtype="bfloat16")
+    built = experiment(agent, Sampler, network, initialize=False, env_kwargs=kwargs, devices=2)
+    learner = built.components.learner
+    shapes = learner._devices.replicated_shapes(learner.state_shapes)
+    batch = learner._blank(shapes)
+    arguments = learner._arguments(shapes, batch, built.components.steering.clock)
+    program = jax.export.export(jax.jit(learner._learn), platforms=["cuda"])(*arguments).mlir_module()
+    assert "stablehlo.convolution" in program and "all_reduce" in program and "callback" not in program
