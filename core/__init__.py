@@ -10,10 +10,12 @@ from oribi.errors import OribiError
 
 if TYPE_CHECKING:
     from oribi.agents import A3C, PPO, R2D2, SAC, Agent, Impala
+    from oribi.envs.backends.jax.env import JaxEnv
     from oribi.experiments.evaluation.evaluate import evaluate
     from oribi.experiments.evaluation.games import Evaluation
     from oribi.experiments.reports.report import report
     from oribi.experiments.storage.loading import load
+    from oribi.experiments.training.seeds import train_seeds
     from oribi.experiments.training.trainer import Run, Trainer, train
     from oribi.networks import Network
     from oribi.runtime.serving.policy import Policy
@@ -27,6 +29,7 @@ __all__ = [
     "Agent",
     "Evaluation",
     "Impala",
+    "JaxEnv",
     "Network",
     "OribiError",
     "Policy",
@@ -36,6 +39,7 @@ __all__ = [
     "load",
     "report",
     "train",
+    "train_seeds",
 ]
 
 _HOMES = {
@@ -43,6 +47,8 @@ _HOMES = {
     "Evaluation": "experiments.evaluation.games",
     "evaluate": "experiments.evaluation.evaluate",
     **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
+    "train_seeds": "experiments.training.seeds",
+    "JaxEnv": "envs.backends.jax.env",
     "load": "experiments.storage.loading",
     "report": "experiments.reports.report",
     "Network": "networks",

@@ -8,6 +8,8 @@ from typing import Any
 
 import gymnasium
 
+from oribi.envs.backends.jax import source as jax_envs
+from oribi.envs.backends.jax.source import JaxSource, is_jax_env
 from oribi.envs.backends.pool import registry
 from oribi.envs.backends.pool.source import PoolSource
 from oribi.envs.backends.python import registered
@@ -21,6 +23,8 @@ from oribi.envs.vector.standard import is_vector_env
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError, suggestion
 
+_FOR_JAX_SUITES = " An id of a JAX suite needs its backend, such as gymnax."
+
 
 def find_env(
     env: Any,
@@ -31,7 +35,7 @@ def find_env(
     usual_protocol: str | None = None,
     wrappers: Sequence[Wrapper | str] = (),
 ) -> EnvSource:
-    """Resolves an id, "module:attribute", "module:Id-v0", a class, a factory, a vector env, or several of them.
+    """Resolves an id, "module:attribute", "module:Id-v0", a class, a factory, a vector or JAX env, or several.
 
     `atari_protocol` is the user's, and must apply to the env. Without it, `usual_protocol` is taken if it does.
     """
@@ -46,7 +50,7 @@ def find_env(
 
 def list_tasks(env: Any) -> list[Any]:
     """The envs in a list, in a suite, or in names with commas between them. Any other env is a list of one."""
-    if isinstance(env, list | tuple):
+    if isinstance(env, list | tuple) and not is_jax_env(env):
         if not env:
             raise OribiError("The list of envs is empty. Name at least one.")
         return [task for part in env for task in list_tasks(part)]
@@ -57,20 +61,25 @@ def list_tasks(env: Any) -> list[Any]:
 
 def _find_one(env: Any, kwargs: dict[str, Any], backend: str, protocol: str | None, usual: str | None) -> EnvSource:
     if isinstance(env, str):
-        source = _from_module(env, kwargs) if ":" in env else _from_id(env, kwargs, backend)
-    elif _is_vector_object(env):
-        source = VectorObjectSource.from_object(env, kwargs)
+        source = _from_module(env, kwargs, backend) if ":" in env else _from_id(env, kwargs, backend)
     else:
-        source = PythonSource.from_factory(env, kwargs)
+        source = _from_object(env, kwargs, backend)
     if backend == "envpool" and source.backend != "envpool":
-        raise OribiError(f"{source.name} is a Python env, so envpool cannot run it. Leave out the backend.")
+        raise OribiError(f"{source.name} is not one of its ids, so envpool cannot run it. Leave out the backend.")
     if protocol is None and usual in source.protocols:
         protocol = usual
     return source if protocol is None else source.with_protocol(protocol)
 
 
-def _is_vector_object(env: Any) -> bool:
-    return is_vector_env(env) and not isinstance(env, type)
+def _from_object(
+    env: Any, kwargs: dict[str, Any], backend: str, name: str | None = None, folders: tuple[str, ...] = ()
+) -> EnvSource:
+    if is_jax_env(env) or backend in jax_envs.BACKENDS:
+        return JaxSource.from_object(env, kwargs, name)
+    if is_vector_env(env) and not isinstance(env, type):
+        source = VectorObjectSource.from_object(env, kwargs)
+        return dataclasses.replace(source, name=name or source.name)
+    return PythonSource.from_factory(env, kwargs, name, folders)
 
 
 def _find_wrapper(name: str) -> Wrapper:
@@ -86,7 +95,7 @@ def _find_wrapper(name: str) -> Wrapper:
         ) from None
 
 
-def _from_module(name: str, kwargs: dict[str, Any]) -> EnvSource:
+def _from_module(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     module_name, _, attribute = name.rpartition(":")
     module, folders = import_user_module(module_name), (os.getcwd(),)
     try:
@@ -96,12 +105,12 @@ def _from_module(name: str, kwargs: dict[str, Any]) -> EnvSource:
             return PythonSource.from_registry(attribute, kwargs, name, folders)
         hint = suggestion(attribute, [*dir(module), *gymnasium.registry])
         raise OribiError(f"The module {module_name} neither defines nor registers {attribute!r}.{hint}") from None
-    if _is_vector_object(factory):
-        return dataclasses.replace(VectorObjectSource.from_object(factory, kwargs), name=name)
-    return PythonSource.from_factory(factory, kwargs, name, folders)
+    return _from_object(factory, kwargs, backend, name, folders)
 
 
 def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
+    if backend in jax_envs.BACKENDS:
+        return JaxSource.from_id(env_id, kwargs, backend)
     known: list[str] = []
     advice = ""
     if backend != "gymnasium":
@@ -119,4 +128,4 @@ def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
         known += gymnasium.registry
     where = "envpool or gymnasium" if backend == "auto" else backend
     hint = suggestion(env_id, [*known, *SUITES]) or " For your own env, write module:Class or module:Id-v0."
-    raise OribiError(f"There is no env {env_id!r} in {where}.{hint}{advice}")
+    raise OribiError(f"There is no env {env_id!r} in {where}.{hint}{advice}{_FOR_JAX_SUITES}")

@@ -5,14 +5,17 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from oribi.envs.batched import AsyncEnvs, BatchedEnv, EnvOptions
 from oribi.errors import OribiError
 from oribi.specs import Spec
+
+if TYPE_CHECKING:
+    from oribi.envs.backends.jax.stepping import Stepper
 
 _log = logging.getLogger("oribi")
 
@@ -24,6 +27,7 @@ class EnvSource(abc.ABC):
     backend: ClassVar[str]
     most_evaluation_envs: ClassVar[int] = 10
     is_one_object: ClassVar[bool] = False  # whether the user made the env, so that there can be no more of it
+    is_pure: ClassVar[bool] = False  # whether it has a `stepper`, so that all of training can be compiled
 
     name: str
     kwargs: dict[str, Any]
@@ -40,6 +44,10 @@ class EnvSource(abc.ABC):
     @abc.abstractmethod
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         """The same, with a first env that can render."""
+
+    def stepper(self, info_keys: tuple[str, ...] = ()) -> "Stepper":
+        """Any number of these envs as pure functions."""
+        raise NotImplementedError
 
     @property
     def can_step_apart(self) -> bool:
@@ -132,6 +140,6 @@ def enough_seeds(seeds: list[int], count: int) -> list[int]:
     return [*seeds[:count], *env_seeds(range(len(seeds), count), seeds[0]).values()]
 
 
-def env_seeds(indices: range, *stream: int) -> dict[int, int]:
+def env_seeds(indices: Iterable[int], *stream: int) -> dict[int, int]:
     """An unrelated seed for each env. envpool's own `seed + index` would give runs 0 and 1 the same envs."""
     return {index: int(np.random.default_rng([*stream, index]).integers(2**31 - 8)) for index in indices}

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from oribi.errors import OribiError, RunFailed
-from oribi.runtime.assembly import Components
+from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.names import is_reserved
 
@@ -56,6 +56,11 @@ class Reporter:
     def wants_report(self) -> bool:
         """Whether a listener on this host needs a report after the next round."""
         return any(listener.wants_report() for listener in self._listeners)
+
+    def steps_until_due(self) -> int:
+        """The steps to the next multiple of a period, or to the run's end."""
+        progress = self._components.progress
+        return min(progress.total_steps - progress.steps, *(every - progress.steps % every for every in self._periods))
 
     def after_round(self, report_wanted: bool) -> Report | None:
         """Tells the listeners of the round, and returns a report if one was due. All hosts call this together."""

@@ -1,13 +1,15 @@
 """The start of each round: every host receives its unrolls, and all agree on what to do with them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from oribi.errors import RunFailed
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Unroll
-from oribi.runtime.assembly import Components
 from oribi.runtime.hardware.hosts import Hosts
+
+if TYPE_CHECKING:
+    from oribi.runtime.loop import ActorLoop
 
 
 class Round(NamedTuple):
@@ -20,7 +22,7 @@ class Round(NamedTuple):
     signal: int  # 0 unless a host was told to stop
 
 
-def receive_round(components: Components, hosts: Hosts, signal: Callable[[], int], report_wanted: bool) -> Round:
+def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], int], report_wanted: bool) -> Round:
     """If any host has failed, every host raises here, while the learner's state is whole."""
     components.learner.stopwatch.lap("other")
     unrolls: list[Unroll] = []

@@ -106,6 +106,12 @@ class Steering(Component):
             self._packed = agent, with_settings(ZERO_CLOCK, agent, self._traced).settings
         return self._progress.clock._replace(settings=self._packed[1])
 
+    @property
+    def schedules(self) -> list[Schedule]:
+        """One for each of the `traced` settings, for code that works out their values by itself."""
+        values = [getattr(self._agent, name) for name in self._traced]
+        return [value if isinstance(value, Schedule) else Schedule([(0, value)]) for value in values]
+
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         agent = self.agent
         return {f"setting/{name}": getattr(agent, name) for name in self._steered}
@@ -124,12 +130,14 @@ class Steering(Component):
         if name not in self._traced:
             return f"{kind.__name__} needs it as a Python number, as in an `if`. Compute with jax.numpy instead"
         steps = [step for step, _ in value] if isinstance(value, Schedule) else [0]
-        if any(_structure(agent_at(agent, step)) != _structure(self._first) for step in steps):
+        if any(structure_of(agent_at(agent, step)) != structure_of(self._first) for step in steps):
             return "it decides the agent's outputs, its passes or the sizes of its replay"
         return None
 
 
-def _structure(agent: Agent) -> tuple[Any, ...]:
+def structure_of(agent: Agent) -> tuple[Any, ...]:
+    """What compiled code takes for fixed, and a float setting might decide."""
+    agent = agent_at(agent, 0)
     replay = agent.replay()
     sizes = replay and (replay.capacity, replay.period, replay.burn_in, replay.batches_at_once, replay.ratio is None)
     return agent.outputs(), tuple(agent.passes()), sizes

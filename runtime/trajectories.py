@@ -36,8 +36,8 @@ def pad(trajectory: Trajectory, num_unrolls: int) -> Trajectory:
     if trajectory.num_unrolls == num_unrolls:
         return trajectory
     padded = take(trajectory, np.arange(num_unrolls) % trajectory.num_unrolls)
-    padded.steps.first[:, trajectory.num_unrolls :] = True
-    return padded
+    is_padding = np.arange(num_unrolls)[None] >= trajectory.num_unrolls
+    return padded._replace(steps=padded.steps._replace(first=padded.steps.first | is_padding))
 
 
 def keep_first_steps(trajectory: Trajectory, count: int) -> Trajectory:
@@ -62,7 +62,9 @@ def stretch(blank: Trajectory, length: int, num_unrolls: int) -> Trajectory:
 def in_blocks(blank: Trajectory, size: int) -> Trajectory:
     """A blank trajectory with its observations as `Blocks` of so many unrolls."""
     count = math.ceil(blank.num_unrolls / size)
-    blocks = jax.tree.map(lambda x: Blocks((x[None],) * count), stretch(blank, len(blank.valid), size).steps.observation)
+    blocks = jax.tree.map(
+        lambda x: Blocks((x[None],) * count), stretch(blank, len(blank.valid), size).steps.observation
+    )
     return blank._replace(steps=blank.steps._replace(observation=blocks))
 
 

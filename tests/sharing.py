@@ -14,7 +14,7 @@ from oribi.experiments.training import setup
 from oribi.networks.building import places
 from oribi.runtime import assembly
 from oribi.runtime.keys import make_key
-from oribi.runtime.learning import base
+from oribi.runtime.learning import learner
 from oribi.runtime.learning.devices import LearnerDevices
 from oribi.runtime.learning.state import initial_state
 from oribi.runtime.steering import float_names
@@ -74,7 +74,7 @@ def share_compiled_code():
     _share(setup, "BuiltModel", _model)
     _share(setup, "Serving", lambda model, agent: (model, _without_floats(agent)))
     _share(assembly, "compile_act", _acting)
-    _share(base, "compile_initial_state", _initial_state)
+    _share(learner, "compile_initial_state", _initial_state)
     _share(
         LearnerDevices,
         "map",

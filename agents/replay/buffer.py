@@ -13,7 +13,7 @@ from oribi.agents.replay.sum_tree import SumTree
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
-_LEAST_PRIORITY = 1e-6
+LEAST_PRIORITY = 1e-6
 
 
 class Keys(NamedTuple):
@@ -103,7 +103,7 @@ class ReplayBuffer:
     def set_priorities(self, keys: Keys, priorities: np.ndarray | None) -> None:
         """None gives the highest so far, as does a priority that is not finite. Retired sequences are passed over."""
         priorities = np.full(len(keys.envs), np.nan) if priorities is None else np.asarray(priorities, np.float64)
-        priorities = np.where(np.isfinite(priorities), np.maximum(priorities, _LEAST_PRIORITY), self._highest_priority)
+        priorities = np.where(np.isfinite(priorities), np.maximum(priorities, LEAST_PRIORITY), self._highest_priority)
         live = keys.numbers >= self._oldest[keys.envs]
         self._highest_priority[...] = priorities.max(initial=float(self._highest_priority))
         self._tree[self._slots(keys)[live]] = priorities[live] ** self._replay.priority_exponent

@@ -14,6 +14,7 @@ from oribi.steps import Array
 from oribi.trees import Tree, leaves, map_tree, named_leaves
 
 _WIDEST_SCALED_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
+_NOT_FINITE = "The policy produced an action that is not finite. Check the network for NaN."
 
 
 class ActionDecoder:
@@ -22,6 +23,7 @@ class ActionDecoder:
     def __init__(self, spec: Spec) -> None:
         self._action = spec.action
         self._choices = np.array(spec.choices, np.float32)
+        self._out_of_range = f"The agent chose an action outside its {list(spec.choices)} choices."
         self._columns: dict[Leaf, slice] = {}
         self._scaling: dict[Leaf, tuple[np.ndarray, np.ndarray]] = {}
         start = 0
@@ -39,11 +41,17 @@ class ActionDecoder:
 
     def check(self, flat: np.ndarray) -> None:
         """envpool aborts the process on a bad action, or silently accepts it, so none may reach it."""
-        chosen = flat[..., : len(self._choices)]
-        if not np.isfinite(flat).all():
-            raise OribiError("The policy produced an action that is not finite. Check the network for NaN.")
-        if ((chosen < 0) | (chosen >= self._choices)).any():
-            raise OribiError(f"The agent chose an action outside its {self._choices.astype(int).tolist()} choices.")
+        for cause, wrong in self.faults(flat).items():
+            if wrong.any():
+                raise OribiError(cause)
+
+    def faults(self, flat: Array) -> dict[str, Array]:
+        """Where each thing is wrong with actions `[..., A]`, by its description. It can be traced."""
+        chosen, choices = flat[..., : len(self._choices)], self._choices.reshape((1,) * (flat.ndim - 1) + (-1,))
+        return {
+            _NOT_FINITE: ~(abs(flat) < np.inf).all(-1),
+            self._out_of_range: ((chosen < 0) | (chosen >= choices)).any(-1),
+        }
 
     def decode(self, flat: Array) -> Tree:
         """Decodes without checking. It uses array methods alone, so it can be traced too."""

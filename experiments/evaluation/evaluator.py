@@ -12,7 +12,7 @@ from oribi.experiments.evaluation.settings import MAX_STEPS, EvaluationSettings
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import Interrupted, StopSignals
 from oribi.runtime.acting.recipe import env_options
-from oribi.runtime.assembly import Components
+from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.reporting import Listener, Report

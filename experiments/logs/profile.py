@@ -4,7 +4,7 @@ from collections import Counter
 
 from oribi.experiments.logs.display import format_rows
 from oribi.experiments.terminal import say
-from oribi.runtime.assembly import Components
+from oribi.runtime.components import Components
 from oribi.runtime.reporting import Listener, Report
 
 _ACTIVITIES = {
@@ -12,6 +12,7 @@ _ACTIVITIES = {
     "inference": "choosing actions",
     "scan": "envs and actions in one compiled call",
     "learn": "updating",
+    "compiled": "acting and updating in one compiled loop",
     "batching": "making batches",
     "overlapped batching": "making batches during an update",
     "other": "reports, evaluation and checkpoints",
@@ -22,6 +23,7 @@ _ADVICE = {
     "inference": "Choosing actions sets the pace. Raise num_envs to serve more envs a call, or use actor_devices.",
     "scan": "The actors set the pace. Raise num_envs, or raise actors if there are idle cores.",
     "learn": "The learner sets the pace. Add devices, use a smaller network or fewer passes, or try bfloat16 on a GPU.",
+    "compiled": "The devices set the pace. Raise num_envs and batch_size together, or use a smaller network.",
     "batching": "Making batches sets the pace. Use fewer and longer unrolls, or lower any replay_ratio.",
     "other": "Bookkeeping sets the pace. Raise report_every, evaluate_every or checkpoint_seconds.",
 }
@@ -31,7 +33,7 @@ class Profile(Listener):
     """It leaves out the first round, which includes compiling."""
 
     def __init__(self, components: Components) -> None:
-        self._collector, self._stopwatch = components.collector, components.learner.stopwatch
+        self._seconds = components.seconds
         self._after_first_round: dict[str, Counter[str]] | None = None
 
     def on_round(self, steps: int) -> None:
@@ -42,9 +44,6 @@ class Profile(Listener):
         now = self._seconds()
         before = self._after_first_round or now
         say(_describe({role: now[role] - before[role] for role in now}))
-
-    def _seconds(self) -> dict[str, Counter[str]]:
-        return {"actor": self._collector.seconds(), "learner": self._stopwatch.seconds()}
 
 
 def _describe(seconds: dict[str, Counter[str]]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from oribi.runtime.serving.policy import Policy
 from oribi.specs import Role
 
-Backend = Literal["auto", "envpool", "gymnasium"]
+Backend = Literal["auto", "envpool", "gymnasium", "jax", "gymnax", "jumanji", "xminigrid", "craftax", "brax"]
 AtariProtocol = Literal["impala", "r2d2", "machado", "envpool", "ale"]
 PathLike = str | os.PathLike[str]
 

@@ -27,7 +27,7 @@ class RunSettings(RuntimeSettings):
     observe_as: dict[str, Role] = pydantic.Field(default_factory=dict)
     """Take the observation, or its part with a key, as an image, a grid of symbols or a vector: observation=image."""
     backend: Backend = "auto"
-    """Who runs an id. auto prefers envpool."""
+    """Who runs an id. auto prefers envpool. A JAX env needs its suite, or jax for a function that makes one."""
     atari_protocol: AtariProtocol | None = None
     """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
     init_from: Path | Policy | dict[str, Any] | None = None

@@ -10,7 +10,7 @@ from oribi.errors import OribiError
 from oribi.experiments.storage import history
 from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.host_file import HostFile
-from oribi.runtime.assembly import Components
+from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.trees import Tree
 

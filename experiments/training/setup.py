@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oribi.agents import Agent
@@ -13,6 +13,7 @@ from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.logs.wandb_log import require_wandb
 from oribi.experiments.settings.idle import warn_of_idle_settings
+from oribi.experiments.settings.kinship import refuse_other_differences
 from oribi.experiments.settings.owners import Config, given_names
 from oribi.experiments.settings.resolve import meet_needs, resolve
 from oribi.experiments.settings.run import RunSettings
@@ -27,15 +28,21 @@ from oribi.networks import Network
 from oribi.networks.agreement import check_agreement
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.needs import spaces_of
-from oribi.runtime.assembly import Components, assemble
+from oribi.runtime.assembly import assemble
 from oribi.runtime.blame import blaming
+from oribi.runtime.compiled.assembly import assemble_compiled
+from oribi.runtime.compiled.devices import refuse_idle_settings
+from oribi.runtime.components import Components
 from oribi.runtime.hardware.cluster import join_hosts
+from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
+from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.hardware.platform import simulate_devices
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.serving import Serving
 from oribi.runtime.serving.stand_in import serving_agent
 from oribi.runtime.steering import agent_at
+from oribi.settings import fill_in
 from oribi.specs import Spec
 
 
@@ -67,31 +74,66 @@ def set_up(
 
     `signal` returns the number of any signal that has asked for a stop.
     """
-    given = _checked(Config(agent, Network() if network is None else network, settings))
-    folder = RunFolder(settings.out) if settings.out else None
-    stored = folder.stored_run() if folder else None
-    source, spec = _examine(_find_source(env, given, stored), settings, stored)
-    config = resolve(given, records.inherited_settings(stored) if stored else None, source, spec)
-    if config.run.wandb_project:
-        require_wandb()
-    simulate_devices((config.run.devices or 1) + config.run.actor_devices)
-    hosts = join_hosts(config.run, signal)
-    model = _build_model(config, given.network, spec)
-    config = config._replace(network=model.network)
-    layout = lay_out(config.run, config.agent, source, model, hosts)
-    components, memory_use = assemble(config.agent, model, source, layout, config.run)
-    if not stored:  # A stored run goes on as it began.
-        check_agreement(model)
-    with blaming(config.agent):
-        serving = Serving(model, serving_agent(agent_at(config.agent, 0), model))
+    (experiment,) = set_up_together([(agent, settings)], env, network, signal)
+    return experiment
 
-    ever_given = given_names(given).union(stored.get("given", ()) if stored else ())
-    record = records.describe_run(config, ever_given, source, serving, layout)
-    if folder and stored:
-        refuse_conflicts(stored, record, folder.path)
-        record["starts"] = earlier_starts(stored)
-    warn_of_idle_settings(given, config, spec, source.idle_settings(layout.workers))
-    return Experiment(config, source, model, layout, components, serving, memory_use, record)
+
+def set_up_together(
+    runs: Sequence[tuple[Agent, RunSettings]], env: Any, network: Network | None, signal: Callable[[], int]
+) -> list[Experiment]:
+    """The same for runs on a JAX env that differ only in their seeds, folders and float settings, and share a loop."""
+    given = [_checked(Config(agent, Network() if network is None else network, settings)) for agent, settings in runs]
+    stored = [RunFolder(each.run.out).stored_run() if each.run.out else None for each in given]
+    inherited = [records.inherited_settings(record) if record else None for record in stored]
+    source = _find_source(env, given[0], stored[0])
+    hosts = _claim_hardware(fill_in(given[0].run, inherited[0]["run"] if inherited[0] else {}), source, signal)
+    source, spec = _examine(source, given[0].run, stored[0])
+    configs = [resolve(each, earlier, source, spec) for each, earlier in zip(given, inherited, strict=True)]
+    refuse_other_differences(configs)
+    if configs[0].run.wandb_project:
+        require_wandb()
+    model = _build_model(configs[0], given[0].network, spec)
+    layout, all_components, memory_use = _assemble(configs, given[0].run, model, source, hosts)
+    if not all(stored):  # A stored run goes on as it began.
+        check_agreement(model)
+    with blaming(configs[0].agent):
+        serving = Serving(model, serving_agent(agent_at(configs[0].agent, 0), model))
+
+    experiments = []
+    for own, config, earlier, components in zip(given, configs, stored, all_components, strict=True):
+        config = config._replace(network=model.network)
+        ever_given = given_names(own).union(earlier.get("given", ()) if earlier else ())
+        record = records.describe_run(config, ever_given, source, serving, layout)
+        if own.run.out and earlier:
+            refuse_conflicts(earlier, record, RunFolder(own.run.out).path)
+            record["starts"] = earlier_starts(earlier)
+        experiments.append(Experiment(config, source, model, layout, components, serving, memory_use, record))
+    warn_of_idle_settings(given[0], experiments[0].config, spec, source.idle_settings(layout.workers))
+    return experiments
+
+
+def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[], int]) -> Hosts:
+    """It comes before the env is made, since a JAX env starts JAX, which fixes its devices and hosts."""
+    if source.is_pure and not settings.devices:
+        simulate_devices(usable_cores(), asked=False)
+    else:
+        simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
+    return join_hosts(settings, signal)
+
+
+def _assemble(
+    configs: list[Config], given: RunSettings, model: BuiltModel, source: EnvSource, hosts: Hosts
+) -> tuple[Layout, Sequence[Components], dict[str, int]]:
+    """Without jit, a JAX env is stepped from an actor's thread like any other."""
+    agent, _, settings = configs[0]
+    if source.is_pure and settings.jit:
+        refuse_idle_settings(given, source.name)
+        return assemble_compiled([(config.agent, config.run) for config in configs], model, source, hosts)
+    if len(configs) > 1:
+        raise OribiError(f"train_seeds needs a JAX env and jit. For many runs on {source.name}, use oribi sweep.")
+    layout = lay_out(settings, agent, source, model, hosts)
+    components, memory_use = assemble(agent, model, source, layout, settings)
+    return layout, [components], memory_use
 
 
 def _build_model(config: Config, given: Network, spec: Spec) -> BuiltModel:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from oribi.errors import OribiError
 from oribi.experiments.evaluation.evaluator import Evaluator
 from oribi.experiments.logs.display import Display
 from oribi.experiments.logs.episode_log import EpisodeLog
@@ -12,7 +13,6 @@ from oribi.experiments.logs.metrics_log import MetricsLog
 from oribi.experiments.logs.profile import Profile
 from oribi.experiments.logs.silence import SilenceWarnings
 from oribi.experiments.logs.wandb_log import WandbLog
-from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage import changes
 from oribi.experiments.storage.checkpointer import Checkpointer
@@ -24,15 +24,24 @@ from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
 from oribi.experiments.training.compilation_cache import compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment
-from oribi.runtime import loop
 from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.reporting import Listener, Report, Reporter
 
 _log = logging.getLogger("oribi")
 
 
-def start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack) -> Reporter:
+def start(
+    experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool = False
+) -> Reporter:
     """Gets everything going, unless the run is finished already. All that must be closed is left on `resources`."""
+    try:
+        return _start(experiment, signals, resources, quiet or experiment.config.run.quiet)
+    except OSError as error:
+        place = error.filename or experiment.config.run.out
+        raise OribiError(f"The run cannot start: {error.strerror or error}, at {place}.") from error
+
+
+def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool) -> Reporter:
     settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
     progress = components.progress
     # Only rank 0 would fill the cache, and under jax 0.12 CPU hosts hang when it alone starts from cached code.
@@ -52,26 +61,25 @@ def start(experiment: Experiment, signals: StopSignals, resources: contextlib.Ex
         [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder and resumed else []
     )
 
-    display = Display(settings.steps, progress.steps, settings.quiet or not hosts.leads)
+    display = Display(settings.steps, progress.steps, quiet or not hosts.leads)
     display.say(describe_experiment(experiment))
     if resumed:
         outlook = "It is finished; raise steps to extend it." if progress.finished else "Resuming."
         display.say(f"{settings.out} is at step {progress.steps:,}. {outlook}")
     if progress.finished:
-        return Reporter(components, hosts, [], _report_period(settings), earlier_reports)
+        return Reporter(components, hosts, [], _report_period(experiment), earlier_reports)
 
     experiment.running.set()
     resources.callback(experiment.running.clear)
-    resources.callback(components.collector.close)
-    resources.callback(components.batch_source.close)
-    loop.start(components, hosts, settings.seed, calls)
+    resources.callback(components.close)
+    components.start(hosts, settings.seed, calls)
     if folder and hosts.leads:
         _record_start(experiment, folder, resumed)
     listeners = []
     for listener in _listeners(experiment, folder, resumed, earlier_reports, display, signals):
         listeners.append(listener)
         resources.callback(listener.close)
-    return Reporter(components, hosts, listeners, _report_period(settings), earlier_reports)
+    return Reporter(components, hosts, listeners, _report_period(experiment), earlier_reports)
 
 
 def _repeat_changes(experiment: Experiment, folder: Path) -> list[EnvCall]:
@@ -126,7 +134,8 @@ def _listeners(
     yield SilenceWarnings(settings.steps, settings.info_keys, earlier_reports)
 
 
-def _report_period(settings: RunSettings) -> int:
-    """A hundredth of the run, but no more than 10,000 steps unless that would make more than 10,000 reports."""
-    usual = min(settings.steps // 100, 10_000)
+def _report_period(experiment: Experiment) -> int:
+    """A hundredth of the run, up to the loop's own limit unless that would make more than 10,000 reports."""
+    settings = experiment.config.run
+    usual = min(settings.steps // 100, experiment.components.most_steps_between_reports)
     return settings.report_every or max(1, usual, settings.steps // 10_000)

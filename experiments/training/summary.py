@@ -35,13 +35,15 @@ def describe_experiment(experiment: Experiment) -> str:
     simulated = " (simulated)" if placement.platform.simulated else ""
     without_jit = "" if settings.jit else ", without jit"
     acting = "the CPU" if placement.acts_on_host else f"device {sorted({device.id for device in placement.actors})}"
-    batch_steps = experiment.components.batch_source.batch_length + 1
+    acting = f"{len(placement.actors)} on {acting}, {settings.pacing} pacing"
+    acting = "in the learner's compiled loop" if source.is_pure and settings.jit else acting
+    batch_steps = experiment.components.batch_length + 1
     rows |= {
         "network": " -> ".join(_layers(experiment.model)),
         "parameters": _describe_parameters(experiment.model),
         "batch": f"[{batch_steps}, {agent.batch_size}, ...] as steps + 1, unrolls",
         "learner": f"{devices}{simulated} on each of {layout.hosts.count} host(s){without_jit}",
-        "actors": f"{len(placement.actors)} on {acting}, {settings.pacing} pacing, lag {settings.lag}",
+        "actors": f"{acting}, lag {settings.lag}",
         "memory use": ", ".join(f"{name} {format_bytes(size)}" for name, size in experiment.memory_use.items()),
     }
     if settings.out:

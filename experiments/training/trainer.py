@@ -21,9 +21,11 @@ from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.training.setup import set_up
 from oribi.experiments.training.starting import start
 from oribi.networks import Network
-from oribi.runtime import loop
 from oribi.runtime.acting.collector import EnvCall
+from oribi.runtime.components import StopRequested
 from oribi.runtime.serving.policy import Policy
+
+_OUT_OF_MEMORY = " A device is out of memory. Lower batch_size or num_envs, or end whatever else is using it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +89,7 @@ class Trainer:
             self._signals = resources.enter_context(StopSignals())
             run_settings, signals = RunSettings(**settings), self._signals  # type: ignore[arg-type]
             self._experiment = set_up(agent, env, network, run_settings, signal=lambda: signals.received)
-            try:
-                self._reporter = start(self._experiment, self._signals, resources)
-            except OSError as error:
-                place = error.filename or run_settings.out
-                raise OribiError(f"The run cannot start: {error.strerror or error}, at {place}.") from error
+            self._reporter = start(self._experiment, self._signals, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._components, self._hosts = self._experiment.components, self._experiment.layout.hosts
         self._lost_a_host = False
@@ -137,7 +135,7 @@ class Trainer:
         """
         self._check_open()
         call = EnvCall(name, args, kwargs)
-        results = self._components.collector.call_envs(call)
+        results = self._components.call_envs(call)
         if results and self._folder_to_write:
             changes.add_call(self._folder_to_write, self.steps, call)
         return results
@@ -176,7 +174,7 @@ class Trainer:
         """Trains, and yields each report. After a `break`, iterating again goes on from there."""
         self._check_open()
         while not self._components.progress.finished:
-            with self._signals.deferred():
+            with self._signals.deferred(), failing_as_a_run():
                 report = self._next_report()
             yield report
 
@@ -197,10 +195,8 @@ class Trainer:
 
     def _next_report(self) -> dict[str, Any]:
         try:
-            return loop.train_until_report(
-                self._components, self._hosts, self._reporter, lambda: self._signals.received
-            )
-        except loop.StopRequested as request:
+            return self._components.train_until_report(self._hosts, self._reporter, lambda: self._signals.received)
+        except StopRequested as request:
             self.close()
             raise stop_for(request.signal) from None
         except HostLost as error:
@@ -210,7 +206,15 @@ class Trainer:
             if self._signals.received:
                 raise stop_for(self._signals.received, alone=True) from None
             raise RunFailed(str(error)) from None
-        except OribiError as error:
-            raise RunFailed(str(error)) from error.__cause__
-        except (jax.errors.JaxRuntimeError, MemoryError) as error:
-            raise RunFailed(f"Training failed with a {type(error).__name__}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def failing_as_a_run() -> Iterator[None]:
+    """A block of training, in which a refusal or a lack of memory is a failure of the run."""
+    try:
+        yield
+    except OribiError as error:
+        raise RunFailed(str(error)) from error.__cause__
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        remedy = _OUT_OF_MEMORY if "RESOURCE_EXHAUSTED" in str(error) else ""
+        raise RunFailed(f"Training failed with a {type(error).__name__}: {first_line(error)}{remedy}") from error

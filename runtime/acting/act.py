@@ -10,6 +10,7 @@ import numpy as np
 
 from oribi.agents import Agent, Context
 from oribi.errors import OribiError
+from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.keys import make_key, wrap_key
 from oribi.runtime.monitoring.progress import Clock
@@ -44,14 +45,22 @@ def act(
     key, next_key = jax.random.split(wrap_key(state.key))
     prediction, memory = model.step(behaviour.params, step, state.memory)
     context = Context(behaviour.clock.steps, behaviour.clock.progress, key, behaviour.env_position)
-    action, extras = traced_agent(agent, behaviour.clock).act(prediction, context)
-    envs, action_size = step.previous_action.shape
+    agent = traced_agent(agent, behaviour.clock)
+    action, extras = choose_actions(agent, prediction, context, step.previous_action.shape)
+    return action, extras, ActorState(memory, jax.random.key_data(next_key))
+
+
+def choose_actions(
+    agent: Agent, prediction: Prediction, context: Context, shape: tuple[int, int]
+) -> tuple[Array, Extras]:
+    """`Agent.act`, held to actions of that shape."""
+    action, extras = agent.act(prediction, context)
+    envs, action_size = shape
     if action.shape not in ((envs, action_size), (envs * action_size,)):
         raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(envs, action_size)}.")
     if any(x.shape[:1] != (envs,) for x in extras.values()):
         raise OribiError(f"Each extra that {type(agent).__name__}.act returns needs a leading axis of {envs}.")
-    action = action.reshape(envs, action_size).astype(jnp.float32)
-    return action, extras, ActorState(memory, jax.random.key_data(next_key))
+    return action.reshape(shape).astype(jnp.float32), extras
 
 
 def compile_act(agent: Agent, model: BuiltModel) -> Act:

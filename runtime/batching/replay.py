@@ -48,7 +48,7 @@ class ReplaySource(BatchSource):
         self._min_size, self._is_ready = sizes.min_size(total_steps), False
         self._stacker = Stacker(agent, sizes, layout) if sizes.stack else None
         self.block_size = self._stacker.share if self._stacker else None
-        self.store = ReplayStore(agent, sizes, layout, clock, lambda: self._stacker and self._stacker.make_frames())
+        self.store = ReplayStore(agent, sizes, layout, clock, self._stacker.make_frames if self._stacker else None)
         self._errands = Errands(threaded=layout.placement.platform.accelerated or bool(self._stacker))
         self._tune(agent)
         self._batches_due = 0.0

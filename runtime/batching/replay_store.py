@@ -33,7 +33,7 @@ class ReplayStore:
         sizes: ReplaySizes,
         layout: Layout,
         clock: Clock,
-        frames: Callable[[], Frames | None] = lambda: None,
+        frames: Callable[[], Frames] | None = None,
     ) -> None:
         self._agent, self._sizes, self._make_frames = agent, sizes, frames
         self._prioritized = sizes.replay.priority_exponent > 0
@@ -48,7 +48,7 @@ class ReplayStore:
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
         """It is allocated on first use, once the run is known to fit in memory."""
-        return ReplayBuffer(self._sizes, self._make_frames())
+        return ReplayBuffer(self._sizes, self._make_frames() if self._make_frames else None)
 
     def retune(self, agent: Agent) -> None:
         """Takes on the agent's present exponents."""

@@ -14,6 +14,7 @@ from oribi.runtime.blocks import Blocks
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.devices import LearnerDevices, share_size
 from oribi.runtime.learning.learn import WholeBatch
+from oribi.steps import Array
 
 _MEMORY_FOR_REPLAY = 0.5  # of each device's
 _SPARE_SHARE = 1 / 16  # room for the whole stacks that begin episodes
@@ -22,8 +23,8 @@ _SPARE_SHARE = 1 / 16  # room for the whole stacks that begin episodes
 class Packed(NamedTuple):
     """The observations of a batch."""
 
-    frames: jax.Array  # [devices, room, pixels]
-    stacks: jax.Array  # [devices, T + 1, share, frames]: indices into that device's frames
+    frames: Array  # [devices, room, pixels]
+    stacks: Array  # [devices, T + 1, share, frames]: indices into that device's frames
 
 
 class Stacker:

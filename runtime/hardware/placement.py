@@ -73,7 +73,7 @@ def first_replica(tree: Tree) -> Tree:
 
 def _divide_devices(settings: RuntimeSettings, platform: Platform) -> tuple[list[Any], list[Any]]:
     """Those that learn, and those that only act."""
-    learners = settings.devices or max(1, len(platform.devices) - settings.actor_devices)
+    learners = settings.devices or max(1, platform.usual_devices - settings.actor_devices)
     needed = learners + settings.actor_devices
     if needed > len(platform.devices):
         simulate = f"To simulate them, set JAX_NUM_CPU_DEVICES={needed} before starting."

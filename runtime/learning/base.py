@@ -7,14 +7,13 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.networks.building import places
-from oribi.networks.built_model import BuiltModel
 from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.keys import Stream, make_key
 from oribi.runtime.learning import statistics
 from oribi.runtime.learning.health import Health
 from oribi.runtime.learning.metrics import MetricMeans
-from oribi.runtime.learning.state import LearnerState, compile_initial_state
+from oribi.runtime.learning.state import InitialState, LearnerState
 from oribi.runtime.monitoring.stopwatch import Stopwatch, WaitingShare
 from oribi.trees import Tree
 
@@ -22,21 +21,18 @@ from oribi.trees import Tree
 class BaseLearner(Component, abc.ABC):
     """It has no state until `initialize` or `set_state`."""
 
-    def __init__(self, agent: Agent, model: BuiltModel) -> None:
+    def __init__(self, agent: Agent, initial_state: InitialState) -> None:
         self.updates = 0  # skipped ones included
         self.stopwatch = Stopwatch()
         self._agent = agent
         self._health = Health()
         self._means, self._waiting_share = MetricMeans(), WaitingShare()
         self._lags: list[float] = []
-        self._initial_state = compile_initial_state(agent, model)
-        self.state_shapes: LearnerState = jax.eval_shape(
-            self._initial_state, make_key(0), places.by_place(model.param_shapes)
-        )
+        self._make_state, self.state_shapes = initial_state
 
     def initialize(self, seed: int, given: dict[places.Place, Tree] | None = None) -> None:
         """Takes on the state of a new run, with new parameters wherever none are given."""
-        self._adopt(self._initial_state(make_key(seed, Stream.LEARNER), given or {}))
+        self._adopt(self._make_state(make_key(seed, Stream.LEARNER), given or {}))
 
     def params(self) -> Tree:
         """The current parameters, on one device. If the run has diverged, the last healthy ones."""

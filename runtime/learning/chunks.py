@@ -1,4 +1,4 @@
-"""Taking images through the network a few unrolls at a time: to stay in a CPU's cache, or in an accelerator's memory."""
+"""Taking images through the network a few unrolls at a time: to stay in a CPU's cache, or in a GPU's memory."""
 
 import math
 from collections.abc import Callable

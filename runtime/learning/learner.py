@@ -17,7 +17,7 @@ from oribi.runtime.learning.base import BaseLearner
 from oribi.runtime.learning.devices import LearnerDevices
 from oribi.runtime.learning.learn import WholeBatch, learn
 from oribi.runtime.learning.metrics import COUNT, FINITE, Metrics, by_update
-from oribi.runtime.learning.state import LearnerState
+from oribi.runtime.learning.state import LearnerState, compile_initial_state
 from oribi.runtime.monitoring.progress import Clock
 from oribi.steps import Trajectory
 from oribi.trees import Tree
@@ -30,6 +30,8 @@ class Learner(BaseLearner):
     it arrives.
     """
 
+    _state: LearnerState
+
     def __init__(
         self,
         agent: Agent,
@@ -41,7 +43,7 @@ class Learner(BaseLearner):
         fresh_batches: bool,
         jit: bool,
     ) -> None:
-        super().__init__(agent, model)
+        super().__init__(agent, compile_initial_state(agent, model))
         self._blank_batch, self._first_clock, self._jit = blank_batch, first_clock, jit
         self._devices, self._hosts = LearnerDevices(layout.placement, jit), layout.hosts
         self._epochs, minibatches = agent.passes()
@@ -121,7 +123,7 @@ class Learner(BaseLearner):
         return super().take_metrics(hosts)
 
     def _adopt(self, state: LearnerState) -> None:
-        self._state: LearnerState = self._devices.replicate(state)
+        self._state = self._devices.replicate(state)
         self._settled = self._state
 
     def _worth_keeping(self) -> LearnerState:

@@ -51,18 +51,21 @@ class MetricMeans:
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = defaultdict(float)
-        self._count = 0.0
+        self._sums[COUNT] = 0.0
 
     def add(self, update: dict[str, float]) -> None:
         """Takes the means of one update."""
-        count = update[COUNT]
-        self._count += count
-        for name, mean in update.items():
-            self._sums[name] += mean * count
+        self.add_sums({name: mean * update[COUNT] for name, mean in update.items()} | {COUNT: update[COUNT]})
+
+    def add_sums(self, sums: dict[str, float]) -> None:
+        """Takes sums over transitions, with their `COUNT`."""
+        for name, total in sums.items():
+            self._sums[name] += total
 
     def means(self) -> dict[str, float]:
         """By name, or nothing if nothing was trained on."""
-        means = {name: total / self._count for name, total in self._sums.items()} if self._count else {}
+        count = self._sums[COUNT]
+        means = {name: total / count for name, total in self._sums.items()} if count else {}
         if "_target" in means:
             target_variance = means["_target_square"] - means["_target"] ** 2
             error_variance = means["_error_square"] - means["_error"] ** 2

@@ -13,7 +13,7 @@ from oribi.networks import normalizer
 from oribi.networks.building import places
 from oribi.networks.building.places import Place
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.keys import wrap_key
+from oribi.runtime.keys import make_key, wrap_key
 from oribi.runtime.learning.optimizers import Optimizers
 from oribi.steps import Array
 from oribi.trees import Tree
@@ -54,6 +54,14 @@ def initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.result_type(x)), state)
 
 
-def compile_initial_state(agent: Agent, model: BuiltModel) -> Callable[[Array, dict[Place, Tree]], LearnerState]:
-    """`initial_state` for this agent and model, under `jax.jit`."""
-    return jax.jit(functools.partial(initial_state, agent, model))
+class InitialState(NamedTuple):
+    """`initial_state` for one agent and model."""
+
+    make: Callable[[Array, dict[Place, Tree]], LearnerState]
+    shapes: LearnerState
+
+
+def compile_initial_state(agent: Agent, model: BuiltModel) -> InitialState:
+    """It is traced now, and compiled on first use."""
+    make = jax.jit(functools.partial(initial_state, agent, model))
+    return InitialState(make, jax.eval_shape(make, make_key(0), places.by_place(model.param_shapes)))

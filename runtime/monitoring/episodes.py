@@ -41,7 +41,7 @@ class Episodes(Component):
     def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
         self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self.recent_by_task = {task: deque[Episode](maxlen=RECENT_EPISODES) for task in tasks}
-        self.unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
+        self._unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
         self._count = Tally()
         self._watchers: list[Watcher] = []
 
@@ -61,7 +61,16 @@ class Episodes(Component):
         if len(whole):
             rows, times = rows[whole], times[whole]
             tasks = np.zeros_like(rows) if steps.task is None else steps.task[times + 1, rows]
-            self._record(Games(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T))
+            self.record(Games(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T))
+
+    def record(self, games: Games) -> None:
+        """Takes games that have ended."""
+        self.recent.extend(_latest(games, slice(None)))
+        for index, recent in enumerate(self.recent_by_task.values()):
+            recent.extend(_latest(games, games.tasks == index))
+        self._count.add(len(games.envs))
+        for watcher in self._watchers:
+            watcher(games)
 
     def get_state(self) -> State:
         numbers = {"episodes": self._count.total, "recent_episodes": list(self.recent)}
@@ -88,20 +97,12 @@ class Episodes(Component):
         """The sums of `gains` `[B, T, 2]` over the stretch that ends at each row and time. The rest is carried over."""
         num_rows, length, _ = gains.shape
         # Each row begins with what it has carried over, and ends with a blank, so that no stretch is empty.
-        padded = np.concatenate([self.unfinished[envs][:, None], gains, np.zeros((num_rows, 1, 2))], axis=1)
+        padded = np.concatenate([self._unfinished[envs][:, None], gains, np.zeros((num_rows, 1, 2))], axis=1)
         row_starts, after_ends = np.arange(num_rows) * (length + 2), rows * (length + 2) + times + 2
         starts = np.sort(np.concatenate([row_starts, after_ends]))
         sums = np.add.reduceat(padded.reshape(-1, 2), starts)
-        self.unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
+        self._unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
         return sums[starts.searchsorted(after_ends) - 1]
-
-    def _record(self, games: Games) -> None:
-        self.recent.extend(_latest(games, slice(None)))
-        for index, recent in enumerate(self.recent_by_task.values()):
-            recent.extend(_latest(games, games.tasks == index))
-        self._count.add(len(games.envs))
-        for watcher in self._watchers:
-            watcher(games)
 
 
 def _latest(games: Games, chosen: np.ndarray | slice) -> Iterator[Episode]:

@@ -1,4 +1,4 @@
-"""An accelerator's paths, on simulated devices: the same algorithm, data that crosses once, and no second compilation."""
+"""An accelerator's paths, on simulated devices: the same algorithm, data that crosses once, and one compilation."""
 
 import collections
 import contextlib

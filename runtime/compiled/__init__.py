@@ -1,0 +1,1 @@
+"""Training on envs that are pure functions: acting and learning in one compiled loop."""

@@ -1,0 +1,151 @@
+"""One run in a compiled loop, as the host sees it: what it starts from, what it hears, and what it saves."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from oribi.envs.backends.jax.envs import env_keys
+from oribi.envs.batched import EnvEvents
+from oribi.envs.source import env_seeds
+from oribi.errors import RunFailed
+from oribi.runtime.acting.recipe import env_positions
+from oribi.runtime.compiled.acting import Playing
+from oribi.runtime.compiled.group import Group
+from oribi.runtime.compiled.lanes import Lanes
+from oribi.runtime.compiled.learner import CompiledLearner
+from oribi.runtime.compiled.orders import Orders, make_orders
+from oribi.runtime.compiled.rounds import Log, Rounds, RunState, Version
+from oribi.runtime.component import Component, State, StoredState
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.keys import Stream, host_stream
+from oribi.runtime.monitoring.env_monitor import EnvMonitor
+from oribi.runtime.monitoring.episodes import Episodes, Games
+from oribi.runtime.monitoring.progress import Progress
+from oribi.runtime.settings import RuntimeSettings
+from oribi.runtime.steering import Steering
+from oribi.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """What all runs of a group have in common."""
+
+    env_name: str
+    rounds: Rounds
+    lanes: Lanes
+    hosts: Hosts
+    start_envs: Callable[..., Playing]  # `Acting.start`, compiled
+
+
+@dataclasses.dataclass(eq=False)
+class Member(Component):
+    """It saves all that the learner does not, so a run goes on from a checkpoint as if it had never stopped."""
+
+    shared: Shared
+    settings: RuntimeSettings
+    progress: Progress
+    episodes: Episodes
+    env_monitor: EnvMonitor
+    learner: CompiledLearner
+    steering: Steering
+    group: Group = dataclasses.field(init=False)
+    stopped: bool = False  # A run that is stopped idles while the rest of its group goes on.
+    _restored: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    _rounds_stored: int = 0
+    _fault: str | None = None
+
+    def join(self, group: Group) -> None:
+        """Becomes one of its members."""
+        self.group = group
+        group.members.append(self)
+        self.learner.fetch = lambda: group.part_of(self, "learning") if group.started else None
+
+    def first_state(self, start_envs: Callable[..., Playing] | None = None) -> RunState:
+        """That of a new run, apart from whatever a checkpoint has given. `start_envs` replaces the usual one."""
+        settings, rank, step = self.settings, self.shared.hosts.rank, self.progress.steps
+        in_the_run = self.shared.lanes.envs + rank * self.shared.lanes.num_envs
+        keys = [
+            env_keys(env_seeds(in_the_run.tolist(), *host_stream(settings.seed, stream, rank, step)))
+            for stream in (Stream.ENVS, Stream.ACTORS)
+        ]
+        playing = (start_envs or self.shared.start_envs)(*keys, env_positions(in_the_run, settings))
+        batching = self.shared.rounds.source.initial_state(host_stream(settings.seed, Stream.REPLAY, rank, step))
+        learning = self.learner.first_learning()
+        older = (Version(learning.state.params, self.steering.clock, learning.updates),) * settings.lag
+        return RunState(learning, older, playing, batching)._replace(**self._restored)
+
+    def orders(self, points: int) -> Orders:
+        """For the next call, with schedules of so many points."""
+        min_size = self.shared.rounds.source.min_size(self.progress.total_steps)
+        return make_orders(self.progress, self.steering.schedules, points, min_size, self.stopped)
+
+    def hear(self, log: Log, rounds: int) -> None:
+        """Takes this host's share of the log of a call."""
+        if self.stopped or self.progress.finished:
+            return
+        steps, envs = log.steps[:rounds], self.shared.lanes.envs
+        self.learner.hear(jax.tree.map(lambda x: x[:rounds], log.accounts))
+        self._rounds_stored += rounds
+        in_round, times, rows = np.nonzero(log.games[:, :rounds, :, 1].transpose(1, 2, 0))
+        scores, lengths = log.games[rows, in_round, times].T.astype(np.float64)
+        run_steps = self.progress.steps + steps[in_round].astype(np.int64)
+        self.episodes.record(Games(run_steps, envs[rows], np.zeros_like(rows), scores, lengths))
+        self.progress.advance(int(steps[-1]))
+        if steps[-1] and self.settings.info_keys:
+            means = log.info_sums.sum(0) * self.shared.hosts.count / steps[-1]
+            events = EnvEvents()
+            for key, mean in zip(self.settings.info_keys, means.tolist(), strict=True):
+                events.add_info(key, [0] * rounds, [mean] * rounds)
+            self.env_monitor.add(events)
+        self._note_any_fault(log.fault)
+
+    def check(self) -> None:
+        """Raises if the run cannot go on. All hosts call this together."""
+        failed = self.shared.hosts.gather(failed=bool(self._fault))["failed"]
+        if failed.any():
+            raise RunFailed(self._fault or f"The host of rank {failed.argmax()} failed. Its output says why.")
+        self.learner.check_health()
+
+    def get_state(self) -> State:
+        """Envs are not saved after a fault, or after the run's last unroll, which is cut short."""
+        if not self.group.started:
+            return State()
+        envs = {} if self._fault or self.progress.finished else self._named("older", "playing")
+        if self.shared.rounds.source.fresh:
+            return State(host_arrays=envs and envs | self._named("batching"))
+        return State(host_arrays=envs, replay=lambda: self._named("batching"))
+
+    def set_state(self, stored: StoredState) -> None:
+        blank = jax.tree.map(np.array, self.first_state())
+        for parts in (("older", "playing"), ("batching",)):
+            arrays = _by_name({part: getattr(blank, part) for part in parts}, step=0, rounds=0)
+            if not stored.read_host_arrays(into=arrays):
+                continue
+            is_replay = "batching" in parts and not self.shared.rounds.source.fresh
+            if is_replay or arrays[f"{parts[0]}.step"] == self.progress.steps:  # Only the latest are kept.
+                self._restored |= {part: getattr(blank, part) for part in parts}
+                self._rounds_stored = int(arrays["batching.rounds"]) if is_replay else self._rounds_stored
+
+    def take_metrics(self, hosts: Hosts) -> dict[str, float]:
+        held = self.shared.rounds.source.steps_held(self._rounds_stored)
+        return {} if held is None else {"replay_size": held * self.shared.hosts.count}
+
+    def _named(self, *parts: str) -> dict[str, np.ndarray]:
+        trees = {part: self.group.part_of(self, part) for part in parts}
+        return _by_name(trees, self.progress.steps, self._rounds_stored)
+
+    def _note_any_fault(self, faults: np.ndarray) -> None:
+        if len(rows := np.flatnonzero(faults[:, 0])):
+            row = rows[faults[rows, 1].argmin()]
+            env = self.shared.lanes.envs[row] + self.shared.hosts.rank * self.shared.lanes.num_envs
+            cause = self.shared.rounds.acting.describe_fault(faults[row, 0])
+            self._fault = f"{self.shared.env_name} (env {env}, step {faults[row, 1]}): {cause}"
+
+
+def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.ndarray]:
+    """The arrays themselves by the names that stored runs use, with when they were taken."""
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(parts)}
+    first = next(iter(parts))
+    return named | {f"{first}.step": np.array(step, np.int64), f"{first}.rounds": np.array(rounds, np.int64)}

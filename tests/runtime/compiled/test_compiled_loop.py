@@ -1,0 +1,142 @@
+"""The compiled loop equals actor threads, any number of devices equals one, and a resumed run equals an unbroken one."""
+
+import csv
+import functools
+import signal
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oribi
+from jax_envs import WALK, cue, walk
+from oribi.envs.backends.jax.envs import env_keys
+from oribi.envs.backends.jax.source import JaxSource
+from oribi.envs.source import env_seeds
+from oribi.runtime import assembly
+from oribi.runtime.acting import recipe
+from oribi.runtime.compiled.acting import act_by_env
+from oribi.runtime.keys import Stream, host_stream
+from support import AGENTS, SMALL, flat, small_network, train
+
+TIMES = ("seconds", "steps_per_second", "learner_wait", "actor_wait")
+SLOW = pytest.mark.thorough
+
+
+def games(folder):
+    with open(f"{folder}/episodes/host-0.csv") as file:
+        return sorted([float(row[name]) for name in ("step", "env", "length", "return")] for row in csv.DictReader(file))
+
+
+def untimed(run):
+    return [{name: value for name, value in report.items() if name not in TIMES} for report in run.metrics]
+
+
+def on_actor_threads(monkeypatch):
+    """The same envs and the same keys, stepped one call at a time from an actor's thread."""
+    monkeypatch.setattr(JaxSource, "is_pure", False)
+    monkeypatch.setattr(assembly, "compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
+    monkeypatch.setattr(recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0))))
+    trace_act = assembly.trace_act
+    with_keys = lambda act: lambda behaviour, state, step: act(behaviour, state._replace(key=np.zeros((4, 2), "u4")), step)  # noqa: E731
+    monkeypatch.setattr(assembly, "trace_act", lambda act, *rest: trace_act(with_keys(act), *rest))
+
+
+@pytest.mark.parametrize(
+    ("agent", "lag"),
+    [
+        (AGENTS["impala"].replace(batch_size=3, entropy_weight=[(20, 0.3), (90, 0.0), (150, 0.1)]), 2),
+        (AGENTS["a3c"].replace(batch_size=3), 1),
+        pytest.param(AGENTS["ppo"], 0, marks=SLOW),
+    ],
+)
+def test_the_loop_makes_the_transitions_and_updates_of_actor_threads(agent, lag, monkeypatch):
+    agent, network = agent.replace(optimizer_epsilon=1e-3), small_network(memory="gru", previous_action=True)
+    run = functools.partial(train, agent, walk(masked=True), 203, network, lag=lag, report_every=50, info_keys=["place"])
+    compiled = run(out="compiled")
+    on_actor_threads(monkeypatch)
+    threaded = run(out="threaded")
+    assert_allclose(games("compiled"), games("threaded"), atol=1e-4)
+    assert_allclose(flat(compiled.policy.params), flat(threaded.policy.params), atol=1e-5)
+    for ours, theirs in zip(untimed(compiled)[:-1], untimed(threaded), strict=False):
+        assert ours == pytest.approx(theirs, abs=1e-3, rel=0.05 if "info/place" in ours else 1e-3)
+    assert min(score for *_, score in games("compiled")) > -100, "an illegal action was taken"
+
+
+ON_DEVICES = {
+    "ppo": AGENTS["ppo"].replace(batch_size=8),
+    "r2d2": AGENTS["r2d2"].replace(burn_in=2, replay_capacity=96),
+    "laser": AGENTS["impala"].replace(batch_size=8, replay_fraction=0.75, replay_capacity=96),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "memory"), [("r2d2", "lstm"), ("laser", "none"), pytest.param("ppo", "attention", marks=SLOW)]
+)
+def test_a_run_that_stops_and_goes_on_on_other_devices_is_one_that_never_stopped(name, memory):
+    agent, network = ON_DEVICES[name].replace(optimizer_epsilon=1e-3), small_network(memory=memory, memory_size=8)
+    settings = SMALL | {"steps": 400, "report_every": 50, "network": network}
+
+    def run(out, until=400, **changes):
+        with oribi.Trainer(agent, WALK, out=out, **settings | changes) as trainer:
+            for report in trainer:
+                if 100 <= report["step"] < 150:
+                    trainer.set(learning_rate=[(100, 3e-3), (300, 1e-4)])
+                if report["step"] >= until:
+                    break
+        return trainer
+
+    unbroken, _, resumed = run("unbroken"), run("resumed", until=200), run("resumed")
+    assert_array_equal(flat(resumed.policy.params), flat(unbroken.policy.params))
+    assert untimed(resumed) == untimed(unbroken) and games("resumed") == games("unbroken")
+    assert unbroken.metrics[-1]["updates"] > 10 and unbroken.metrics[-1]["skipped_updates"] == 0
+    _, moved = run("moved", until=200), run("moved", devices=2)
+    assert_allclose(flat(moved.policy.params), flat(unbroken.policy.params), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        oribi.Impala(unroll_length=8, batch_size=16, learning_rate=0.01),
+        oribi.R2D2(unroll_length=8, batch_size=8, replay_min_size=200, learning_rate=5e-3, target_period=20, n_step=3),
+    ],
+)
+def test_a_cue_is_remembered(agent):
+    run = train(agent, cue(), 20_000, small_network(memory="gru", dense=(16,)), num_envs=16)
+    assert oribi.evaluate(run.policy, cue(), episodes=40, greedy=True).mean == 1
+
+
+def test_sac_learns_to_walk_up():
+    agent = oribi.SAC(batch_size=16, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01)
+    run = train(agent, walk(spaces.Box(-1, 1, (1,))), 4_000, oribi.Network(dense=[16]))
+    assert run.policy.act(np.array([-1.0, 1, 0]), greedy=True) > 0.3
+
+
+def test_a_nan_names_its_env_and_step_and_spoils_nothing(monkeypatch):
+    env = walk(poison=lambda state: (state["start"] > 1.5) & (state["time"] == 2))
+    with pytest.raises(oribi.OribiError, match=r"\(env \d, step \d+\): observation is not finite") as compiled:
+        train("impala", env, 10**6, out="run", devices=2)
+    assert np.isfinite(flat(oribi.load("run").params)).all()
+    on_actor_threads(monkeypatch)
+    with pytest.raises(oribi.OribiError) as threaded:
+        train("impala", env, 10**6)
+    assert str(threaded.value) == str(compiled.value)
+
+
+def test_a_signal_ends_an_endless_run_between_two_calls():
+    with pytest.raises(SystemExit), oribi.Trainer(AGENTS["impala"], WALK, steps=1e15, out="run", **SMALL) as trainer:
+        member = trainer._components.member
+        hear = member.hear
+        member.hear = lambda *heard: hear(*heard) or (trainer.steps > 5000 and signal.raise_signal(signal.SIGTERM))
+        list(trainer)
+    assert oribi.load("run") and trainer.metrics[-1]["step"] == trainer.steps > 5000
+
+
+@SLOW
+def test_a_policy_acts_in_the_twin_of_its_env():
+    pytest.importorskip("gymnax")
+    for trained_on, twin in (("gymnax", "envpool"), ("envpool", "gymnax")):
+        run = oribi.train(oribi.Impala(), "CartPole-v1", backend=trained_on, steps=60_000, quiet=True, devices=1)
+        assert oribi.evaluate(run.policy, "CartPole-v1", backend=twin).mean > 150
