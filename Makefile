@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MARKS ?= not thorough
+GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),[cuda])
 BIN := $(VENV)/bin
 PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
@@ -38,7 +39,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) '.$(GPU_EXTRA)'
 	$(COMPILE)
 	touch $@
 

@@ -24,6 +24,7 @@ class Context:
         env_position: `[N]`, in `act` alone: 0 for the run's first env and 1 for its last.
         exploring: false where a saved policy acts. It is a plain bool, so `if` can test it.
         greedy: whether a saved policy is asked for its most likely action. It is a plain bool too.
+        unroll_keys: `[B]`, in `loss` alone: a key for each unroll, which is the same on any number of devices.
     """
 
     steps: jax.Array
@@ -32,6 +33,7 @@ class Context:
     env_position: jax.Array | None = None
     exploring: bool = dataclasses.field(default=True, metadata={"static": True})
     greedy: bool = dataclasses.field(default=False, metadata={"static": True})
+    unroll_keys: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)

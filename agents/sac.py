@@ -1,5 +1,6 @@
 """Soft actor-critic (Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications")."""
 
+import dataclasses
 import math
 from typing import Any, Literal
 
@@ -99,7 +100,7 @@ class SAC(Agent):
         log_temperature = prediction.parts["log_temperature"]
         temperature = jax.lax.stop_gradient(jnp.exp(log_temperature))
         # One draw for each step serves both the policy's loss there and the targets of the steps before it.
-        actions, log_probs = prediction.policy.sample_and_log_prob(context.key)
+        actions, log_probs = _draw_by_unroll(prediction, context)
 
         states = _critics_input(prediction)[:-1]
         taken = prediction.parts["critics"](states, batch.actions)
@@ -123,6 +124,17 @@ class SAC(Agent):
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         return optax.incremental_update(_behind_the_critics(params), state, self.target_rate)
+
+
+def _draw_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array, jax.Array]:
+    """Actions and their log probabilities, from noise that does not depend on how the batch is split."""
+    _, unrolls = prediction.value.shape
+    keys = jax.random.split(context.key, unrolls) if context.unroll_keys is None else context.unroll_keys
+
+    def draw(outputs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return dataclasses.replace(prediction, outputs=outputs).policy.sample_and_log_prob(key)
+
+    return jax.vmap(draw, in_axes=(1, 0), out_axes=1)(prediction.outputs, keys)
 
 
 def _critics_input(prediction: Prediction) -> jax.Array:

@@ -3,11 +3,29 @@
 import contextlib
 import json
 import os
+import resource
 import sys
 import threading
 import time
 
 import psutil
+
+JAX_WORKLOADS = {  # the env and the number of seeds
+    "jax-cartpole": ("CartPole-v1", 1),
+    "jax-cartpole-16": ("CartPole-v1", 16),
+    "jax-breakout": ("Breakout-MinAtar", 1),
+    "jax-breakout-16": ("Breakout-MinAtar", 16),
+}
+
+
+def jax_steps(workload, seconds):
+    """For each seed. A compiled loop needs its length in advance, so this aims at so many seconds on two cores."""
+    env, seeds = JAX_WORKLOADS[workload]
+    return max(200_000, int(seconds * (600_000 if env == "CartPole-v1" else 300_000) / seeds))
+
+
+def peak_megabytes():
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
 def age():

@@ -39,6 +39,8 @@ class RuntimeSettings(Settings):
     """Seconds that a worker process may take to step its envs before it counts as hung."""
     jit: bool = True
     """False runs all JAX code op by op, for a debugger."""
+    deterministic: bool = False
+    """Use only GPU kernels that give the same bits every time, which can be slower. A CPU always does."""
     coordinator: str | None = None
     """host:port of rank 0, for several hosts. Under srun, SLURM's variables serve instead."""
     num_hosts: Annotated[PositiveCount, Field(le=MOST_THREADS)] | None = None

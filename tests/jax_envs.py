@@ -28,7 +28,11 @@ def walk(action_space=None, max_steps=7, poison=None, masked=False, **options):
     def step(key, state, action):
         place = state["place"] + 0.3 * jnp.sum(action) + 0.5 * jax.random.normal(key)
         state = state | {"place": place, "time": state["time"] + 1}
-        reward = jnp.where(info(state | {"time": state["time"] - 1}).get("action_mask", jnp.ones(3))[action], place, -1e3) if masked else place
+        reward = (
+            jnp.where(info(state | {"time": state["time"] - 1}).get("action_mask", jnp.ones(3))[action], place, -1e3)
+            if masked
+            else place
+        )
         observation = show(state) if poison is None else jnp.where(poison(state), jnp.nan, show(state))
         return state, observation, reward, jnp.abs(place) > 1.5, info(state)
 

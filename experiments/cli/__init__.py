@@ -1,5 +1,6 @@
 """The `oribi` command. It imports JAX only once it knows that a command needs it."""
 
+import contextlib
 import gc
 import importlib
 import io
@@ -15,6 +16,7 @@ import oribi
 from oribi.errors import OribiError, RunFailed, first_line, suggestion
 from oribi.experiments import signals
 from oribi.experiments.terminal import say
+from oribi.process import default_variable
 
 # Each has a file here with its name, and in it a function `run(words)`.
 COMMANDS = {
@@ -23,7 +25,9 @@ COMMANDS = {
     "sweep": "Train agents x envs x seeds x settings from a TOML file. The same command resumes it.",
     "report": "Draw learning curves and write tables of scores for some runs, finished or not.",
     "check": "Show what training would do and step the env a little, without training.",
+    "bench": "Check that this machine's devices agree, measure their speed, and name the flags to use.",
 }
+_TRAINING_COMMANDS = ("train", "sweep", "search", "bench")
 _HELP = f"""\
 usage: oribi COMMAND ...
 
@@ -52,7 +56,10 @@ def run(words: list[str]) -> int:
 def _dispatch(command: str, words: list[str]) -> None:
     if command not in COMMANDS:
         raise OribiError(f"There is no command {command!r}.{suggestion(command, COMMANDS)} See oribi --help.")
-    importlib.import_module(f"{__name__}.{command}").run(words)
+    # JAX would take three quarters of a GPU's memory, which a trainer may have or need.
+    frugal = default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with contextlib.nullcontext() if command in _TRAINING_COMMANDS else frugal:
+        importlib.import_module(f"{__name__}.{command}").run(words)
 
 
 def exit_code_of(action: Callable[[], None]) -> int:

@@ -4,6 +4,7 @@ It saves and stops when its standard input closes, so it ends with the sweep.
 """
 
 import importlib
+import json
 import os
 import signal
 import sys
@@ -11,14 +12,18 @@ import threading
 from pathlib import Path
 
 from oribi.experiments import cli
-from oribi.experiments.sweeps.jobs import Job
+from oribi.experiments.sweeps.jobs import TOGETHER, Job
 
 
 def train(job: Job) -> None:
     """Trains the run in this process, and marks it as finished."""
-    command = importlib.import_module("oribi.experiments.cli.train")  # JAX must not load before the cores are set.
-    command.run(job.all_words())
-    job.mark_finished()
+    # JAX must not load before the cores are set.
+    if job.words[0] == TOGETHER:
+        jobs = [Job(Path(folder), words) for folder, words in map(json.loads, job.words[1:])]
+        importlib.import_module("oribi.experiments.cli.sweep_together").train(jobs)
+    else:
+        importlib.import_module("oribi.experiments.cli.train").run(job.all_words())
+        job.mark_finished()
 
 
 def _stop_with_the_sweep() -> None:

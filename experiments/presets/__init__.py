@@ -12,7 +12,7 @@ from typing import Any
 from oribi.agents import Agent
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, suggestion
-from oribi.specs import Spec
+from oribi.specs import Leaf, Spec
 from oribi.trees import leaves
 
 _FILES = importlib.resources.files(__name__)
@@ -26,9 +26,16 @@ def env_family(source: EnvSource, spec: Spec) -> str:
         return "atari" if source.atari_protocol else "pixels"
     if "grid" in roles:
         return "grid"
+    if any(_is_planes(leaf) for leaf in leaves(spec.observation)):
+        return "planes"
     if spec.continuous_size >= 3:
         return "locomotion"
     return "control" if spec.continuous_size else "vector"
+
+
+def _is_planes(leaf: Leaf) -> bool:
+    """Whether it is a small board with a channel of floats from 0 to 1 for each kind of thing, as in MinAtar."""
+    return leaf.role == "vector" and len(leaf.shape) == 3 and (leaf.low.min(), leaf.high.max()) == (0, 1)
 
 
 def read_preset(name: str) -> dict[str, dict[str, Any]]:

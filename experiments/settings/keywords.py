@@ -31,6 +31,7 @@ class RunKeywords(TypedDict, total=False):
     max_restarts: int
     env_timeout: float
     jit: bool
+    deterministic: bool
     coordinator: str | None
     num_hosts: int | None
     rank: int | None

@@ -19,7 +19,7 @@ class RunSettings(RuntimeSettings):
     out: Path | None = None
     """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
     preset: str | None = None
-    """Where settings that are left out come from: an env family, atari_small or paper. By default, the env's family."""
+    """Where settings that are left out come from: the env's family, or atari_small, atari_gpu or paper."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments for the env. Each copy of it gets a copy of them."""
     wrappers: tuple[Callable[..., Any] | str, ...] = ()
@@ -37,7 +37,7 @@ class RunSettings(RuntimeSettings):
     init_partial: bool = False
     """Take just those parts of init_from that fit, and say which. Without it, all must fit."""
     report_every: PositiveCount | None = None
-    """Steps between reports. By default a hundredth of the run, up to 10,000 for all but the longest."""
+    """Steps between reports. By default a hundredth of the run, up to 10,000 (JAX envs: a million) in most runs."""
     evaluate_every: PositiveCount | None = None
     """Steps between evaluations on envs of their own."""
     evaluation_episodes: PositiveCount = 10
@@ -55,7 +55,7 @@ class RunSettings(RuntimeSettings):
     profile: bool = False
     """At the end, print where the time went and what to change."""
     compilation_cache: bool = True
-    """Keep compiled code under ~/.cache/oribi, unless JAX has a cache folder or there are several hosts."""
+    """Keep compiled code under ~/.cache/oribi, unless JAX has a cache folder or hosts differ in theirs."""
 
     @classmethod
     def _title(cls) -> str:

@@ -32,7 +32,7 @@ def describe_start(step: int, config: Config, source: EnvSource, model: BuiltMod
         "steps": config.run.steps,
         "learning_rate": config.agent.learning_rate,
         "command": sys.orig_argv,
-        "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | _library_versions(),
+        "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | library_versions(),
         "code": {
             "agent": _hash_code(
                 [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())]
@@ -62,7 +62,8 @@ def warn_of_changes(before: Start, now: Start) -> None:
 
 
 @functools.cache
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
+    """Of those that can change a result, by name."""
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES}
     return {name: distribution.version for name, distribution in found.items() if distribution}
 

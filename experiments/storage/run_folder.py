@@ -1,13 +1,13 @@
 """A run's folder: its settings, and the lock that keeps a second trainer out."""
 
 import contextlib
+import fcntl
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
-
-import filelock
 
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.storage.schema import check_record
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 SETTINGS_FILE, METRICS_FILE, EPISODES_FOLDER = "settings.json", "metrics.jsonl", "episodes"
 CHANGES_FILE = "changes.jsonl"
 PARTIAL = ".partial"
+_log = logging.getLogger("oribi")
 
 
 @contextlib.contextmanager
@@ -35,18 +36,23 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def locked(folder: Path, owner: str) -> Iterator[None]:
     """Makes the folder, and keeps a second trainer or sweep out of it."""
-    lock = filelock.FileLock(folder / ".lock", thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise OribiError(f"Another {owner} is using {folder}. Stop it, or choose another out.") from None
+        lock = (folder / ".lock").open("a")
     except OSError as error:
         raise OribiError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OribiError(f"Another {owner} is using {folder}. Stop it, or choose another out.") from None
+        except OSError:  # as on Lustre without -o flock. A marker file instead would outlive a killed run.
+            _log.warning(f"The file system has no locks, so nothing keeps a second {owner} out of {folder}.")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked process may still have the file open.
 
 
 def append(path: Path, text: str, header: str = "") -> None:

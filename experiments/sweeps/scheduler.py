@@ -1,6 +1,7 @@
 """Runs side by side, each in a process with its own share of the cores and GPUs."""
 
 import collections
+import json
 import os
 import subprocess
 import sys
@@ -9,42 +10,40 @@ import time
 from oribi.errors import RunFailed
 from oribi.experiments.signals import EXIT_FAILED, EXIT_REFUSED, StopSignals, stop_for
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.sweeps.jobs import Job
+from oribi.experiments.sweeps.jobs import LOG, TOGETHER, Job, append_to_log, bundle
 from oribi.experiments.sweeps.slots import Slot, find_gpus, share_out
 from oribi.experiments.terminal import say
 from oribi.runtime.hardware.machine import allowed_cores
 
-LOG = "train.log"
 _POLL_SECONDS = 0.05
 
 
 def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
     """Trains the jobs that are not finished, each in a process of the module `worker`. Raises if any fails."""
-    waiting = collections.deque(job for job in jobs if not job.is_finished())
+    waiting = collections.deque(bundle([job for job in jobs if not job.is_finished()]))
     if not waiting:
         return
     cores, gpus = sorted(allowed_cores()), find_gpus()
     free = share_out(cores, gpus, min(len(waiting), at_a_time or len(gpus or cores)))
-    done, failed = len(jobs) - len(waiting), 0
+    done, failed = len(jobs) - sum(map(len, waiting)), 0
     say(f"{len(jobs)} runs, {done} of them finished. {len(free)} at a time on {len(cores)} cores and {len(gpus)} GPUs.")
     say(f"Each run writes to {LOG} in its folder. Ctrl-C saves them, and the same command goes on.")
-    running: dict[subprocess.Popen[bytes], tuple[Job, Slot]] = {}
+    running: dict[subprocess.Popen[bytes], tuple[list[Job], Slot]] = {}
     with StopSignals() as signals, signals.deferred():
         try:
             while (waiting or running) and not signals.received:
                 if waiting and free:
-                    job, slot = waiting.popleft(), free.pop()
-                    running[_start(job, slot, worker)] = job, slot
+                    together, slot = waiting.popleft(), free.pop()
+                    running[_start(together, slot, worker)] = together, slot
                     continue
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in running if process.poll() is not None]:
-                    job, slot = running.pop(process)
+                    together, slot = running.pop(process)
                     process.communicate()
                     free.append(slot)
-                    done += 1
-                    if not job.is_finished():
-                        failed += 1
-                    say(f"[{done}/{len(jobs)}] {_outcome(job, process.returncode)}")
+                    for job in together:
+                        done, failed = done + 1, failed + (not job.is_finished())
+                        say(f"[{done}/{len(jobs)}] {_outcome(job, process.returncode)}")
         finally:
             _stop(list(running))
     if signals.received:
@@ -53,10 +52,15 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
         raise RunFailed(f"{failed} of {len(jobs)} runs failed. The same command tries them again.")
 
 
-def _start(job: Job, slot: Slot, worker: str) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", worker, ",".join(map(str, slot.cores)), str(job.folder), *job.words]
+def _start(together: list[Job], slot: Slot, worker: str) -> subprocess.Popen[bytes]:
+    """Several jobs go to the worker as one, whose words are `TOGETHER` and then each job as JSON."""
+    job, *others = together
+    words = [TOGETHER, *(json.dumps([str(each.folder), each.words]) for each in together)] if others else job.words
+    command = [sys.executable, "-m", worker, ",".join(map(str, slot.cores)), str(job.folder), *words]
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
+        for other in others:
+            append_to_log(other, f"It trains in one program with others, which writes to {job.folder / LOG}.")
         with (job.folder / LOG).open("ab") as log:
             return subprocess.Popen(
                 command,
@@ -86,7 +90,7 @@ def _outcome(job: Job, code: int) -> str:
         scores = [f", {name} {last[name]:,.2f}" for name in ("episode_return", "evaluation_return") if name in last]
         return f"{job.folder}: {last.get('seconds', 0):,.0f} s{''.join(scores)}"
     log = (job.folder / LOG).read_text(errors="replace").strip()
-    if code == EXIT_REFUSED:
+    if code in (0, EXIT_REFUSED):  # With 0, others that it was trained with may have finished.
         cause = log.rpartition("oribi: ")[2]
     elif code == EXIT_FAILED:
         cause = log.rpartition("\n")[2]

@@ -28,12 +28,16 @@ class Slot:
 
 
 def share_out(cores: list[int], gpus: list[str], count: int) -> list[Slot]:
-    """Each slot gets some of the cores and GPUs to itself or, where there are too few, one of them in turn."""
+    """Each slot gets some of the cores and GPUs to itself or, where there are too few, one of them in turn.
+
+    All get as many GPUs, even if that leaves some idle, so that runs can be compared by their seconds.
+    """
 
     def share(items: list[Any], slot: int) -> list[Any]:
         start, stop = len(items) * slot // count, len(items) * (slot + 1) // count
         return items[start : max(stop, start + 1)]
 
+    gpus = gpus[: len(gpus) - len(gpus) % count] or gpus
     runs_per_gpu = math.ceil(count / len(gpus)) if gpus else 1
     return [Slot(share(cores, slot), share(gpus, slot), runs_per_gpu) for slot in range(count)]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from oribi.envs.backends.tasks.source import SEPARATOR
 from oribi.envs.lookup import find_env
+from oribi.envs.source import EnvSource
 from oribi.envs.suites import SUITES
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.settings.flags import as_flag, as_text
@@ -20,6 +21,7 @@ from oribi.experiments.settings.owners import Config, flatten, full_name
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
+from oribi.runtime.steering import float_names
 
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
@@ -87,14 +89,15 @@ def _expand(
     holds_preset = _holds_preset(merged, varied)
     for env, variants in itertools.product(envs, variants_of_agents):
         for method in variants:
-            _check_env(env, method.config.run)
+            source = _find_env(env, method.config.run)
             values = method.values
             if holds_preset:
                 values = values | held.values_to_hold(method.config, variants[0].config, env)
             flags = [as_flag(name, values[name]) for name in sorted(values)]
+            kin = _kin(method, env, values) if source.is_pure and method.config.run.jit else ""
             for seed in seeds:
                 folder = root / _folder_name(env) / method.folder_name / _folder_name(f"seed{seed}")
-                yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags])
+                yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags], kin)
 
 
 def _holds_preset(table: dict[str, Any], varied: dict[str, list[Any]]) -> bool:
@@ -195,9 +198,17 @@ def _refuse_any(names: set[str], remedies: dict[str, str]) -> None:
             raise OribiError(f"{name} does not belong there. {remedy}")
 
 
-def _check_env(env: str, settings: RunSettings) -> None:
+def _kin(method: _Method, env: str, values: dict[str, Any]) -> str:
+    """All of its command but the seed and the values of float settings."""
+    floats = float_names(method.config.agent)
+    return repr(
+        [method.agent, env, floats, *(as_flag(name, values[name]) for name in sorted(values) if name not in floats)]
+    )
+
+
+def _find_env(env: str, settings: RunSettings) -> EnvSource:
     try:
-        find_env(env, settings.env_kwargs, settings.backend, settings.atari_protocol, wrappers=settings.wrappers)
+        return find_env(env, settings.env_kwargs, settings.backend, settings.atari_protocol, wrappers=settings.wrappers)
     except OribiError as error:
         if suggestion(env, SUITES):
             raise OribiError(f"{error} The suites are {', '.join(SUITES)}.") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,22 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from oribi.process import SharedChange
+from oribi.runtime.hardware.layout import Layout
+
+
+def can_use_cache(layout: Layout) -> bool:
+    """Only rank 0 fills it, and hosts may hang if some start from cached code and others do not.
+
+    So several must all see the same entries. Under jax 0.12, CPU hosts hang even then. All hosts call this together.
+    """
+    if layout.hosts.count == 1:
+        return True
+    listing = zlib.crc32(repr(sorted(entry.name for entry in _folder().glob("*"))).encode())
+    return layout.placement.platform.accelerated and len(set(layout.hosts.gather(listing=listing)["listing"])) == 1
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "oribi"
 
 
 @contextlib.contextmanager
@@ -16,8 +33,7 @@ def _configured() -> Iterator[None]:
     if jax.config.values["jax_compilation_cache_dir"]:  # The user has a cache already.
         yield
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "oribi"
-    ours = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.05}
+    ours = {"jax_compilation_cache_dir": str(_folder()), "jax_persistent_cache_min_compile_time_secs": 0.05}
     before = {name: jax.config.values[name] for name in ours}
     _configure(ours)
     try:

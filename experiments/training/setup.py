@@ -1,5 +1,6 @@
 """From what the user said to a run that is ready to start. Each step uses only the results of those before it."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from oribi.experiments.storage.provenance import earlier_starts
 from oribi.experiments.storage.recipes import LiveRecipe
 from oribi.experiments.storage.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.training.hardware_advice import warn_of_unused_hardware
 from oribi.networks import Network
 from oribi.networks.agreement import check_agreement
 from oribi.networks.built_model import BuiltModel
@@ -34,6 +36,7 @@ from oribi.runtime.compiled.assembly import assemble_compiled
 from oribi.runtime.compiled.devices import refuse_idle_settings
 from oribi.runtime.components import Components
 from oribi.runtime.hardware.cluster import join_hosts
+from oribi.runtime.hardware.determinism import deterministic_kernels
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
 from oribi.runtime.hardware.machine import usable_cores
@@ -109,6 +112,7 @@ def set_up_together(
             record["starts"] = earlier_starts(earlier)
         experiments.append(Experiment(config, source, model, layout, components, serving, memory_use, record))
     warn_of_idle_settings(given[0], experiments[0].config, spec, source.idle_settings(layout.workers))
+    warn_of_unused_hardware(given[0], experiments[0].config, layout)
     return experiments
 
 
@@ -118,7 +122,8 @@ def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[
         simulate_devices(usable_cores(), asked=False)
     else:
         simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
-    return join_hosts(settings, signal)
+    with deterministic_kernels() if settings.deterministic else contextlib.nullcontext():
+        return join_hosts(settings, signal)
 
 
 def _assemble(

@@ -21,7 +21,7 @@ from oribi.experiments.storage.first_weights import first_weights
 from oribi.experiments.storage.provenance import describe_start, warn_of_changes
 from oribi.experiments.storage.resuming import resume
 from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
-from oribi.experiments.training.compilation_cache import compilation_cache
+from oribi.experiments.training.compilation_cache import can_use_cache, compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment
 from oribi.runtime.acting.collector import EnvCall
@@ -44,8 +44,7 @@ def start(
 def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool) -> Reporter:
     settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
     progress = components.progress
-    # Only rank 0 would fill the cache, and under jax 0.12 CPU hosts hang when it alone starts from cached code.
-    if settings.compilation_cache and hosts.count == 1:
+    if settings.compilation_cache and can_use_cache(experiment.layout):
         resources.enter_context(compilation_cache.held())
     folder = RunFolder(settings.out).path if settings.out else None
     if folder and hosts.leads:

@@ -32,10 +32,12 @@ def describe_experiment(experiment: Experiment) -> str:
     if spec.mask_source:
         rows["action mask"] = f"from {spec.mask_origin}"
     devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
-    simulated = " (simulated)" if placement.platform.simulated else ""
+    simulated = " (simulated on one CPU)" if placement.platform.simulated and len(placement.learner) > 1 else ""
     without_jit = "" if settings.jit else ", without jit"
     acting = "the CPU" if placement.acts_on_host else f"device {sorted({device.id for device in placement.actors})}"
-    acting = f"{len(placement.actors)} on {acting}, {settings.pacing} pacing"
+    acting = f"{len(placement.actors)} on {acting}, {settings.pacing} pacing" + (
+        ", envs stepping apart" if layout.steps_apart else ""
+    )
     acting = "in the learner's compiled loop" if source.is_pure and settings.jit else acting
     batch_steps = experiment.components.batch_length + 1
     rows |= {

@@ -87,6 +87,7 @@ def _train(running: list[_Running], signals: StopSignals, display: Display) -> i
     group, shown = running[0].loop.member.group, 0
     for run in running:
         if run.goes_on:
+            group.warm_up()
             run.loop.progress.start()
     while active := [run for run in running if run.goes_on]:
         slowest = min(active, key=lambda run: run.loop.progress.steps)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents import Agent, Context
+from oribi.envs.backends.jax.keys import quick_key
 from oribi.envs.backends.jax.stepping import Stepper
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.acting.act import ActorState, Behaviour, Extras, choose_actions
 from oribi.runtime.acting.unroll import UnrollState, unroll
-from oribi.runtime.keys import wrap_key
 from oribi.runtime.monitoring.progress import Clock
 from oribi.runtime.steering import traced_agent
 from oribi.steps import Array, TimeStep, Trajectory
@@ -36,7 +36,7 @@ def act_by_env(
     agent, clock = traced_agent(agent, behaviour.clock), behaviour.clock
 
     def act_alone(row: Array, key_data: Array) -> Tree:
-        key, next_key = jax.random.split(wrap_key(key_data))
+        key, next_key = jax.random.split(quick_key(key_data))
         context = Context(clock.steps, clock.progress, key, behaviour.env_position[row])
         chosen = choose_actions(agent, prediction[row], context, (1, step.previous_action.shape[1]))
         return *jax.tree.map(lambda x: x[0], chosen), jax.random.key_data(next_key)

@@ -34,7 +34,7 @@ class Member(Protocol):
 
 
 class Group:
-    """It holds the state on the devices, from the first call on. Where one call ends changes no result."""
+    """It holds the state on the devices, from `warm_up` on. Where one call ends changes no result."""
 
     def __init__(self, program: Program, hosts: Hosts, steps_per_round: int, most_rounds: int) -> None:
         self.members: list[Member] = []
@@ -48,6 +48,12 @@ class Group:
     def started(self) -> bool:
         """Whether the state is here, and no longer with the members."""
         return self._state is not None
+
+    def warm_up(self) -> None:
+        """Takes over the members' states and compiles, by a call of no rounds, unless that has been done."""
+        if self._state is None:
+            first = self._program.place([member.first_state() for member in self.members])
+            self._state, _ = self._program.train(first, self._orders(), rounds=0)
 
     def advance(self, steps: int, signal: Callable[[], int], report_wanted: bool = False) -> tuple[int, bool]:
         """One call, which stops short of so many steps or at the first round past them. All hosts call this together.
@@ -71,12 +77,14 @@ class Group:
         index = next(index for index, other in enumerate(self.members) if other is member)
         return jax.tree.map(lambda x: x[index, ...], self._fetched[name])
 
-    def _call(self, rounds: int) -> None:
-        if self._state is None:
-            self._state = self._program.place([member.first_state() for member in self.members])
+    def _orders(self) -> list[Orders]:
         points = room_for([schedule for member in self.members for schedule in member.steering.schedules])
-        orders, began = [member.orders(points) for member in self.members], time.monotonic()
-        self._state, log = self._program.train(self._state, orders, rounds)
+        return [member.orders(points) for member in self.members]
+
+    def _call(self, rounds: int) -> None:
+        assert self._state is not None
+        began = time.monotonic()
+        self._state, log = self._program.train(self._state, self._orders(), rounds)
         self._fetched = {}
         affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
         self._affordable_rounds = max(1, min(affordable, self._most_rounds))

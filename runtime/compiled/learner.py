@@ -8,7 +8,6 @@ import numpy as np
 from oribi.agents import Agent
 from oribi.runtime.compiled.learning import Account, Learning
 from oribi.runtime.learning.base import BaseLearner
-from oribi.runtime.learning.metrics import COUNT
 from oribi.runtime.learning.state import InitialState, LearnerState
 from oribi.trees import Tree
 

@@ -46,7 +46,9 @@ class Updating:
         self._agent, self._model, self._fresh = agent, model, fresh
         self._minibatches = agent.passes()[1] * batches_at_once
         # Under jit, `blank_account` and `learn` share one trace.
-        self._learn = jax.jit(functools.partial(learn, agent, model, fresh=fresh, minibatches=self._minibatches, chunking=chunking))
+        self._learn = jax.jit(
+            functools.partial(learn, agent, model, fresh=fresh, minibatches=self._minibatches, chunking=chunking)
+        )
 
     def blank_account(self, state: LearnerState, batch: WholeBatch, clock: Clock) -> Account:
         """Zeros, for batches like this one."""

@@ -28,6 +28,7 @@ class CompiledLoop(Components):
         """Its group starts with the first call."""
 
     def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
+        self.member.group.warm_up()
         self.progress.start()
         while True:
             self.learner.stopwatch.lap("other")

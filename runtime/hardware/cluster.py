@@ -1,6 +1,7 @@
 """Finding and joining a run's other hosts, on `jax.distributed`."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Callable
@@ -39,9 +40,7 @@ def find_cluster(settings: RuntimeSettings, environment: dict[str, str]) -> Clus
         count, rank = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment["SLURM_PROCID"])
         port = 20000 + int(environment["SLURM_JOB_ID"]) % 10000
         coordinator = coordinator or f"{_first_node(environment['SLURM_STEP_NODELIST'])}:{port}"
-        shares_a_node = count > int(environment.get("SLURM_STEP_NUM_NODES", count))
-        if shares_a_node and "," in environment.get("CUDA_VISIBLE_DEVICES", ""):
-            device_ids = [int(environment["SLURM_LOCALID"])]
+        device_ids = _own_gpus(environment, math.ceil(count / int(environment.get("SLURM_STEP_NUM_NODES", count))))
     if count == 1 or (coordinator, count, rank) == (None, None, None):
         return None
     if coordinator is None or count is None or rank is None:
@@ -83,6 +82,19 @@ def _connect(cluster: Cluster, host_timeout: float) -> None:
         raise OribiError(f"Cannot join the hosts at {cluster.coordinator}: {first_line(error)}") from None
     finally:
         jax.config.update("jax_enable_preemption_service", preemption_service)
+
+
+def _own_gpus(environment: dict[str, str], tasks_per_node: int) -> list[int] | None:
+    """This task's share of the GPUs that all tasks of its node see, or None if it may use all that it sees."""
+    visible = len(environment.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    binding = " ".join(environment.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"))
+    is_bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in binding or "SLURM_GPU_BIND" in environment
+    is_unbound = environment.get("SLURM_GPU_BIND") == "none" or "gpu:none" in binding
+    if tasks_per_node == 1 or visible == 1 or "JAX_LOCAL_DEVICE_IDS" in environment or (is_bound and not is_unbound):
+        return None
+    each = max(1, visible // tasks_per_node)
+    first = int(environment["SLURM_LOCALID"]) * each % visible
+    return list(range(first, first + each))
 
 
 def _first_node(node_list: str) -> str:

@@ -13,7 +13,7 @@ from oribi.trees import Tree, leaves
 
 # Weights times envs. A CPU does so much in about the time of a call to an accelerator and the copies around it.
 _MOST_WORK_FOR_A_CPU = 2**23
-_ENVS_PER_ACTOR = 64  # on an accelerator, where smaller batches take as long
+_ENVS_PER_ACTOR = 128  # on an accelerator, where fewer take as long, and every call costs time in Python
 _FEWEST_ACTORS = 2  # there, so that one's envs step while the other's network runs
 
 

@@ -43,9 +43,10 @@ def mean_gradient(
 
     def summed_loss(trainable: Tree, start: jax.Array) -> tuple[jax.Array, tuple[Metrics, jax.Array | None]]:
         batch = make_batch(agent, chunks.take_chunk(trajectory, start, chunk_size), scale)
-        own_context = Context(
-            context.steps, context.progress, jax.random.fold_in(context.key, first_unroll_here + start)
-        )
+        own_key = jax.random.fold_in(context.key, first_unroll_here + start)
+        numbers = first_unroll_here + start + jnp.arange(chunk_size)
+        unroll_keys = jax.vmap(jax.random.fold_in, (None, 0))(context.key, ~numbers)  # apart from any `own_key`
+        own_context = Context(context.steps, context.progress, own_key, unroll_keys=unroll_keys)
         loss = agent.loss(model, model.with_trainable(state.params, trainable), state.agent, batch, own_context)
         valid = batch.valid[-agent.unroll_length :]  # Any steps before these are a burn-in.
         _check_shapes(agent, loss, valid.shape)

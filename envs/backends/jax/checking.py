@@ -1,5 +1,6 @@
 """Tracing a JAX env before it runs, so that what would fail inside compiled code is refused by name."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.envs.backends.jax.env import JaxEnv
+from oribi.envs.backends.jax.keys import quick_key
 from oribi.envs.blame import blame
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.envs.spaces.masks import MASK_KEY
 from oribi.errors import OribiError
 from oribi.specs import Spec
+from oribi.steps import Array
 from oribi.trees import Tree, map_tree
 
 
@@ -36,14 +39,15 @@ class CheckedEnv:
     spec: Spec
     state_shapes: Tree
     info_shapes: dict[str, Any]  # of `step`
+    make_key: Callable[[Array], Array]  # from raw data, in a form that the env takes
 
-    def reset(self, key: jax.Array) -> Outcome:
+    def reset(self, key_data: Array) -> Outcome:
         """`JaxEnv.reset`."""
-        return self._settled(_reset(self.env, key))
+        return self._settled(_reset(self.env, self.make_key(key_data)))
 
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+    def step(self, key_data: Array, state: Tree, action: Tree) -> Outcome:
         """`JaxEnv.step`."""
-        return self._settled(_step(self.env, key, state, action))
+        return self._settled(_step(self.env, self.make_key(key_data), state, action))
 
     def _settled(self, outcome: Outcome) -> Outcome:
         """A Python number in the state takes the type that stepping gives it."""
@@ -52,8 +56,14 @@ class CheckedEnv:
 
 
 def check_env(env: JaxEnv, name: str) -> CheckedEnv:
-    """Traces a reset and the steps after it."""
-    key = jax.ShapeDtypeStruct((2,), np.uint32)
+    """Traces a reset and the steps after it. An env that cannot take quick keys gets raw ones."""
+    with contextlib.suppress(OribiError):
+        return _check_with(quick_key, env, name)
+    return _check_with(jnp.asarray, env, name)
+
+
+def _check_with(make_key: Callable[[Array], Array], env: JaxEnv, name: str) -> CheckedEnv:
+    key = jax.eval_shape(make_key, np.zeros(2, np.uint32))
     first = _trace(f"{name}'s reset", lambda key: _reset(env, key), key)
     spec = describe_spaces(env.observation_space, env.action_space, first.info)
     if spec.mask_source:
@@ -67,7 +77,7 @@ def check_env(env: JaxEnv, name: str) -> CheckedEnv:
         _compare_states(name, outcomes[-2].state, outcomes[-1].state)
     for function, outcome in (("reset", first), ("step", outcomes[-1])):
         _check_outcome(f"{name}'s {function}", spec, outcome)
-    return CheckedEnv(env, name, spec, outcomes[-1].state, outcomes[-1].info)
+    return CheckedEnv(env, name, spec, outcomes[-1].state, outcomes[-1].info, make_key)
 
 
 def _reset(env: JaxEnv, key: jax.Array) -> Outcome:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from oribi.envs.backends.jax.checking import CheckedEnv, Outcome
+from oribi.envs.backends.jax.keys import quick_key, with_key_type, without_key_type
 from oribi.envs.spaces import masks
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Spec
@@ -95,7 +96,7 @@ class Stepper:
         return self._show(self._env.reset(key))
 
     def _step(self, key: Array, own: Tree, action: Tree) -> tuple[_Shown, Array, Array, Array, Array]:
-        outcome = self._env.step(key, jax.tree.map(_with_key_type, own, self._env.state_shapes), action)
+        outcome = self._env.step(key, jax.tree.map(with_key_type, own, self._env.state_shapes), action)
         truncated = outcome.info.get("truncated", False)
         flags = [jnp.reshape(flag, ()).astype(bool) for flag in (outcome.terminated, truncated)]
         info = jnp.array([jnp.reshape(outcome.info[key], ()) for key in self.info_keys], jnp.float32)
@@ -109,7 +110,7 @@ class Stepper:
             parts = leaves(outcome.info[masks.MASK_KEY] if given is None else given)
             mask = jnp.concatenate([jnp.ravel(part) for part in parts]).astype(bool)
         observation = map_tree(_encode, self.spec.observation, outcome.observation)
-        return _Shown(jax.tree.map(_without_key_type, outcome.state), observation, mask)
+        return _Shown(jax.tree.map(without_key_type, outcome.state), observation, mask)
 
     def _reset_all(self, due: Array, keys: Array, stepped: _Shown) -> _Shown:
         """Computes a reset for every env, and keeps those that are due."""
@@ -129,8 +130,7 @@ class Stepper:
 
 
 def _step_keys(keys: Array, steps: Array) -> Array:
-    """Raw keys, which is the form that every suite takes."""
-    return jax.vmap(jax.random.fold_in)(keys, steps)
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(quick_key(keys), steps))
 
 
 def _choose(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
@@ -142,11 +142,3 @@ def _encode(leaf: Leaf, value: Array) -> Array:
     if leaf.kind == "discrete":  # Some envs count one past their space at the time limit.
         values = values.clip(leaf.low, leaf.high) - leaf.low
     return values.astype(leaf.encoded_dtype)
-
-
-def _without_key_type(array: Array) -> Array:
-    return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
-
-
-def _with_key_type(array: Array, like: jax.ShapeDtypeStruct) -> Array:
-    return jax.random.wrap_key_data(array) if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else array

@@ -19,6 +19,8 @@ from oribi.envs.backends.python.worker_main import hear
 from oribi.errors import OribiError
 
 _POLL_SECONDS = 0.1
+# An env that uses JAX would otherwise take three quarters of a GPU's memory, in every worker.
+_OFF_THE_GPU = {"JAX_PLATFORMS": "cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class WorkerLost(OribiError):
@@ -49,7 +51,7 @@ class Worker:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # so that whatever the env starts can be ended with it
-            env={"OMP_NUM_THREADS": "1", **os.environ},  # The workers already fill the cores.
+            env={"OMP_NUM_THREADS": "1", **os.environ, **_OFF_THE_GPU},  # The workers already fill the cores.
         )
         theirs.close()
         self.send(([*sys.path, *group.import_folders], sys.argv, pickled_group))

@@ -50,7 +50,10 @@ def test_an_env_goes_the_same_way_whichever_others_it_is_batched_with_and_howeve
 @pytest.mark.parametrize("kind", [OldGymnax, NewGymnax])
 @pytest.mark.parametrize(("fatal_step", "terminates"), [(2, True), (4, True), (9, False)])
 def test_both_of_gymnaxs_interfaces_tell_a_time_limit_from_an_end(kind, fatal_step, terminates):
-    as_pair, as_kwargs = play((kind(), Params(fatal_step=fatal_step)), 5), play(kind(), 5, kwargs={"fatal_step": fatal_step})
+    as_pair, as_kwargs = (
+        play((kind(), Params(fatal_step=fatal_step)), 5),
+        play(kind(), 5, kwargs={"fatal_step": fatal_step}),
+    )
     for steps, _ in (as_pair, as_kwargs):
         last = min(fatal_step, 4)
         assert (steps.terminated[last, 0], steps.truncated[last, 0]) == (terminates, not terminates)
@@ -59,7 +62,11 @@ def test_both_of_gymnaxs_interfaces_tell_a_time_limit_from_an_end(kind, fatal_st
 
 def test_parts_masks_and_keys_of_any_form_pass():
     def show(key):
-        return {"die": jax.random.randint(key, (), 1, 7), "pair": (jnp.ones((2, 1)), True), "action_mask": jnp.arange(2)}
+        return {
+            "die": jax.random.randint(key, (), 1, 7),
+            "pair": (jnp.ones((2, 1)), True),
+            "action_mask": jnp.arange(2),
+        }
 
     def step(key, state, action):
         return jax.random.fold_in(state, 1), show(state), action["turn"] + action["push"].sum(), False
@@ -84,7 +91,10 @@ def changing(change):
     [
         (changing(lambda s, o, r, t: (s, o, r, bool(t))), "step does not trace(?s:.*)bool\\(t\\)"),
         (changing(lambda s, o, r, t: (s | {"start": jnp.zeros(2)}, o, r, t)), r"state\['start'\] from float32 \(\) to"),
-        (changing(lambda s, o, r, t: (s | {"start": jnp.int32(1)}, o, r, t)), r"state\['start'\] from float32 \(\) to int"),
+        (
+            changing(lambda s, o, r, t: (s | {"start": jnp.int32(1)}, o, r, t)),
+            r"state\['start'\] from float32 \(\) to int",
+        ),
         (changing(lambda s, o, r, t: (s | {"more": r}, o, r, t)), r"adds state\['more'\]"),
         (changing(lambda s, o, r, t: (s, o[:2], r, t)), r"step gives observation of shape \(2,\), but its space says"),
         (changing(lambda s, o, r, t: (s, o, o, t)), "the reward with 3 entries"),

@@ -1,4 +1,4 @@
-"""The compiled loop equals actor threads, any number of devices equals one, and a resumed run equals an unbroken one."""
+"""The compiled loop equals actor threads, any number of devices equals one, and a resumed run an unbroken one."""
 
 import csv
 import functools
@@ -16,7 +16,7 @@ from oribi.envs.backends.jax.envs import env_keys
 from oribi.envs.backends.jax.source import JaxSource
 from oribi.envs.source import env_seeds
 from oribi.runtime import assembly
-from oribi.runtime.acting import recipe
+from oribi.runtime.acting import act, recipe
 from oribi.runtime.compiled.acting import act_by_env
 from oribi.runtime.keys import Stream, host_stream
 from support import AGENTS, SMALL, flat, small_network, train
@@ -27,7 +27,9 @@ SLOW = pytest.mark.thorough
 
 def games(folder):
     with open(f"{folder}/episodes/host-0.csv") as file:
-        return sorted([float(row[name]) for name in ("step", "env", "length", "return")] for row in csv.DictReader(file))
+        return sorted(
+            [float(row[name]) for name in ("step", "env", "length", "return")] for row in csv.DictReader(file)
+        )
 
 
 def untimed(run):
@@ -38,10 +40,10 @@ def on_actor_threads(monkeypatch):
     """The same envs and the same keys, stepped one call at a time from an actor's thread."""
     monkeypatch.setattr(JaxSource, "is_pure", False)
     monkeypatch.setattr(assembly, "compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
-    monkeypatch.setattr(recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0))))
-    trace_act = assembly.trace_act
-    with_keys = lambda act: lambda behaviour, state, step: act(behaviour, state._replace(key=np.zeros((4, 2), "u4")), step)  # noqa: E731
-    monkeypatch.setattr(assembly, "trace_act", lambda act, *rest: trace_act(with_keys(act), *rest))
+    monkeypatch.setattr(
+        recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0)))
+    )
+    monkeypatch.setattr(act, "make_key", lambda _: np.zeros((4, 2), np.uint32))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,9 @@ def on_actor_threads(monkeypatch):
 )
 def test_the_loop_makes_the_transitions_and_updates_of_actor_threads(agent, lag, monkeypatch):
     agent, network = agent.replace(optimizer_epsilon=1e-3), small_network(memory="gru", previous_action=True)
-    run = functools.partial(train, agent, walk(masked=True), 203, network, lag=lag, report_every=50, info_keys=["place"])
+    run = functools.partial(
+        train, agent, walk(masked=True), 203, network, lag=lag, report_every=50, info_keys=["place"]
+    )
     compiled = run(out="compiled")
     on_actor_threads(monkeypatch)
     threaded = run(out="threaded")

@@ -31,7 +31,9 @@ def test_it_draws_the_hosts_sequences_in_proportion_to_their_priorities(burn_in,
     draw = jax.jit(lambda state: ring.draw(state.priorities, 2000, replay)[1:])
     for rounds in range(1, 25):
         steps = jax.tree.map(lambda x: (random.random(x.shape) * 9).astype(x.dtype), SPEC.blank_step(period + 1, ENVS))
-        unroll = Trajectory(steps, {"x": random.uniform(1, 9, (period, ENVS)).astype("f")}, random.random((ENVS, 3), "f"))
+        unroll = Trajectory(
+            steps, {"x": random.uniform(1, 9, (period, ENVS)).astype("f")}, random.random((ENVS, 3), "f")
+        )
         state = add(state, unroll)
         if completed := buffer.add(np.arange(ENVS), unroll):
             buffer.set_priorities(completed, buffer.gather(completed).extras["x"][-1])

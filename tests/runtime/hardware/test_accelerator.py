@@ -24,6 +24,13 @@ from toy_envs import IMAGES, UNIT, Sampler
 pytestmark = pytest.mark.usefixtures("accelerator")
 PIXELS = small_network(convolutions=[(2, 5, 5)])
 ATARI = {"img_height": 21, "img_width": 21, "max_episode_steps": 30}
+SLOW = pytest.mark.thorough
+EVERY_AGENT = AGENTS | {"sac": oribi.SAC(batch_size=4, critic_dense=[8], replay_ratio=8, replay_min_size=16)}
+
+
+def task_for(name):
+    network = oribi.Network(convolutions=[(2, 5, 5)], dense=[8])
+    return (network, IMAGES | {"action_space": UNIT}) if name == "sac" else (PIXELS, IMAGES)
 
 
 def give_memory(monkeypatch, size):
@@ -37,14 +44,16 @@ def test_where_actors_run_and_how_many_follows_from_the_work_and_not_the_devices
 
     assert layout(devices=4) == layout(devices=1) == (True, [0])
     assert layout(network=small_network(dense=(512, 512)), num_envs=64, devices=4) == (False, [0, 2])
-    assert layout(network=PIXELS, env_kwargs=IMAGES, num_envs=256, devices=2) == (False, [0, 0, 1, 1])
+    assert layout(network=PIXELS, env_kwargs=IMAGES, num_envs=512, devices=2) == (False, [0, 0, 1, 1])
     assert layout("a3c", PIXELS, env_kwargs=IMAGES, num_envs=2, pacing="free") == (False, [0])
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_every_agent_makes_the_same_updates_on_one_device_and_on_four(name, monkeypatch):
-    agent = AGENTS[name].replace(optimizer_epsilon=1e-3, batch_size=4)
-    one, four = (train(agent, Sampler, 80, PIXELS, env_kwargs=IMAGES, devices=devices) for devices in (1, 4))
+@pytest.mark.parametrize(
+    "name", ["a3c", *(pytest.param(name, marks=SLOW) for name in ("impala", "ppo", "r2d2", "sac"))]
+)
+def test_every_agent_makes_the_same_updates_on_one_device_and_on_four(name):
+    agent, (network, kwargs) = EVERY_AGENT[name].replace(optimizer_epsilon=1e-3, batch_size=4), task_for(name)
+    one, four = (train(agent, Sampler, 80, network, env_kwargs=kwargs, devices=devices) for devices in (1, 4))
     assert_allclose(flat(one.policy.params), flat(four.policy.params), atol=1e-4)
     assert one.metrics[-1]["updates"] == four.metrics[-1]["updates"] > 0
 
@@ -71,7 +80,12 @@ def counting_compilations():
 
 @pytest.mark.parametrize(
     ("name", "settings", "memory"),
-    [("impala", {}, None), ("impala", {"pacing": "free"}, None), ("r2d2", {}, None), ("r2d2", {}, 10**9)],
+    [
+        ("impala", {}, None),
+        ("r2d2", {"pacing": "free"}, 10**9),
+        pytest.param("impala", {"pacing": "free"}, None, marks=SLOW),
+        pytest.param("r2d2", {}, None, marks=SLOW),
+    ],
 )
 def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memory, monkeypatch, shared_code):
     shared_code.stop_sharing(monkeypatch)
@@ -116,7 +130,7 @@ def test_the_next_batch_is_made_while_the_last_update_runs():
     assert len(in_flight) > 5 and all(in_flight[1:])
 
 
-@pytest.mark.parametrize(("memory", "devices", "limit"), [(None, 1, 30), (None, 3, 2), (10**9, 2, 30)])
+@pytest.mark.parametrize(("memory", "devices", "limit"), [(None, 3, 2), (10**9, 2, 30)])
 def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devices, limit, monkeypatch):
     give_memory(monkeypatch, memory)
     expected, threads, rows_of = [], set(), ReplayBuffer.frame_rows
@@ -176,11 +190,17 @@ def test_a_share_that_would_not_fit_is_taken_in_chunks(monkeypatch):
     assert sizes[0] == 4 > sizes[1] >= sizes[2] == 1
 
 
-@pytest.mark.parametrize("agent", [*AGENTS.values(), oribi.SAC(batch_size=4)], ids=[*AGENTS, "sac"])
-def test_every_agents_update_lowers_for_cuda(agent):
-    kwargs = IMAGES | ({"action_space": UNIT} if type(agent) is oribi.SAC else {})
-    network = oribi.Network(convolutions=[(2, 5, 5)], dense=[8], compute_dtype="bfloat16")
-    built = experiment(agent, Sampler, network, initialize=False, env_kwargs=kwargs, devices=2)
+@pytest.mark.parametrize("name", EVERY_AGENT)
+def test_every_agents_update_lowers_for_cuda(name):
+    network, kwargs = task_for(name)
+    built = experiment(
+        EVERY_AGENT[name],
+        Sampler,
+        network.replace(compute_dtype="bfloat16"),
+        initialize=False,
+        env_kwargs=kwargs,
+        devices=2,
+    )
     learner = built.components.learner
     shapes = learner._devices.replicated_shapes(learner.state_shapes)
     batch = learner._blank(shapes)

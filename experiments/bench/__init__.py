@@ -1,0 +1,1 @@
+"""`oribi bench`: what this machine can do, and whether its devices agree."""

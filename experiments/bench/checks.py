@@ -1,0 +1,103 @@
+"""What the hardware is, and whether it computes what a CPU does."""
+
+import dataclasses
+import functools
+import platform
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import optax
+
+import oribi
+from oribi.agents import Agent
+from oribi.experiments.bench.parts import first_batch, started
+from oribi.experiments.bench.probes import Finding, Probe
+from oribi.experiments.storage.provenance import library_versions
+from oribi.experiments.training.hardware_advice import describe_unusable_gpus
+from oribi.networks.building import places
+from oribi.runtime.hardware.machine import available_memory, usable_cores
+from oribi.runtime.hardware.platform import Platform, find_platform, simulate_devices
+from oribi.runtime.learning.learn import WholeBatch
+from oribi.runtime.learning.learner import Learner
+from oribi.runtime.monitoring.progress import Clock
+
+_TOLERANCE = 0.02  # of the gradient's length. By default, a GPU multiplies matrices with 10 bits of precision.
+_SOLVED = 475
+_SIZES: Finding = {"unroll_length": 8, "batch_size": 8}
+_PIXELS: tuple[str, Finding] = "Pong-v5", {"convolutions": [(8, 8, 4), (8, 4, 2)], "dense": [32]}
+_CASES: dict[type[Agent], tuple[str, Finding, Finding]] = {
+    oribi.Impala: (*_PIXELS, {}),
+    oribi.A3C: ("CartPole-v1", {"memory": "gru", "memory_size": 16}, {}),
+    oribi.PPO: ("Pendulum-v1", {}, {"epochs": 1, "minibatches": 1}),
+    oribi.R2D2: (_PIXELS[0], _PIXELS[1] | {"memory": "lstm", "memory_size": 16}, {"replay_min_size": 64}),
+    oribi.SAC: ("Pendulum-v1", {}, {"replay_min_size": 64}),
+}
+
+
+def probes(seconds: float, devices: int | None) -> Iterator[Probe]:
+    """The hardware, each agent's gradient, and a whole run."""
+    simulate_devices(devices or 1, asked=True)
+    yield {"kind": "hardware"}, functools.partial(_describe_hardware, devices)
+    for kind in _CASES:
+        yield {"kind": "gradient", "agent": kind.__name__}, functools.partial(_compare_gradients, kind, devices)
+    yield {"kind": "learning", "env": "CartPole-v1"}, functools.partial(_learn_cartpole, devices)
+
+
+def _describe_hardware(devices: int | None) -> Finding:
+    found = find_platform()
+    return {
+        "platform": found.name,
+        "device": found.devices[0].device_kind,
+        "devices": devices or len(found.devices),
+        "simulated": found.simulated,
+        "device_memory": found.device_memory,
+        "cores": usable_cores(),
+        "processor": platform.machine(),
+        "memory": available_memory(),
+        "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | library_versions(),
+        "warning": None if found.accelerated else describe_unusable_gpus(),
+    }
+
+
+def _compare_gradients(kind: type[Agent], devices: int | None) -> Finding:
+    """On the run's first batch, between all devices and one CPU."""
+    env, network, settings = _CASES[kind]
+    agent = _with_plain_descent(kind)(**_SIZES, **settings)
+    with started(agent, env, network=oribi.Network(**network), num_envs=8, devices=devices) as (experiment, loop):
+        batch, clock = first_batch(loop), loop.steering.clock
+    cpu = find_platform().cpu
+    on_cpu: Finding = {"platform": Platform("cpu", [cpu], cpu), "learner": [cpu], "all_learners": [cpu]}
+    layout = dataclasses.replace(
+        experiment.layout, placement=dataclasses.replace(experiment.layout.placement, **on_cpu)
+    )
+    with jax.default_device(cpu):
+        fresh = loop.batch_source.fresh
+        reference = Learner(
+            experiment.config.agent, experiment.model, layout, batch.trajectory, clock, fresh_batches=fresh, jit=True
+        )
+        reference.initialize(experiment.config.run.seed, places.by_place(jax.device_get(loop.learner.params())))
+    ours, cpus = (_descend(learner, batch, clock) for learner in (loop.learner, reference))
+    difference = float(np.linalg.norm(ours - cpus) / np.linalg.norm(cpus))
+    return {"difference": difference, "passed": difference < _TOLERANCE}
+
+
+def _with_plain_descent(kind: type[Agent]) -> type[Agent]:
+    """An agent whose update is minus a small multiple of its gradient, taken at the current parameters."""
+    return type(kind.__name__, (kind,), {"make_optimizer": lambda *_: optax.sgd(0.01), "stale_gradients": False})
+
+
+def _descend(learner: Learner, batch: WholeBatch, clock: Clock) -> np.ndarray:
+    def flat_params() -> np.ndarray:
+        params = jax.device_get(learner.params())
+        return np.concatenate([x.ravel() for x in jax.tree.leaves(params | {"normalizer": None})])
+
+    before = flat_params()
+    learner.learn(batch, clock)
+    return before - flat_params()
+
+
+def _learn_cartpole(devices: int | None) -> Finding:
+    run = oribi.train(oribi.Impala(), "CartPole-v1", steps=500_000, devices=devices, quiet=True)
+    score = oribi.evaluate(run.policy, "CartPole-v1").mean
+    return {"return": score, "seconds": run.metrics[-1]["seconds"], "passed": score >= _SOLVED}
