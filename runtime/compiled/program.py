@@ -20,6 +20,9 @@ _WHOLE, _DIVIDED = PartitionSpec(_RUNS), PartitionSpec(_RUNS, AXIS)
 _STATE: Tree = RunState(_WHOLE, _WHOLE, _DIVIDED, _DIVIDED)  # type: ignore[arg-type]
 _LOG = Log(_WHOLE, _WHOLE, _DIVIDED, _DIVIDED, _DIVIDED)  # type: ignore[arg-type]
 
+# Each device has one core, so a schedule that spreads its work over threads only costs time.
+_ON_A_CPU = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+
 
 class Program:
     """Its arguments and results have a leading axis of runs, padded to `size`."""
@@ -32,7 +35,11 @@ class Program:
         specs: dict[str, Any] = {"in_specs": (_STATE, _WHOLE, PartitionSpec()), "out_specs": (_STATE, _LOG)}
         mapped = jax.shard_map(self._train_each, mesh=self._mesh, check_vma=False, **specs)
         # On several hosts a call may never finish, and the state before it must then be saved.
-        self._train = jax.jit(mapped, donate_argnums=(0,) if layout.hosts.count == 1 else ())
+        donated = (0,) if layout.hosts.count == 1 else ()
+        options = {} if self._accelerated else _ON_A_CPU
+        # Left to itself, XLA would return empty arrays in another layout, and the second call would compile again.
+        layouts = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), (_STATE, _LOG))
+        self._train = jax.jit(mapped, donate_argnums=donated, out_shardings=layouts, compiler_options=options)
 
     def trace(self, state: RunState, orders: Orders) -> None:
         """From the shapes of one run's state on this host. The first call reuses the trace."""

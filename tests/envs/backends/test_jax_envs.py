@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from jax.extend.random import threefry_2x32
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, walk
+from oribi.envs.backends.jax.keys import quick_key, threefry
 from oribi.envs.batched import EnvOptions
 from oribi.envs.lookup import find_env
 from oribi.envs.spaces.actions import ActionDecoder
@@ -76,6 +78,18 @@ def test_parts_masks_and_keys_of_any_form_pass():
     acted = spaces.Dict({"turn": spaces.Discrete(2, start=5), "push": spaces.Box(1, 3, (2,))})
     steps, _ = play(oribi.JaxEnv(lambda key: (jax.random.wrap_key_data(key), show(key)), step, observed, acted), 20)
     assert set(steps.observation["die"].ravel()) == set(range(6)) and (steps.reward[1:] == 6 + 4).all()
+
+
+def test_quick_keys_use_threefry_and_give_independent_draws():
+    key, counters = np.array([3, 2**31 + 5], np.uint32), np.arange(8, dtype=np.uint32)
+    assert_array_equal(np.ravel(threefry(jnp.array(key), *jnp.split(counters, 2), rounds=20)), threefry_2x32(key, counters))
+
+    @jax.jit
+    def draws(key):
+        relatives = [key, *jax.random.split(key), jax.random.fold_in(key, 0), jax.random.fold_in(key, 1)]
+        return jnp.stack([jax.random.normal(each, (10_000,)) for each in relatives])
+
+    assert_allclose(np.cov(np.vstack([draws(quick_key(key)), draws(quick_key(key + 1))])), np.eye(10), atol=0.05)
 
 
 def changing(change):
