@@ -28,7 +28,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy -p oribi
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/installed
+benchmark: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 results: $(VENV)/installed-dev

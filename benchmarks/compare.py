@@ -7,8 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from meter import JAX_WORKLOADS
+
 HERE = Path(__file__).resolve().parent
-REQUIREMENTS = {"sb3": "stable-baselines3==2.9.2", "rllib": "ray[rllib]==2.61.0"}
+TORCH_PEERS = {"sb3": "stable-baselines3==2.9.2", "rllib": "ray[rllib]==2.61.0"}
+REQUIREMENTS = {name: [["torch==2.13.0"], [peer, "envpool==1.2.5", "psutil"]] for name, peer in TORCH_PEERS.items()}
+REQUIREMENTS["rejax"] = [["rejax==0.1.3", "gymnax==0.0.9", "psutil", "--constraint", HERE.parent / "constraints.txt"]]
 SYSTEMS = {
     "cartpole": ["oribi", "sb3", "rllib", "envs"],
     "pong": ["oribi", "sb3", "rllib", "envs"],
@@ -17,9 +21,10 @@ SYSTEMS = {
     "cheetah-sac": ["oribi", "sb3"],
     "slow-env": ["oribi", "envs"],
     "cartpole-dqn-lstm": ["oribi", "rllib"],
+    **{workload: ["oribi", "rejax"] for workload in JAX_WORKLOADS},
     "atari-gpu": ["oribi", "envs"],
 }
-NAMES = {"oribi": "Oribi", "sb3": "Stable-Baselines3", "rllib": "RLlib", "envs": "envs alone"}
+NAMES = {"oribi": "Oribi", "sb3": "Stable-Baselines3", "rllib": "RLlib", "rejax": "Rejax", "envs": "envs alone"}
 SOLVE_SEEDS, SOLVE_CAP = 5, 120
 
 
@@ -30,7 +35,7 @@ def interpreter(system, folder):
     home = folder / system
     if not (home / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        for packages in (["torch==2.13.0"], [REQUIREMENTS[system], "envpool==1.2.5", "psutil"]):
+        for packages in REQUIREMENTS[system]:
             subprocess.run([home / "bin/pip", "install", "--quiet", *packages], check=True)
         (home / "installed").touch()
     # Ray listens on sockets and probes cloud metadata addresses, so it gets a network with only loopback.
@@ -39,8 +44,9 @@ def interpreter(system, folder):
 
 
 def measure(system, workload, seconds, folder, **settings):
+    driver = "jax" if system == "oribi" and workload in JAX_WORKLOADS else system
     words = [
-        HERE / f"drive_{system}.py",
+        HERE / f"drive_{driver}.py",
         workload,
         str(seconds),
         *(f"{key}={value}" for key, value in settings.items()),
@@ -82,7 +88,7 @@ def scale(options):
     print("| devices | frames/s | against one device |\n| --- | --- | --- |")
     rates = []
     for devices in range(1, options.scaling + 1):
-        sizes = {"devices": devices, "num_envs": 128 * devices, "batch_size": 64 * devices}
+        sizes = {"devices": devices, "num_envs": 256 * devices, "batch_size": 64 * devices}
         runs = [measure("oribi", "atari-gpu", options.seconds, None, **sizes) for _ in range(options.repeats)]
         rates.append(4 * statistics.median(run["steps_per_second"] for run in runs))
         print(f"| {devices} | {rates[-1]:,.0f} | {rates[-1] / rates[0]:.2f} |", flush=True)

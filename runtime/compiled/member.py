@@ -67,7 +67,7 @@ class Member(Component):
         settings, rank, step = self.settings, self.shared.hosts.rank, self.progress.steps
         in_the_run = self.shared.lanes.envs + rank * self.shared.lanes.num_envs
         keys = [
-            env_keys(env_seeds(in_the_run.tolist(), *host_stream(settings.seed, stream, rank, step)))
+            env_keys(env_seeds(in_the_run.tolist(), *host_stream(settings.seed, stream, 0, step)))  # on any host
             for stream in (Stream.ENVS, Stream.ACTORS)
         ]
         playing = (start_envs or self.shared.start_envs)(*keys, env_positions(in_the_run, settings))

@@ -82,7 +82,9 @@ def test_parts_masks_and_keys_of_any_form_pass():
 
 def test_quick_keys_use_threefry_and_give_independent_draws():
     key, counters = np.array([3, 2**31 + 5], np.uint32), np.arange(8, dtype=np.uint32)
-    assert_array_equal(np.ravel(threefry(jnp.array(key), *jnp.split(counters, 2), rounds=20)), threefry_2x32(key, counters))
+    assert_array_equal(
+        np.ravel(threefry(jnp.array(key), *jnp.split(counters, 2), rounds=20)), threefry_2x32(key, counters)
+    )
 
     @jax.jit
     def draws(key):

@@ -141,7 +141,7 @@ def test_slots_share_nothing_until_they_must(count):
     slots = share_out([2, 3, 4, 5, 8, 9], ["a", "b", "c", "d"], count)
     cores, gpus = ([item for slot in slots for item in getattr(slot, kind)] for kind in ("cores", "gpus"))
     assert (set(cores), len(cores)) == ({2, 3, 4, 5, 8, 9}, max(6, count))
-    assert (set(gpus), len(gpus)) == (set("abcd"), max(4, count))
+    assert len({len(slot.gpus) for slot in slots}) == 1 and len(set(gpus)) == (3 if count == 3 else 4)
     assert slots[0].environment()["CUDA_VISIBLE_DEVICES"].startswith("a")
     assert ("XLA_PYTHON_CLIENT_PREALLOCATE" in slots[0].environment()) == (count > 4)
 

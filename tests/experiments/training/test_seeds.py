@@ -1,10 +1,16 @@
 """Many runs in one program are the runs that each would be alone."""
 
+from pathlib import Path
+
 import pytest
 from numpy.testing import assert_allclose
 
 import oribi
 from jax_envs import WALK
+from oribi.experiments.cli import sweep_worker
+from oribi.experiments.sweeps.jobs import bundle
+from oribi.experiments.sweeps.scheduler import run_all
+from oribi.experiments.sweeps.sweep_file import read_sweep
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Counter
 
@@ -50,3 +56,17 @@ def test_runs_that_are_at_different_steps_resume_together():
 def test_what_cannot_share_a_program_is_refused(agent, env, settings, words):
     with pytest.raises(oribi.OribiError, match=words):
         oribi.train_seeds(agent, env, **SETTINGS | settings)
+
+
+def test_a_sweep_trains_kindred_runs_in_one_program_and_names_the_one_that_fails(capsys):
+    Path("sweep.toml").write_text(
+        'agents = ["impala"]\nenvs = ["jax_envs:WALK"]\nseeds = [0, 1]\nsteps = 10_000\ndense = [8]\n'
+        "[vary]\nlearning_rate = [1e-3, 1e30]\nunroll_length = [4, 8]\n"
+    )
+    _, jobs = read_sweep("sweep.toml")
+    assert [len(together) for together in bundle(jobs)] == [4, 4]
+    with pytest.raises(oribi.OribiError, match="2 of 4 runs failed"):
+        run_all(bundle(jobs)[0], None, sweep_worker.__name__)
+    assert [job.is_finished() for job in bundle(jobs)[0]] == [True, False] * 2
+    assert capsys.readouterr().err.count("20 updates in a row were not finite") == 2
+    assert "4 runs in one program" in (jobs[0].folder / "train.log").read_text()

@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from jax_envs import WALK
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
 from oribi.runtime.hardware.hosts import Hosts
@@ -25,6 +26,7 @@ from support import (
     flat,
     learner_state,
     raw_gradient,
+    train,
     wait_until,
     with_plain_descent,
 )
@@ -63,6 +65,22 @@ built = support.experiment(support.with_plain_descent(agent), toy_envs.Sampler, 
 half = np.split(np.arange(batch.num_unrolls), 2)[int(rank)]
 gradient = support.raw_gradient(built, trajectories.take(batch, half), weights[half])
 np.savez(f"host{rank}", gradient=gradient, state=support.flat(support.learner_state(built)))
+"""
+ACCELERATED_HOST = """
+import sys, jax, numpy as np, oribi, jax_envs, support, toy_envs
+
+jax.default_backend = lambda: "gpu"
+*_, coordinator, _, _, _, rank = sys.argv
+hosts = {"coordinator": coordinator, "num_hosts": 2, "rank": int(rank), "devices": 2, "compilation_cache": False}
+pixels = support.small_network(convolutions=[(2, 5, 5)])
+on_pixels = support.train("impala", toy_envs.Sampler, 100, pixels, env_kwargs=toy_envs.IMAGES, **hosts)
+settings = support.SMALL | hosts | {"network": support.small_network(), "steps": 300, "out": "run"}
+with oribi.Trainer(support.AGENTS["impala"], jax_envs.WALK, **settings) as stopped:
+    next(report for report in stopped if report["step"] > 100)
+stopped._hosts.sum(1)  # Rank 0 has saved by now.
+resumed = oribi.train(support.AGENTS["impala"], jax_envs.WALK, **settings)
+weights = {"params": support.flat(on_pixels.policy.params), "compiled": support.flat(resumed.policy.params)}
+np.savez(f"host{rank}", steps=on_pixels.steps, **weights)
 """
 RUN = Path("run")
 
@@ -134,6 +152,14 @@ def test_two_hosts_learn_from_a_batch_as_one_device_does():
     for rank in "01":
         assert_allclose(np.load(f"host{rank}.npz")["gradient"], gradient, atol=1e-5)
         assert_allclose(np.load(f"host{rank}.npz")["state"], flat(learner_state(alone)), rtol=1e-4, atol=1e-5)
+
+
+def test_two_hosts_with_accelerators_agree_and_their_compiled_loop_is_one_devices():
+    with two_hosts(ACCELERATED_HOST) as hosts:
+        alone = train("impala", WALK, 300)
+        assert [host.wait(240) for host in hosts] == [0, 0]
+    assert agreed_steps() == 100 and read_reports(RUN)[-1]["episodes"] == alone.metrics[-1]["episodes"]
+    assert_allclose(np.load("host1.npz")["compiled"], flat(alone.policy.params), atol=1e-4)
 
 
 def test_a_host_that_is_stuck_ends_the_wait_after_a_timeout():

@@ -1,11 +1,23 @@
-"""Cores and clusters."""
+"""Cores, memory, GPUs and clusters."""
 
+import errno
+import fcntl
 import os
+import subprocess
+import sys
+import types
+from pathlib import Path
 
+import jax
 import pytest
 
 import oribi
+from oribi.envs.lookup import find_env
+from oribi.experiments import cli
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage.run_folder import locked
+from oribi.experiments.training.hardware_advice import describe_unusable_gpus
+from oribi.runtime.hardware import machine
 from oribi.runtime.hardware.cluster import Cluster, find_cluster
 from support import AGENTS, experiment
 from toy_envs import Counter
@@ -41,3 +53,90 @@ def test_flags_win_over_slurm_and_must_be_complete():
     )
     with pytest.raises(oribi.OribiError, match="all three"):
         find_cluster(RunSettings(num_hosts=2), {})
+
+
+TWO_ON_A_NODE = SRUN | {"SLURM_STEP_NODELIST": "a,b", "SLURM_STEP_NUM_NODES": "2", "SLURM_LOCALID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "own"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]),
+        ({"CUDA_VISIBLE_DEVICES": "4,5"}, [1]),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=2"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "2", "SLURM_GPU_BIND": "none"}, [2, 3]),
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
+    ],
+)
+def test_tasks_share_out_the_gpus_that_all_of_them_see(variables, own):
+    assert find_cluster(RunSettings(), TWO_ON_A_NODE | variables).local_device_ids == own
+
+
+@pytest.mark.parametrize(
+    ("controller", "limit", "usage", "cached"),
+    [("", "max", "current", "inactive_file"), ("memory", "limit_in_bytes", "usage_in_bytes", "total_inactive_file")],
+)
+def test_memory_is_held_to_the_limit_of_any_enclosing_cgroup(controller, limit, usage, cached, monkeypatch, tmp_path):
+    for group, most in (("job", 9000), ("job/step", 2**62 if controller else "max")):
+        (folder := tmp_path / controller / group).mkdir(parents=True)
+        for name, text in {limit: most, usage: 5000, "stat": f"anon 1\n{cached} 2000"}.items():
+            (folder / f"memory.{name}").write_text(f"{text}\n")
+    (tmp_path / "own").write_text(f"3:cpu:/\n0:{controller}:/job/step\n")
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    assert machine.available_memory() == 6000
+
+
+def test_a_file_system_without_locks_is_no_obstacle(monkeypatch, tmp_path, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for _ in range(2):
+        with locked(tmp_path, "trainer"):
+            assert "has no locks" in caplog.text
+
+
+def test_a_run_says_when_it_cannot_use_a_gpu_or_would_leave_it_idle(monkeypatch, tmp_path, caplog, request):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: H100'\necho 'GPU 1: H100'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert describe_unusable_gpus() is None  # The tests ask for the CPU.
+    monkeypatch.setitem(jax.config._value_holders, "jax_platforms", types.SimpleNamespace(value=None))
+    experiment(AGENTS["impala"], Counter, initialize=False)
+    assert "has 2 NVIDIA GPU(s), but JAX cannot use them" in caplog.text and "sized for" not in caplog.text
+    request.getfixturevalue("accelerator")
+    experiment(oribi.Impala(), "Pong-v5", initialize=False)
+    assert "The preset atari is sized for a few CPU cores. Use preset=atari_gpu" in caplog.text
+
+
+def test_deterministic_kernels_are_asked_for_in_time_or_refused(accelerator):
+    with pytest.raises(oribi.OribiError, match="comes too late"):
+        experiment(AGENTS["impala"], Counter, deterministic=True)
+    program = """
+import os, jax
+from oribi.runtime.hardware.determinism import deterministic_kernels
+before = dict(os.environ), jax.config.values["jax_num_cpu_devices"]
+with deterministic_kernels():
+    os.environ["XLA_FLAGS"] += " --xla_dump_to=dump"
+assert (dict(os.environ), jax.config.values["jax_num_cpu_devices"]) == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
+    assert "xla_gpu_deterministic_ops: true" in next(Path("dump").glob("*.debug_options")).read_text()
+
+
+def test_workers_and_commands_that_do_not_train_leave_a_gpus_memory_alone(monkeypatch):
+    def make():
+        assert (os.environ["JAX_PLATFORMS"], os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ("cpu", "false")
+        return Counter()
+
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    assert find_env(make, {}).examine(in_process=False)[1].choices
+    seen = {}
+    for name in ("check", "eval", "train"):
+        note = lambda words: seen.update({words[0]: os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")})  # noqa: E731
+        monkeypatch.setattr(f"oribi.experiments.cli.{name}.run", note)
+        cli.run([name, name])
+    assert seen == {"check": "false", "eval": "false", "train": None}
