@@ -16,6 +16,7 @@ from oribi.runtime.batching.queue import QueueSource
 from oribi.runtime.batching.replay import ReplaySource
 from oribi.runtime.batching.source import BatchSource
 from oribi.runtime.checks import check_agent, check_memory, count_bytes, trace_with_settings
+from oribi.runtime.fleet.fleet import Fleet
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.loop import ActorLoop
@@ -52,7 +53,9 @@ def assemble(
         learner,
         Steering(agent, traced, progress),
         batch_source,
-        ActorThreads(recipes, layout.placement.actors, act, settings),
+        Fleet(first, recipes, act, settings, layout.hosts)
+        if settings.remote_actors
+        else ActorThreads(recipes, layout.placement.actors, act, settings),
     )
     return components, memory_use
 

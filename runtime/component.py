@@ -47,3 +47,11 @@ class Component:
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         """Counts so far, and means since the last call. All of `hosts` call this together."""
         return {}
+
+    def describe(self) -> dict[str, str]:
+        """Rows of its own for the table at the start of a run."""
+        return {}
+
+    def profile(self) -> dict[str, str]:
+        """Rows of its own for the profile."""
+        return {}

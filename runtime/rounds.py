@@ -31,6 +31,8 @@ def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], in
         unrolls = components.collector.collect(give_up=lambda: bool(signal()))
         for unroll in unrolls:
             components.env_monitor.add(unroll.events)
+            if unroll.begins_anew:
+                components.episodes.cut(unroll.envs)
     except Exception as error:
         failure = error
     counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from oribi.settings import Count, DefaultAtMost, Positive, PositiveCount, Settings
+from oribi.settings import Count, DefaultAtMost, NonNegative, Positive, PositiveCount, Settings
 
 # Far beyond any machine, and small enough that a slip of the keyboard is refused before it allocates anything.
 MOST_ENVS, MOST_THREADS, MOST_DEVICES = 2**20, 2**14, 2**8
@@ -49,3 +49,11 @@ class RuntimeSettings(Settings):
     """This process's number, from 0."""
     host_timeout: Annotated[Positive, Field(le=1e6)] = 1800.0
     """Seconds that a host waits for the others, evaluations included, before the run saves and fails."""
+    remote_actors: Annotated[Count, Field(le=MOST_THREADS)] = 0
+    """Actors on a Ray cluster for each host, in place of threads. `workers` then counts for each. It needs Ray."""
+    ray_address: str | None = None
+    """host:port of that cluster's head, or auto for the cluster that this machine is a node of."""
+    remote_resources: dict[str, NonNegative] = Field(default_factory=dict)
+    """What Ray reserves for each remote actor, such as CPU=4 GPU=0.25 memory=2e9. CPU is 1 unless it is given."""
+    remote_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+    """Seconds that a remote actor may take for an unroll before it is replaced, and that a run waits for a place."""

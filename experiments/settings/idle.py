@@ -59,6 +59,8 @@ def _network_rules(network: Network, spec: Spec) -> list[Rule]:
 def _run_rules(config: Config) -> list[Rule]:
     run = config.run
     return [
+        (not run.remote_actors, "without remote_actors", ["ray_address", "remote_resources", "remote_timeout"]),
+        (run.remote_actors, "beside remote_actors", ["actors", "actor_devices"]),
         (not run.evaluate_every, "without evaluate_every", ["evaluation_episodes"]),
         (run.init_from is None, "without init_from", ["init_partial"]),
         (not isinstance(run.init_from, Path), "unless init_from is a run", ["init_checkpoint"]),

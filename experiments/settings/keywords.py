@@ -36,6 +36,10 @@ class RunKeywords(TypedDict, total=False):
     num_hosts: int | None
     rank: int | None
     host_timeout: float
+    remote_actors: int
+    ray_address: str | None
+    remote_resources: dict[str, float]
+    remote_timeout: float
     out: PathLike | None
     preset: str | None
     env_kwargs: dict[str, Any]

@@ -80,6 +80,9 @@ OF_THE_MACHINE = (
     "coordinator",
     "num_hosts",
     "rank",
+    "remote_actors",
+    "ray_address",
+    "remote_resources",
     "out",
     "compilation_cache",
 )

@@ -21,9 +21,10 @@ def describe_experiment(experiment: Experiment) -> str:
     protocol = f", protocol {source.atari_protocol}" if source.atari_protocol else ""
     name = f"{len(spec.tasks)} tasks ({', '.join(spec.tasks)})" if spec.tasks else source.name
     players = f" players, {source.width} in each game" if source.are_players else ""
+    stepping = "on the cluster" if settings.remote_actors else source.describe(layout.workers)
     rows = {
         "agent": f"{type(agent).__name__}, preset {settings.preset}, {settings.steps:,} steps",
-        "env": f"{name} x {settings.num_envs}{players}, {source.describe(layout.workers)}{protocol}",
+        "env": f"{name} x {settings.num_envs}{players}, {stepping}{protocol}",
     }
     if source.wrappers:
         rows["wrappers"] = ", ".join(map(name_of, source.wrappers))
@@ -48,6 +49,8 @@ def describe_experiment(experiment: Experiment) -> str:
         "actors": f"{acting}, lag {settings.lag}",
         "memory use": ", ".join(f"{name} {format_bytes(size)}" for name, size in experiment.memory_use.items()),
     }
+    for component in experiment.components:
+        rows |= component.describe()
     if settings.out:
         rows["out"] = str(settings.out)
     return format_rows(rows)

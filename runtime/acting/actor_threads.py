@@ -12,6 +12,7 @@ from oribi.runtime.acting.act import Act
 from oribi.runtime.acting.actor import Actor, Outbox, Ticket
 from oribi.runtime.acting.collector import Collector, EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.recipe import ActorRecipe
+from oribi.runtime.acting.rollouts import Rollout
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.stopwatch import WaitingShare
 from oribi.runtime.settings import RuntimeSettings
@@ -40,7 +41,7 @@ class ActorThreads(Collector):
     def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
         self._newest, compiling = snapshot, threading.Lock()
         for recipe, device in zip(self._recipes, self._devices, strict=True):
-            rollout = recipe.open(self._act, device, first_step, calls)
+            rollout = self._open(recipe, device, first_step, calls)
             self._open_envs.callback(rollout.envs.close)
             self._actors.append(Actor(rollout, self._outboxes[0 if self._free else recipe.number], self._settings.jit))
         for actor in self._actors:
@@ -89,6 +90,9 @@ class ActorThreads(Collector):
                 actor.interrupt()
             for actor in self._actors:
                 actor.join()
+
+    def _open(self, recipe: ActorRecipe, device: Any, first_step: int, calls: Sequence[EnvCall]) -> Rollout:
+        return recipe.open(self._act, device, first_step, calls)
 
     def _raise_any_error(self) -> None:
         for actor in self._actors:

@@ -30,6 +30,7 @@ class Unroll(NamedTuple):
     trajectory: Trajectory
     snapshot: Snapshot  # what it was collected with
     events: EnvEvents
+    begins_anew: bool = False  # whether these envs replace others, whose games were lost unfinished
 
 
 class EnvCall(NamedTuple):

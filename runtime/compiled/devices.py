@@ -13,7 +13,7 @@ from oribi.runtime.settings import RuntimeSettings
 
 _FEWEST_STEPS_PER_CORE = 256  # in a batch. With fewer, waiting for the other cores takes longer than the work.
 # Settings that have no meaning here, each with the values that say nothing against how the loop runs.
-_ONLY = {"workers": (None, 0), "actors": (None, 1), "actor_devices": (0,), "pacing": ("fixed",)}
+_ONLY = {"workers": (None, 0), "actors": (None, 1), "actor_devices": (0,), "remote_actors": (0,), "pacing": ("fixed",)}
 
 
 def refuse_idle_settings(given: RuntimeSettings, env_name: str) -> None:

@@ -37,7 +37,9 @@ def place(
     otherwise, actors get equal numbers of the `groups` into which the envs fall.
     """
     learners, own = _divide_devices(settings, platform)
-    if own:
+    if settings.remote_actors:
+        acting, usual_threads = [], 1
+    elif own:
         acting, usual_threads = own, len(own) * (_FEWEST_ACTORS if platform.accelerated else 1)
     elif not platform.accelerated:
         acting, usual_threads = learners, 1
@@ -45,9 +47,10 @@ def place(
         acting, usual_threads = [], 1
     else:
         acting, usual_threads = learners, _even_threads(num_envs, groups)
-    threads = settings.actors or min(groups, usual_threads)
+    threads = settings.remote_actors or settings.actors or min(groups, usual_threads)
     if threads > objects:
-        raise OribiError(f"actors={threads} is more than the {objects} env(s) on this host. Raise num_envs.")
+        name = "remote_actors" if settings.remote_actors else "actors"
+        raise OribiError(f"{name}={threads} is more than the {objects} env(s) on this host. Raise num_envs.")
     # Neighbours share a device, as their unrolls do in a batch.
     actors = [acting[thread * len(acting) // threads] if acting else platform.cpu for thread in range(threads)]
     every_hosts = [device for host in range(jax.process_count()) for device in jax.local_devices(host)[: len(learners)]]

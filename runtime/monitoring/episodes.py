@@ -72,6 +72,10 @@ class Episodes(Component):
         for watcher in self._watchers:
             watcher(games)
 
+    def cut(self, envs: np.ndarray) -> None:
+        """Forgets the games that those envs were in the middle of."""
+        self._unfinished[envs] = 0
+
     def get_state(self) -> State:
         numbers = {"episodes": self._count.total, "recent_episodes": list(self.recent)}
         by_task = {task: list(games) for task, games in self.recent_by_task.items()}

@@ -3,7 +3,7 @@
 _COUNTS = ("step", "episodes", "updates", "skipped_updates", "env_restarts", "replay_size")
 _TIMES = ("seconds", "steps_per_second", "actor_wait", "learner_wait", "policy_lag")
 _RESULTS = ("episode_return", "episode_length", "evaluation_return", "loss", "gradient_norm")
-_GROUPS = ("info", "setting", "agent", "task", "evaluation_info")
+_GROUPS = ("info", "setting", "agent", "task", "evaluation_info", "fleet")
 _MOVED = "agent/"
 
 
