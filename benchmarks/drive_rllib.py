@@ -1,6 +1,6 @@
 """RLlib IMPALA (or DQN with an LSTM: workload cartpole-dqn-lstm), on the CPU.
 
-Usage: drive_rllib.py {cartpole,cartpole-solve,pong,cartpole-dqn-lstm} SECONDS [key=value ...]
+Usage: drive_rllib.py {cartpole,cartpole-solve,pong,sleepy,cartpole-dqn-lstm} SECONDS [key=value ...]
 Needs: torch, ray[rllib]==2.61.0, envpool==1.2.5, psutil.
 Run it in a network namespace that has only loopback: Ray opens listening sockets.
 """
@@ -32,6 +32,7 @@ def main():
             "cartpole": {"runners": 2, "envs": 32},
             "cartpole-solve": {"envs": 16, "batch": 500, "report_s": 1.0},
             "pong": {"envs": 32, "unroll": 20, "batch": 640},
+            "sleepy": {"envs": 1, "unroll": 20, "batch": 20},
             "cartpole-dqn-lstm": {"runners": 0, "envs": 1, "unroll": 20, "batch": 32},  # crashed with envs=16
         }[workload]
     )
@@ -57,6 +58,7 @@ def main():
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
     from ray.rllib.core.rl_module.torch import TorchRLModule
     from ray.tune.registry import register_env
+    from sleepy_env import SleepyEnv
     from torch import nn
 
     # Even with usage stats off and include_dashboard=False, Ray's API server asks the cloud
@@ -128,6 +130,7 @@ def main():
             return self.vf(embeddings).squeeze(-1)
 
     register_env("pool", Pool)
+    register_env("sleepy", lambda _: SleepyEnv())
     config = (
         (DQNConfig() if dqn else IMPALAConfig())
         .env_runners(
@@ -146,7 +149,8 @@ def main():
         config.environment("CartPole-v1").resources(num_gpus=0)
         config.training(train_batch_size=o["batch"], model={"fcnet_hiddens": [64, 64], "vf_share_layers": True})
     else:
-        config.environment("pool", disable_env_checking=True).env_runners(gym_env_vectorize_mode="vector_entry_point")
+        env, vectorize = ("sleepy", "sync") if workload == "sleepy" else ("pool", "vector_entry_point")
+        config.environment(env, disable_env_checking=True).env_runners(gym_env_vectorize_mode=vectorize)
         config.learners(num_learners=0).training(train_batch_size_per_learner=o["batch"])
         if pong:
             config.rl_module(rl_module_spec=RLModuleSpec(module_class=NatureCNN))
