@@ -97,4 +97,5 @@ def _explain(error: BaseException) -> OribiError:
         return OribiError(f"its node cannot import Oribi. Install it on every node. {last_line}")
     if isinstance(error, exceptions.RayTaskError) and not isinstance(error.cause, exceptions.RayError):
         return OribiError(str(error.cause) if isinstance(error.cause, OribiError) else f"it raised an error:\n{text}")
-    return ActorLost(f"died ({type(error).__name__}: {last_line[:200]})")
+    first_sentence = last_line.partition(". ")[0]
+    return ActorLost(f"died ({type(error).__name__}: {first_sentence[:200]})")
