@@ -37,6 +37,7 @@ class ActorRecipe:
     on_host: bool = True  # as `Placement.acts_on_host`
     block_size: int | None = None  # as in `DeviceRollout`
     steps_apart: bool = False  # as in `Layout`
+    from_any_thread: bool = True  # as in `EnvOptions`
 
     def open(self, act: Act, device: Any, first_step: int, calls: Sequence[EnvCall] = ()) -> Rollout:
         """Makes the envs and those calls of them. The caller closes the rollout's `envs`."""
@@ -52,7 +53,8 @@ class ActorRecipe:
                 self._prepare(apart, calls, on_failure)
                 rollout: Rollout = AsyncRollout(apart, assignment, act, state, self.block_size)
             else:
-                envs = self.source.open(seeds, self.workers, env_options(settings))
+                options = dataclasses.replace(env_options(settings), from_any_thread=self.from_any_thread)
+                envs = self.source.open(seeds, self.workers, options)
                 self._prepare(envs, calls, on_failure)
                 rollout = self._choose_rollout(envs, assignment, act, state)
             on_failure.pop_all()
