@@ -4,8 +4,8 @@ import contextlib
 import os
 import socket
 import tempfile
-import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,12 +30,15 @@ class Delivery(NamedTuple):
 
 
 class ActorProcess:
-    """Its methods are called one at a time, but for `close`, which may come in the middle of another."""
+    """Ray calls it from two threads, so that `close` can come in the middle of another method.
+
+    The work is done in one thread of its own, because envs may be bound to theirs, as sqlite and OpenGL are.
+    """
 
     def __init__(self) -> None:
         self._rollout: Rollout | None = None
         self._resources = contextlib.ExitStack()
-        self._busy = threading.Lock()
+        self._thread = ThreadPoolExecutor(1)
 
     def introduce(self) -> tuple[str, Versions]:
         """The node's name, and its versions."""
@@ -43,7 +46,8 @@ class ActorProcess:
 
     def open(self, shipment: Shipment, number: int, first_step: int, restarts: int, calls: list[bytes]) -> None:
         """Becomes the actor with that number, after so many before it were lost."""
-        with self._busy:
+
+        def job() -> None:
             scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="oribi-code-"))
             make_importable(shipment.sources, Path(scratch))
             os.environ.setdefault("PJRT_NPROC", str(shipment.threads))  # XLA would start one for each core of the node.
@@ -52,24 +56,23 @@ class ActorProcess:
             self._rollout = open_rollout(shipment, number, first_step, restarts, calls)
             self._resources.callback(self._rollout.envs.close)
 
+        self._thread.submit(job).result()
+
     def collect(self, params: Tree, clock: "Clock") -> Delivery:
         """The next unroll of every env."""
         from oribi.runtime.fleet.remote_acting import collect_packed
 
         assert self._rollout
-        with self._busy:
-            return Delivery(*collect_packed(self._rollout, params, clock))
+        return Delivery(*self._thread.submit(collect_packed, self._rollout, params, clock).result())
 
     def call_envs(self, pickled_call: bytes) -> bytes:
         """Each env's result of an `EnvCall`."""
         assert self._rollout
-        with self._busy:
-            name, args, kwargs = from_bytes(pickled_call, "A call of the envs")
-            return to_bytes(self._rollout.envs.call(name, *args, **kwargs), f"What {name} returned")
+        envs, (name, args, kwargs) = self._rollout.envs, from_bytes(pickled_call, "A call of the envs")
+        return self._thread.submit(lambda: to_bytes(envs.call(name, *args, **kwargs), f"What {name} returned")).result()
 
     def close(self) -> None:
         """Cuts any unroll short, and closes the envs."""
         if self._rollout:
             self._rollout.interrupt()
-        with self._busy:
-            self._resources.close()
+        self._thread.submit(self._resources.close).result()

@@ -130,4 +130,4 @@ def _for_the_cluster(recipes: list[ActorRecipe], settings: RuntimeSettings, cpus
     usual_workers = source.default_workers(int(cpus)) if cpus >= 2 else 0
     workers = usual_workers if settings.workers is None else settings.workers
     bare = RuntimeSettings(**{name: getattr(settings, name) for name in RuntimeSettings.model_fields})
-    return [dataclasses.replace(recipe, settings=bare, workers=workers) for recipe in recipes]
+    return [dataclasses.replace(recipe, settings=bare, workers=workers, from_any_thread=False) for recipe in recipes]

@@ -16,10 +16,13 @@ from oribi.runtime.fleet.shipment import Shipment, from_bytes
 from oribi.runtime.monitoring.progress import Clock
 from oribi.trees import Tree
 
+# An actor has no use for its thread while the network runs, and waking another costs as much as a small network does.
+_OWN_OPTIONS = {"jax_platforms": "cpu", "jax_cpu_enable_async_dispatch": False}
+
 
 def open_rollout(shipment: Shipment, number: int, first_step: int, restarts: int, calls: list[bytes]) -> Rollout:
     """Sets JAX up as the learner has it, but on the CPU, and makes that actor's envs."""
-    for name, value in (shipment.jax_options | {"jax_platforms": "cpu"}).items():
+    for name, value in (shipment.jax_options | _OWN_OPTIONS).items():
         if name in jax.config.values:
             jax.config.update(name, value)
     agent, recipes = from_bytes(shipment.agent_and_recipes, "The env, agent or network")
@@ -32,8 +35,15 @@ def collect_packed(rollout: Rollout, params: Tree, clock: Clock) -> tuple[Packed
     """The next unroll, what its envs have to report, and the seconds that it took by activity."""
     rollout.stopwatch.lap("wait")
     before = rollout.stopwatch.seconds()
+    params, clock = _to_device((params, clock))
     unroll = rollout.collect(Snapshot(params, reward_moments=None, updates=0, clock=clock))
     return pack(unroll.trajectory, rollout.envs.spec), unroll.events, rollout.stopwatch.seconds() - before
+
+
+@jax.jit
+def _to_device(tree: Tree) -> Tree:
+    """For many small arrays, this takes a fraction of the time of `jax.device_put`."""
+    return tree
 
 
 def _reseeded(recipe: ActorRecipe, restarts: int) -> ActorRecipe:
