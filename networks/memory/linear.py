@@ -9,6 +9,7 @@ from oribi.trees import Tree
 
 _HALF_LIVES = (2.0, 200.0)  # in steps: the range over which untrained traces fade
 
+# A complex number is a pair along the second-last axis, since ONNX has no complex arithmetic.
 Affine = tuple[jax.Array, jax.Array]  # the map from h to factor * h + offset
 
 
@@ -41,15 +42,20 @@ class _Traces(nn.Module):
         fading = jnp.exp(self.param("log_fading", _initial_log_fading, (1, 1, size)))
         turning = self.param("turning", nn.initializers.uniform(jnp.pi), (1, 1, size))
         gain = jnp.sqrt(-jnp.expm1(-2 * fading))  # gives slow and fast traces the same variance
-        offsets = gain * jax.lax.complex(*jnp.split(nn.Dense(2 * size)(x), 2, axis=-1))
-        factors = jnp.where(first[..., None], 0, jnp.exp(jax.lax.complex(-fading, turning)))
+        offsets = gain[:, :, None] * nn.Dense(2 * size)(x).reshape(*first.shape, 2, size)
+        factor = jnp.exp(-fading)[:, :, None] * jnp.stack([jnp.cos(turning), jnp.sin(turning)], axis=2)
+        factors = jnp.where(first[..., None, None], 0, factor)
         factors, offsets = jax.lax.associative_scan(_one_after_the_other, (factors, offsets))
-        traces = factors * jax.lax.complex(before[None, :, 0], before[None, :, 1]) + offsets
-        return jnp.stack([traces.real, traces.imag], axis=2)
+        return _times(factors, before[None]) + offsets
 
 
 def _one_after_the_other(earlier: Affine, later: Affine) -> Affine:
-    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+    return _times(later[0], earlier[0]), _times(later[0], earlier[1]) + later[1]
+
+
+def _times(x: jax.Array, y: jax.Array) -> jax.Array:
+    (a, b), (c, d) = jnp.split(x, 2, axis=-2), jnp.split(y, 2, axis=-2)
+    return jnp.concatenate([a * c - b * d, a * d + b * c], axis=-2)
 
 
 def _initial_log_fading(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
