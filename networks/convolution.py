@@ -1,7 +1,10 @@
 """Convolution and pooling in the form that is fastest on the device at hand, with the same parameters on each."""
 
+import contextlib
+import contextvars
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import chex
@@ -11,6 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 Padding = Literal["VALID", "SAME"]
+_FOR_ANY_DEVICE = contextvars.ContextVar("for_any_device", default=False)
+
+
+@contextlib.contextmanager
+def for_any_device() -> Iterator[None]:
+    """A block in which these are traced as plain convolutions and pools, for other runtimes to make fast."""
+    token = _FOR_ANY_DEVICE.set(True)
+    try:
+        yield
+    finally:
+        _FOR_ANY_DEVICE.reset(token)
+
+
+def _for_this_cpu() -> bool:
+    return jax.default_backend() == "cpu" and not _FOR_ANY_DEVICE.get()
 
 
 class Conv(nn.Module):
@@ -39,7 +57,7 @@ class Conv(nn.Module):
         shape = (self.kernel_size, self.kernel_size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape).astype(self.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
-        convolve = convolve_as_matmul if jax.default_backend() == "cpu" else convolve_natively
+        convolve = convolve_as_matmul if _for_this_cpu() else convolve_natively
         return convolve(images.astype(self.dtype), kernel, self.stride, self.padding) + bias[None, None, None]
 
 
@@ -97,7 +115,7 @@ def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME
         `[N, H', W', C]`.
     """
     chex.assert_rank(images, 4)
-    if jax.default_backend() != "cpu":
+    if not _for_this_cpu():
         return nn.max_pool(images, (size, size), (stride, stride), padding)
     images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, -np.inf)
     images = _pool_axis(images, 1, height, size, stride)

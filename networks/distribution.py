@@ -184,6 +184,22 @@ def _log_slope_of_tanh(x: jax.Array) -> jax.Array:
     return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
 
 
+def sample_from_noise(policy: ActionDistribution, noise: jax.Array) -> jax.Array:
+    """Draws actions from standard normal noise: a number for each logit, then one for each continuous value."""
+    edges = list(itertools.accumulate(x.shape[-1] for x in policy._log_probs))
+    *for_choices, for_values = jnp.split(noise, edges, axis=-1)
+    gumbels = [-jnp.log(-jnp.log(uniform_from_normal(x))) for x in for_choices]
+    shaken = copy.copy(policy)
+    shaken._log_probs = [x + gumbel for x, gumbel in zip(policy._log_probs, gumbels, strict=True)]
+    shaken._mean = policy._mean + jnp.exp(policy._log_std) * for_values
+    return shaken.mode()
+
+
+def uniform_from_normal(noise: jax.Array) -> jax.Array:
+    """Standard normal numbers as uniform ones, strictly between 0 and 1."""
+    return 0.5 + 0.5 * _NEARLY_ONE * jax.lax.erf(noise / math.sqrt(2))
+
+
 def select(values: jax.Array, index: jax.Array) -> jax.Array:
     """`values[..., index]` for each row, with no scatter in its gradient."""
     return jnp.where(jax.nn.one_hot(index, values.shape[-1], dtype=bool), values, 0).sum(-1)

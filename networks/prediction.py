@@ -96,9 +96,14 @@ class Prediction:
         Returns:
             Actions `[..., A]`.
         """
+        uniform = jax.random.uniform(key, (*self.value.shape, 1 + self._legal.shape[-1]))
+        return self._best_or_any(uniform[..., 0], uniform[..., 1:], epsilon, scores)
+
+    def _best_or_any(
+        self, coin: jax.Array, lots: jax.Array, epsilon: jax.Array | float, scores: jax.Array | None
+    ) -> jax.Array:
+        """`epsilon_greedy` from numbers in [0, 1]: a coin `[...]`, and a lot `[..., actions]` for each action."""
         legal = self._legal
-        noise = jax.random.uniform(key, (*self.value.shape, 1 + legal.shape[-1]))
-        coin, lots = noise[..., 0], noise[..., 1:]
         any_legal = jnp.where(legal, lots, -1).argmax(-1)
         best = (self.q_values if scores is None else jnp.where(legal, scores, -jnp.inf)).argmax(-1)
         index = jnp.where(coin < epsilon, any_legal, best)

@@ -67,8 +67,11 @@ class Player:
         known = self.episodes if self.episodes and len(self.episodes.beginning) == rows else self._new_episodes(rows)
         self.episodes = known._replace(beginning=np.zeros(rows, bool), **state)
 
-    def act(self, step: TimeStep, greedy: bool) -> Tree:
-        """Actions `[N, ...]` in the env's space. The step's own `first` and `previous_action` are ignored."""
+    def act(self, step: TimeStep, greedy: bool, noise: Array | None = None) -> Tree:
+        """Actions `[N, ...]` in the env's space. The step's own `first` and `previous_action` are ignored.
+
+        `noise` is as in `Serving.decide`.
+        """
         rows, network, trained = len(step.reward), self._model.network, self._trained
         if self.episodes is not None and rows != len(self.episodes.beginning):
             if network.memory != "none" or network.previous_action:
@@ -79,7 +82,7 @@ class Player:
         mask = step.action_mask if self._model.spec.mask_source else None
         step = step._replace(first=beginning, previous_action=previous_action, action_mask=mask)
         decide = trained.serving.decide(greedy)
-        self.last, memory, self._key = decide(trained.params, trained.clock, step, memory, self._key)
+        self.last, memory, self._key = decide(trained.params, trained.clock, step, memory, self._key, noise)
         self.episodes = Episodes(np.zeros(rows, bool), self.last.action, memory)
         return self._decode(np.asarray(self.last.action))
 

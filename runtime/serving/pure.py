@@ -57,7 +57,7 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
         raise OribiError(f"The observation has the axes {leading} before its own. Give none, [N] or [T, N].")
     length, rows = (1, 1, *leading)[-2:]
     has_memory = bool(jax.tree.leaves(model.blank_memory(1)))
-    steps = _steps(model, observation, leading, given)
+    steps = encode_steps(model, observation, leading, given)
     steps = jax.tree.map(lambda x: jnp.asarray(x).reshape(length, rows, *x.shape[len(leading) :]), steps)
     if has_memory and memory is not None:
         state, batch = memory_by_tower(model, memory)
@@ -74,7 +74,8 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
     return prediction, shown_memory(state if leading else jax.tree.map(lambda x: x[0], state))
 
 
-def _steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], given: dict[str, Any]) -> TimeStep:
+def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], given: dict[str, Any]) -> TimeStep:
+    """Steps from an env's own observations, which may be traced. `given` is as in `apply`."""
     spec = model.spec
     if spec.mask_source == "observation":
         mask = functools.reduce(operator.getitem, mask_keys(spec), observation)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from oribi.agents import Agent, Context
 from oribi.networks import ActionDistribution, Prediction
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.distribution import sample_from_noise, uniform_from_normal
 from oribi.networks.needs import Q_OUTPUTS
 from oribi.runtime.keys import make_key, wrap_key
 from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
@@ -32,7 +34,7 @@ class Decision(NamedTuple):
     unscaled_value: Array  # [N], as a sum of the rewards that the agent learns from
 
 
-Decide = Callable[[Tree, Clock, TimeStep, Tree, Array], tuple[Decision, Tree, Array]]
+Decide = Callable[[Tree, Clock, TimeStep, Tree, Array, Array | None], tuple[Decision, Tree, Array]]
 
 
 class Serving:
@@ -43,7 +45,10 @@ class Serving:
         self._compiled: dict[bool, Decide] = {}
 
     def decide(self, greedy: bool) -> Decide:
-        """From parameters, a clock, steps `[N]`, memory and key data, to a decision and the next memory and key."""
+        """From parameters, a clock, steps `[N]`, memory, key data and noise, to a decision and the next memory and key.
+
+        Noise is None, or standard normal numbers `[N, noise_size]` to sample with in place of the key.
+        """
         if greedy not in self._compiled:
             if (
                 greedy
@@ -58,6 +63,12 @@ class Serving:
         return self._compiled[greedy]
 
 
+def noise_size(model: BuiltModel) -> int:
+    """The random numbers that one action takes. With Q-values, they are a coin and a lot for each action."""
+    spec = model.spec
+    return 1 + math.prod(spec.choices) if model.outputs in Q_OUTPUTS else sum(spec.choices) + spec.continuous_size
+
+
 def has_own_noise(model: BuiltModel, agent: Agent) -> bool:
     """Whether its greedy action still depends on the key."""
     return fingerprint(model, agent, greedy=True, seed=0) != fingerprint(model, agent, greedy=True, seed=1)
@@ -67,7 +78,7 @@ def fingerprint(model: BuiltModel, agent: Agent, *, greedy: bool, seed: int = 0)
     """The program that makes its decisions, without dead code. How it splits its key for sampling does not show."""
 
     def decision(prediction: Prediction, clock: Clock, key_for_sampling: jax.Array) -> Decision:
-        calm = _without_exploration(prediction, greedy, wrap_key(key_for_sampling))
+        calm = _CalmPrediction(**vars(prediction), key=wrap_key(key_for_sampling), noise=None, greedy=greedy)
         return _decision(model, agent, calm, clock, wrap_key(make_key(seed)))
 
     rows = model.EXAMPLE_ROWS
@@ -80,9 +91,10 @@ def fingerprint(model: BuiltModel, agent: Agent, *, greedy: bool, seed: int = 0)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _CalmPrediction(Prediction):
-    """Its ways to explore do not. With `key`, it samples with that in place of the one that it is given."""
+    """Its ways to explore do not. With `key` or `noise`, it samples with that in place of the key that it is given."""
 
     key: jax.Array | None
+    noise: jax.Array | None
     greedy: bool = dataclasses.field(metadata={"static": True})
 
     @property
@@ -90,7 +102,9 @@ class _CalmPrediction(Prediction):
         policy, plain = super().policy, super().policy
 
         def sample(key: jax.Array) -> jax.Array:
-            return plain.mode() if self.greedy else plain.sample(self._own_key_or(key))
+            if self.greedy:
+                return plain.mode()
+            return plain.sample(self._own_key_or(key)) if self.noise is None else sample_from_noise(plain, self.noise)
 
         def sample_and_log_prob(key: jax.Array) -> tuple[jax.Array, jax.Array]:
             return sample(key), plain.log_prob(sample(key))
@@ -100,23 +114,31 @@ class _CalmPrediction(Prediction):
 
     def epsilon_greedy(self, key: jax.Array, epsilon: jax.Array | float, scores: jax.Array | None = None) -> jax.Array:
         if self.greedy:
-            return super().epsilon_greedy(wrap_key(make_key(0)), 0.0, scores)
-        return super().epsilon_greedy(self._own_key_or(key), _EVALUATION_EPSILON, scores)
+            return self._best_or_any(jnp.ones(self.value.shape), jnp.ones(self._legal.shape), 0.0, scores)
+        if self.noise is None:
+            return super().epsilon_greedy(self._own_key_or(key), _EVALUATION_EPSILON, scores)
+        uniform = uniform_from_normal(self.noise)
+        return self._best_or_any(uniform[:, 0], uniform[:, 1:], _EVALUATION_EPSILON, scores)
 
     def _own_key_or(self, key: jax.Array) -> jax.Array:
         return key if self.key is None else self.key
 
 
-def _without_exploration(prediction: Prediction, greedy: bool, key: jax.Array | None = None) -> _CalmPrediction:
-    return _CalmPrediction(**vars(prediction), key=key, greedy=greedy)
-
-
 def _decide(
-    model: BuiltModel, agent: Agent, greedy: bool, params: Tree, clock: Clock, step: TimeStep, memory: Tree, key: Array
+    model: BuiltModel,
+    agent: Agent,
+    greedy: bool,
+    params: Tree,
+    clock: Clock,
+    step: TimeStep,
+    memory: Tree,
+    key: Array,
+    noise: Array | None,
 ) -> tuple[Decision, Tree, Array]:
     own_key, next_key = jax.random.split(wrap_key(key))
     prediction, memory = model.step(params, step, memory)
-    decision = _decision(model, traced_agent(agent, clock), _without_exploration(prediction, greedy), clock, own_key)
+    calm = _CalmPrediction(**vars(prediction), key=None, noise=noise, greedy=greedy)
+    decision = _decision(model, traced_agent(agent, clock), calm, clock, own_key)
     return decision, memory, jax.random.key_data(next_key)
 
 
