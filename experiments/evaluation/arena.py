@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource, env_seeds
@@ -34,10 +35,7 @@ class Arena:
         """The games of every task. Envs that are opened for this take their seeds from `entropy` too."""
         settings = self._settings if max_steps is None else self._settings.replace(max_steps=max_steps)
         spec, by_task = trained.model.spec, {}
-        for position, name in enumerate(self._tasks):
-            if name not in self._open:
-                self._open[name] = self._open_task(name, position, spec, entropy)
-            envs = self._open[name]
+        for name, envs in self.envs(spec, *entropy):
             match = Match(trained, envs, settings, self._options.max_restarts, _index_of_task(name, spec))
             if not settings.video:
                 by_task[name] = match.play()
@@ -45,6 +43,13 @@ class Arena:
             with filming(envs, settings.video, settings.video_frames, settings.video_fps) as film:
                 by_task[name] = match.play(watch=film.shoot)
         return join_tasks(by_task)
+
+    def envs(self, spec: Spec, *entropy: int) -> Iterator[tuple[str, BatchedEnv]]:
+        """Each task's name and envs, for a policy with that spec."""
+        for position, name in enumerate(self._tasks):
+            if name not in self._open:
+                self._open[name] = self._open_task(name, position, spec, entropy)
+            yield name, self._open[name]
 
     def close(self) -> None:
         """Closes all envs. Another `play` would open new ones."""

@@ -46,6 +46,16 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
 
 def evaluate_with(recipe: Recipe, trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
     """The same, for a model whose env was made by that recipe."""
+    with contextlib.closing(make_arena(recipe, trained, env, options)) as arena:
+        games = arena.play(trained)
+    for key, values in games.info.items():
+        if not values:
+            _log.warning(f"info_keys names {key!r}, but no step's info had that key.")
+    return games
+
+
+def make_arena(recipe: Recipe, trained: TrainedModel, env: Any, options: EvaluationSettings) -> Arena:
+    """The envs for such a model to play on. They open when they are first used."""
     is_own_env = all(map(recipe.was_trained_on, list_tasks(env)))
     source = _find_source(env, options, recipe, is_own_env).for_policy(trained.model.spec)
     run = RunSettings(**{name: value for name, value in recipe.record["run"].items() if name in _LIMITS})
@@ -58,12 +68,7 @@ def evaluate_with(recipe: Recipe, trained: TrainedModel, env: Any, options: Eval
     if recipe.may_be_running(float(trained.clock.progress)):  # An index may stand for a port or a file.
         evaluating = run.evaluation_episodes * (len(trained.model.spec.tasks) or 1) if run.evaluate_every else 0
         first_index = run.num_envs + evaluating
-    with contextlib.closing(Arena(source, options, limits, workers, first_index)) as arena:
-        games = arena.play(trained)
-    for key, values in games.info.items():
-        if not values:
-            _log.warning(f"info_keys names {key!r}, but no step's info had that key.")
-    return games
+    return Arena(source, options, limits, workers, first_index)
 
 
 def _find_source(env: Any, options: EvaluationSettings, recipe: Recipe, is_own_env: bool) -> EnvSource:

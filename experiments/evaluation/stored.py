@@ -18,6 +18,7 @@ from oribi.process import importing_from
 from oribi.runtime.serving.policy import trained_model_of
 
 EVALUATION_FILE = "evaluation.json"
+_NAME_THE_ENV = "Name it with --env module:Class, or call oribi.evaluate from Python."
 
 
 def evaluate_run(
@@ -31,7 +32,7 @@ def evaluate_run(
     """The env's name, the checkpoint's step and the games. Without `env` it is the run's own, if that is trusted."""
     stored = folder.read()
     if env is None:
-        env = _trusted_env(stored["env"]["name"], untrusted)
+        env = trusted_env(stored["env"]["name"], untrusted)
     policy, step = open_policy(folder, which, untrusted, agent=agent)
     return (
         env,
@@ -52,8 +53,8 @@ def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluati
         raise OribiError(f"Cannot write {folder.path / EVALUATION_FILE}: {error.strerror}.") from None
 
 
-def _trusted_env(name: str, untrusted: Path) -> str:
-    remedy = "Name it with --env module:Class, or call oribi.evaluate from Python."
+def trusted_env(name: str, untrusted: Path, remedy: str = _NAME_THE_ENV) -> str:
+    """That name of a stored run's env, if the env may be made from it. No code is imported from `untrusted`."""
     if "__main__:" in name or "<" in name:  # as in <locals> and <lambda>
         raise OribiError(f"The run's env {name} was put together in a script. {remedy}")
     try:
