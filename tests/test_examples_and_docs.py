@@ -36,7 +36,7 @@ def blocks(page):
 
 
 def test_every_example_is_listed():
-    assert {path.stem for path in ROOT.glob("examples/*.py")} == set(EXAMPLES)
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, "play_onnx"}  # Export's tests run that.
 
 
 def narrow_network(network=oribi.Network, **settings):

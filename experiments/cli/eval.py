@@ -8,11 +8,11 @@ from typing import Any
 from oribi.agents import Agent
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
+from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_flags
 from oribi.experiments.evaluation.games import Evaluation, as_data
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
 from oribi.experiments.settings.flags import Parser
-from oribi.experiments.settings.named import find_agent
 from oribi.experiments.storage.loading import Which
 from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
 from oribi.experiments.terminal import say
@@ -25,13 +25,11 @@ def run(words: list[str]) -> None:
     parser = Parser("eval", COMMANDS["eval"])
     parser.add_argument("run", help="A run's folder, or one with runs below it, whose results are then stored.")
     parser.add_argument("--env", help="By default, the env that it was trained on. Put commas between several.")
-    parser.add_argument("--checkpoint", default="latest", help="latest, best, or the step of one that is kept.")
-    parser.add_argument("--agent", help="module:Class, for an agent of yours that the run needs and cannot import.")
+    add_policy_flags(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object for each run.")
     settings = parser.read(words, {"evaluation": EvaluationSettings})
-    path, env, which, as_json = (settings.pop(name) for name in ("run", "env", "checkpoint", "json"))
-    which = int(which) if which.replace("_", "").isdecimal() else which
-    agent = find_agent(name) if (name := settings.pop("agent")) else None
+    path, env, as_json = (settings.pop(name) for name in ("run", "env", "json"))
+    which, agent = read_policy_flags(settings)
     EvaluationSettings(**settings)  # A bad flag is refused before any run is loaded.
     folder = RunFolder(path)
     below = [] if folder.holds_a_run() else sorted(found.parent for found in folder.path.rglob(METRICS_FILE))

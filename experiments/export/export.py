@@ -1,0 +1,93 @@
+"""`oribi.export`."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from oribi.errors import OribiError, RunFailed, first_line
+from oribi.experiments.export.checking import check_file
+from oribi.experiments.export.file_format import FileFormat
+from oribi.experiments.export.onnx import Onnx
+from oribi.experiments.export.program import Program, trace_program
+from oribi.experiments.export.recording import random_steps, record_games
+from oribi.experiments.export.stablehlo import StableHlo
+from oribi.experiments.storage.run_folder import replacing
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.serving.player import TrainedModel
+from oribi.runtime.serving.policy import Policy, trained_model_of
+from oribi.runtime.serving.serving import Serving
+
+FORMATS: dict[str, type[FileFormat]] = {".onnx": Onnx, ".stablehlo": StableHlo}
+
+
+class Exported(NamedTuple):
+    """What was written, and how near it came to the policy."""
+
+    program: Program
+    steps: int
+    difference: float
+
+
+def export(policy: Policy, path: str | os.PathLike[str], env: Any, *, greedy: bool = False) -> None:
+    """Writes a policy as one file that runs without Oribi. docs/export.md lists its inputs and outputs.
+
+    Args:
+        policy: from `run.policy`, `trainer.policy` or `oribi.load`.
+        path: a name that ends in .onnx or .stablehlo. It is written only once the file has acted as the policy does.
+        env: the env on whose observations that is checked, named as for `evaluate`. With None, they are random.
+        greedy: take the most likely action. Otherwise the file samples, from an input named `noise`.
+
+    Raises:
+        OribiError: if the format cannot hold the policy, or the check fails.
+    """
+    if not isinstance(policy, Policy):
+        raise OribiError(f"export needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
+    export_to(Destination(path), policy, env, bool(greedy))
+
+
+class Destination:
+    """A file to write. Making one refuses a name that could not be written, before any slow work."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.expanduser(path))
+        if self.path.suffix.lower() not in FORMATS or os.path.isdir(self.path):
+            raise OribiError(f"Cannot export to {path}. Name a file that ends in {' or '.join(FORMATS)}.")
+        self.format = FORMATS[self.path.suffix.lower()]()
+
+    def keep(self, contents: bytes) -> None:
+        """Writes the file whole, or leaves any earlier one as it was."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path) as file:
+                file.write(contents)
+        except OSError as error:
+            raise OribiError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def export_to(destination: Destination, policy: Policy, env: Any, greedy: bool) -> Exported:
+    """The same as `export`."""
+    trained = _in_float32(trained_model_of(policy))
+    with jax.default_matmul_precision("float32"):  # A GPU would otherwise multiply with fewer digits.
+        program = trace_program(trained, greedy)
+        steps = list(random_steps(trained.model.spec)) if env is None else record_games(trained, env, greedy)
+        try:
+            contents = destination.format.write(program)
+            difference = check_file(destination.format.load(contents), trained, steps, greedy)
+        except Exception as error:
+            others = " or ".join(suffix for suffix in FORMATS if suffix != destination.path.suffix.lower())
+            cause = first_line(error).rstrip(".")
+            raise RunFailed(f"{destination.path} is not written: {cause}. Try {others} instead.") from error
+    destination.keep(contents)
+    return Exported(program, len(steps), difference)
+
+
+def _in_float32(trained: TrainedModel) -> TrainedModel:
+    """The parameters are float32 already. In bfloat16, no two runtimes round alike, and few can compute at all."""
+    model, agent = trained.model, trained.serving.agent
+    if model.network.compute_dtype == "float32":
+        return trained
+    network = model.network.replace(compute_dtype="float32", frozen=())
+    rebuilt = BuiltModel(network, model.spec, model.outputs, model.needs, agent.own_parts)
+    return trained._replace(serving=Serving(rebuilt, agent))
