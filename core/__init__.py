@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from oribi.envs.backends.jax.env import JaxEnv
     from oribi.experiments.evaluation.evaluate import evaluate
     from oribi.experiments.evaluation.games import Evaluation
+    from oribi.experiments.export.export import export
     from oribi.experiments.reports.report import report
     from oribi.experiments.storage.loading import load
     from oribi.experiments.training.seeds import train_seeds
@@ -36,6 +37,7 @@ __all__ = [
     "Run",
     "Trainer",
     "evaluate",
+    "export",
     "load",
     "report",
     "train",
@@ -49,6 +51,7 @@ _HOMES = {
     **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
     "train_seeds": "experiments.training.seeds",
     "JaxEnv": "envs.backends.jax.env",
+    "export": "experiments.export.export",
     "load": "experiments.storage.loading",
     "report": "experiments.reports.report",
     "Network": "networks",
