@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from oribi.experiments import cli
@@ -31,10 +32,15 @@ def _stop_with_the_sweep() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
+def main(train: Callable[[Job], None]) -> None:
+    """The program, with that way to train its job."""
     cores, folder, *words = sys.argv[1:]
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, map(int, cores.split(",")))
     cli.prepare_process()
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     cli.leave(cli.exit_code_of(lambda: train(Job(Path(folder), words))))
+
+
+if __name__ == "__main__":
+    main(train)

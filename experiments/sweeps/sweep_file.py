@@ -1,5 +1,6 @@
 """From a sweep file to a list of `oribi train` commands, each with a folder of its own."""
 
+import contextlib
 import hashlib
 import itertools
 import math
@@ -46,6 +47,13 @@ class _Method(NamedTuple):
 
 def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
     """The sweep's folder and its runs, in an order that depends on the file alone. All settings are checked."""
+    with reading(path, out) as (root, top):
+        return root, list_jobs(root, top)
+
+
+@contextlib.contextmanager
+def reading(path: str, out: str | None) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A block with the sweep's folder and the rest of its file. A refusal from inside it gets the file's name."""
     try:
         top = read_toml(path)
     except (ValueError, RecursionError):
@@ -54,24 +62,35 @@ def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
         own_out = top.pop("out", f"runs/{Path(path).stem}")
         if not isinstance(own_out, str):
             raise OribiError(f"out must be a folder's name in quotes, but it is {own_out!r}.")
-        root, groups = Path(os.path.expanduser(out or own_out)), top.pop("group", [{}])
-        if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
-            raise OribiError("Begin each group with [[group]], in double brackets.")
-        by_folder: dict[str, tuple[int, Job]] = {}
-        held = HeldPresets()
-        for group in groups:
-            for seed, job in _expand(root, top, group, held, room=MOST_RUNS - len(by_folder)):
-                _check_words(job)
-                folder = str(job.folder).casefold()  # as some file systems see it
-                if folder in by_folder:
-                    raise OribiError(
-                        f'Two runs would share {job.folder}. Remove the repeat, or give its group a name = "...".'
-                    )
-                by_folder[folder] = seed, job
+        yield Path(os.path.expanduser(out or own_out)), top
     except OribiError as error:
         raise OribiError(f"{path}: {error}") from None
+
+
+def list_jobs(root: Path, table: dict[str, Any]) -> list[Job]:
+    """The runs of a sweep file's contents."""
+    top = dict(table)
+    groups = top.pop("group", [{}])
+    if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
+        raise OribiError("Begin each group with [[group]], in double brackets.")
+    by_folder: dict[str, tuple[int, Job]] = {}
+    held = HeldPresets()
+    for group in groups:
+        for seed, job in _expand(root, top, group, held, room=MOST_RUNS - len(by_folder)):
+            _check_words(job)
+            folder = str(job.folder).casefold()  # as some file systems see it
+            if folder in by_folder:
+                raise OribiError(
+                    f'Two runs would share {job.folder}. Remove the repeat, or give its group a name = "...".'
+                )
+            by_folder[folder] = seed, job
     # Seed by seed, so that an unfinished sweep has something to say about every method on every env.
-    return root, [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
+    return [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
+
+
+def read_axes(table: dict[str, Any]) -> tuple[list[str], list[str], list[int]]:
+    """Its agents, envs and seeds."""
+    return _names(table, "agents", "impala"), _envs(table), _seeds(table.get("seeds", [0]))
 
 
 def _expand(
@@ -79,9 +98,8 @@ def _expand(
 ) -> Iterator[tuple[int, Job]]:
     """Every run of one group, with its seed."""
     merged = top | group
-    agents = _names(merged, "agents", "impala")
-    envs = _envs(merged)
-    seeds, varied = _seeds(merged.get("seeds", [0])), _varied(top, group)
+    agents, envs, seeds = read_axes(merged)
+    varied = _varied(top, group)
     if len(agents) * len(envs) * len(seeds) * math.prod(map(len, varied.values())) > room:
         raise OribiError(f"A sweep may have up to {MOST_RUNS:,} runs. Split this one.")
     choices = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
