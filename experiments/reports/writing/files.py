@@ -32,7 +32,7 @@ def write_report(findings: Findings, out: Path) -> None:
         (out / _PAGE).write_text(page(findings, pictures), encoding="utf-8")
         (out / _LATEX).write_text(latex_tables(findings), encoding="utf-8")
         for name in TABLES:
-            _write_csv(out / f"{name}.csv", flat_rows(name, findings))
+            write_csv(out / f"{name}.csv", flat_rows(name, findings))
         draw_figures(findings, out)
     except OSError as error:
         raise OribiError(f"Cannot write {error.filename or out}: {error.strerror}.") from None
@@ -51,7 +51,7 @@ def _clear(out: Path) -> None:
             (out / name).unlink()
 
 
-def _write_csv(path: Path, rows: Iterator[Row]) -> None:
+def write_csv(path: Path, rows: Iterator[Row]) -> None:
     """Writes nothing for an empty table."""
     if (first := next(rows, None)) is None:
         return

@@ -1,0 +1,101 @@
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import oribi
+from oribi.experiments import cli
+from oribi.experiments.cli import search, search_worker
+from oribi.experiments.cli.train import read_run
+from oribi.experiments.search.population import Population
+from oribi.experiments.storage.run_folder import read_reports
+from support import ORIBI, command, wait_until
+
+FILE = """\
+agents = ["impala"]
+envs = ["toy_envs:Sampler"]
+steps = 96
+num_envs = 4
+unroll_length = 4
+batch_size = 4
+dense = [8]
+separate_value = false
+devices = 1
+workers = 0
+
+[vary]
+learning_rate = { low = 1e-7, high = 1e-5, log = true }
+discount = { low = 0.9, high = 1.0 }
+
+[search]
+method = "population"
+factor = 2
+"""
+LARGE, TINY = FILE + "trials = 6\nstages = 10\nfresh_seeds = 0\n", FILE + "trials = 2\nstages = 3\nfresh_seeds = 1\n"
+
+
+@pytest.fixture
+def pretence(pretence, monkeypatch):
+    monkeypatch.setattr(Population, "settings_to_repeat", lambda self, trial: {})  # It reads a real run's settings.
+    return pretence
+
+
+def test_a_population_climbs_out_of_its_range_and_beats_its_best_fixed_member(pretence):
+    _, fixed = pretence.search(LARGE.replace('"population"', '"random"\nprune = false'), "fixed")
+    code, trials = pretence.search(LARGE)
+    assert code == 0 and [trial["values"] for trial in trials[:6]] == [trial["values"] for trial in fixed]
+    last = [trial for trial in trials if trial["state"] == "finished"]
+    assert len(last) == 6
+    assert max(trial["scores"][-1] for trial in last) > max(trial["scores"][-1] for trial in fixed)
+    changes = [values for trial in trials for _, values in trial["changes"]]
+    assert max(values["learning_rate"] for values in changes) > 1e-5
+    assert all(0.9 <= values["discount"] <= 1 for values in changes)
+
+
+def test_it_resumes_to_the_same_members_and_replaces_those_that_fail(pretence, capsys):
+    text = LARGE.replace("stages = 10", "stages = 4")
+    pretence.fails = lambda rate: rate < 1e-6
+    _, whole = pretence.search(text, "whole")
+    states = [trial["state"] for trial in whole]
+    assert "failed" in states and states.count("finished") == 6
+    pretence.interrupt_at = len(pretence.jobs) + 9
+    assert pretence.search(text)[0] == 130
+    assert pretence.search(text) == (0, whole)
+    assert pretence.search(text.replace("trials = 6", "trials = 7")) == (2, whole)
+    assert "cannot change" in capsys.readouterr().err
+
+
+def test_a_copy_goes_on_from_its_parent_and_the_winners_schedules_are_what_it_trained_with(monkeypatch):
+    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [search_worker.train(job) for job in jobs])
+    Path("tiny.toml").write_text(TINY.replace("steps =", "seeds = [0, 1]\nsteps ="))
+    assert cli.run(["search", "tiny.toml"]) == 0
+    trials = json.loads(Path("runs/tiny/search.json").read_text())["trials"]
+    reports = [read_reports(Path(f"runs/tiny/trials/{t['number']}/seed{t['seeds'][0]}")) for t in trials]
+    copy = trials[2]
+    copied_at = trials[copy["parent"]]["step"] // 3
+    shared = [[each for each in reports[number] if each["step"] <= copied_at] for number in (2, copy["parent"])]
+    assert shared[0] == shared[1] != []
+
+    winner = max(trials, key=lambda trial: (len(trial["scores"]), trial["scores"][-1]))
+    _, (agent, _, _) = read_run("train", ["impala", "--config", "runs/tiny/best.toml"])
+    assert winner["changes"] and agent.anneal_learning_rate
+    for report in reports[winner["number"]]:
+        for name, first in winner["values"].items():  # A report shows what held up to its step.
+            assert getattr(agent, name).at(report["step"] - 1) == report.get(f"setting/{name}", first)
+    assert read_reports(Path(f"runs/tiny/winner/{winner['number']}/seed2"))[-1]["step"] == 96
+    assert Path("runs/tiny/search.png").stat().st_size > 1000
+
+
+@pytest.mark.thorough
+def test_ctrl_c_stops_the_program_and_its_workers_and_the_same_command_finishes():
+    Path("tiny.toml").write_text(TINY.replace("stages = 3", "stages = 2"))
+    with subprocess.Popen([*ORIBI, "search", "tiny.toml"]) as process:
+        wait_until(Path("runs/tiny/trials/0/seed0/metrics.jsonl").exists)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    done = command("search", "tiny.toml")
+    assert done.returncode == 0 and "fresh seed" in done.stdout, done.stderr
+    (fresh,) = Path("runs/tiny/winner").glob("*/seed1")
+    assert oribi.load(fresh).act([0, 0]) in range(3)
