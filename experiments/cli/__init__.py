@@ -24,6 +24,7 @@ COMMANDS = {
     "eval": "Play whole games with a run's policy and film one, or score every run of a sweep.",
     "export": "Write a run's policy as an .onnx or .stablehlo file that runs without Oribi.",
     "sweep": "Train agents x envs x seeds x settings from a TOML file. The same command resumes it.",
+    "search": "Find good settings within the ranges of a TOML file. The same command resumes it.",
     "report": "Draw learning curves and write tables of scores for some runs, finished or not.",
     "check": "Show what training would do and step the env a little, without training.",
     "bench": "Check that this machine's devices agree, measure their speed, and name the flags to use.",
