@@ -1,0 +1,71 @@
+"""A search, a random search and a population, each with the same steps: python benchmarks/searches.py [OUT]
+
+The same command resumes it. The random search prunes nothing, so its trials are also the population's first members
+with their settings held fixed. Runs train in this process, because they are hardly longer than a process's start.
+"""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from oribi.errors import RunFailed
+from oribi.experiments.cli import search_worker
+from oribi.experiments.search import loop, report, study
+from oribi.experiments.search.search_file import read_search
+from oribi.experiments.search.trials import load_trials
+
+FILE = str(Path(__file__).with_name("lunar_lander.toml"))
+
+
+def train_here(jobs):
+    for job in jobs:
+        try:
+            if not job.is_finished():
+                search_worker.train(job)
+        except RunFailed as error:
+            print(f"{job.folder} failed: {error}")
+
+
+def make_method(out, **settings):
+    search = read_search(FILE, out)
+    search.root.mkdir(parents=True, exist_ok=True)
+    search = dataclasses.replace(search, settings=search.settings.replace(**settings))
+    return loop.METHODS[search.settings.method](search)
+
+
+def runs_spent(trials, stages):
+    """In whole runs. A failed stage counts in full."""
+    return sum(len(trial.scores) + (trial.state == "failed") for trial in trials) / stages
+
+
+def tpe_within_the_budget(out):
+    """What pruning saves goes into further trials, as far as they would fit even if none were pruned."""
+    method = make_method(out)
+    budget, stages = method.search.settings.trials, method.search.settings.stages
+    count = max(budget, len(load_trials(method.search)))
+    while True:
+        method = make_method(out, trials=count)
+        spare = int(budget - runs_spent(loop.run_trials(method, train_here), stages))
+        if not spare:
+            return method
+        count += min(spare, method.search.settings.trials_at_once)
+
+
+def describe(method):
+    trials = loop.run_trials(method, train_here)
+    winner = loop.find_winner(method, trials)
+    report.write_best(method.search, winner)
+    fresh_scores = loop.train_again(method.search, winner, train_here)
+    report.write_report(method, trials, winner, fresh_scores)
+    drawn = sum(trial.parent is None for trial in trials)
+    return f"{method.search.root}, {drawn} draws: {report.summary(method.search, winner, fresh_scores)}"
+
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1] if sys.argv[1:] else "runs/searches")
+    study.keep_quiet()
+    # Envs start anew with each stage, so even the trials that nothing compares have the same stages.
+    results = [describe(make_method(root / "random", method="random", prune=False))]
+    results.append(describe(tpe_within_the_budget(root / "tpe")))
+    results.append(describe(make_method(root / "population", method="population")))
+    print(*results, sep="\n")
