@@ -22,9 +22,10 @@ def train(job: Job) -> None:
     with Trainer(agent, env, network=network, **given_values(settings)) as trainer:
         if stage["changes"]:
             trainer.set(**stage["changes"])
-        reports = iter(trainer)
-        while trainer.steps < last_step:
-            next(reports)
+        if trainer.steps < last_step:  # It may have been stopped just as it got there.
+            for report in trainer:
+                if report["step"] >= last_step:
+                    break
     job.mark_finished()
 
 

@@ -15,6 +15,7 @@ from oribi.experiments.sweeps.jobs import Job
 from oribi.experiments.terminal import say
 
 TrainAll = Callable[[list[Job]], None]  # It marks the jobs that finish, and raises RunFailed if any does not.
+_NOT_COPIED = shutil.ignore_patterns("wandb", ".wandb-id")  # or both would report as one run
 
 
 def make_job(folder: Path, words: list[str], share: float, changes: Values) -> Job:
@@ -72,5 +73,5 @@ def _copy_parent(search: Search, trial: Trial) -> None:
     if trial.parent is not None and not folder.exists():
         partial = folder.with_name(folder.name + PARTIAL)
         shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(folder_of(search, trial.parent), partial)
+        shutil.copytree(folder_of(search, trial.parent), partial, ignore=_NOT_COPIED)
         partial.rename(folder)
