@@ -4,6 +4,7 @@ from pathlib import Path
 
 import oribi
 from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.experiments.search.settings import SearchSettings
 from oribi.experiments.settings.run import RunSettings
 
 INTRODUCTION = """\
@@ -13,7 +14,7 @@ Generated from the code by `docs/generate_settings.py`.
 
 Each setting is a keyword in Python, a flag on the command line and a key in a TOML file. Flags win over the file,
 the file over a resumed run's stored settings, those over the [preset](agents.md#presets), and the preset over the
-defaults below. A run's `settings.json` shows the outcome.
+defaults below. A run's `settings.json` shows the outcome. Those of a search stand only in [its file](search.md).
 
 ```toml fast.toml
 env = "CartPole-v1"
@@ -50,6 +51,7 @@ GROUPS = {
     "R2D2": oribi.R2D2,
     "SAC": oribi.SAC,
     "Evaluation": EvaluationSettings,
+    "Search": SearchSettings,
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 # These are environment variables, so that the processes that tests start have them too.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 QUICK_COMPILING = {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # The tests' time goes into compiling tiny networks.
     "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",  # Only profilers read them, and they slow lowering.

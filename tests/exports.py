@@ -6,11 +6,11 @@ from pathlib import Path
 import gymnasium as gym
 import jax
 import numpy as np
+import onnxruntime
 from gymnasium import spaces
 
 import oribi
 from oribi.envs.spaces.text import tokenize
-from oribi.process import default_variable
 from support import experiment
 from toy_envs import Sampler
 
@@ -57,10 +57,7 @@ def open_file(path):
         exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
         (inputs,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
         return jax.jit(exported.call), {name: (x.shape[1:], x.dtype) for name, x in inputs.items()}
-    with default_variable("ORT_DISABLE_TELEMETRY", "1"):
-        import onnxruntime
-
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     inputs = {x.name: (x.shape[1:], x.type[7:-1].replace("float", "float32")) for x in session.get_inputs()}
     return lambda given: dict(zip(names, session.run(names, given), strict=True)), inputs

@@ -1,6 +1,7 @@
 """Every example runs, and so does every code block of the README and the docs."""
 
 import contextlib
+import dataclasses
 import re
 import runpy
 import shlex
@@ -13,8 +14,9 @@ import pytest
 import oribi
 from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.experiments import cli
-from oribi.experiments.cli import sweep, sweep_worker
+from oribi.experiments.cli import search, search_worker, sweep, sweep_worker
 from oribi.experiments.evaluation import evaluator
+from oribi.experiments.search.search_file import read_search
 from oribi.experiments.training.trainer import Trainer
 from support import ROOT
 
@@ -72,7 +74,19 @@ def test_a_script_with_no_main_guard_has_its_env_in_workers(capfd):
     assert_reports_a_return(capfd.readouterr())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def with_few_trials(path, out):
+    found = read_search(path, out)
+    return dataclasses.replace(found, settings=found.settings.replace(trials=2, stages=2, fresh_seeds=1))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.thorough] if page.stem in ("export", "search") else [])
+        for page in PAGES
+        if blocks(page)
+    ],
+)
 def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
     start = Trainer.__init__
@@ -80,6 +94,8 @@ def test_the_code_of_a_page_runs(page, monkeypatch):
     monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)  # So short a run does not repay compiling its unroll.
     # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
     monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))
+    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [search_worker.train(job) for job in jobs])
+    monkeypatch.setattr(search, "read_search", with_few_trials)
     monkeypatch.syspath_prepend(Path.cwd())
     names = {}
     for language, file_name, text in blocks(page):

@@ -43,7 +43,7 @@ gymnasium.register("Sampler-v0", "toy_envs:Sampler", disable_env_checker=True)
 runpy.run_path({str(ROOT / "examples/play_onnx.py")!r}, run_name="__main__")
 """
     command = [sys.executable, "-c", script, "new/policy.onnx", "Sampler-v0"]
-    played = subprocess.check_output(command, text=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    played = subprocess.check_output(command, text=True)
     assert [line.split()[0] for line in played.splitlines()] == ["return"] * 3
 
 
