@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-.PHONY: train test test-all lint benchmark results
+.PHONY: train test test-all lint docs benchmark results
 
 train: $(VENV)/installed
 	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
@@ -27,6 +27,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p oribi
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/compare.py $(ARGS)
