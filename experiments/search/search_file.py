@@ -84,7 +84,11 @@ def _fixed_and_varied(top: dict[str, Any], agent: str) -> tuple[Values, dict[str
 
 
 def _check_extremes(search: Search) -> None:
-    first = {name: extremes(variation)[0] for name, variation in search.varied.items()}
+    """One setting may limit another, so a value need only go with the others' first values, or with their last."""
+    first, last = ({name: extremes(each)[end] for name, each in search.varied.items()} for end in (0, -1))
     for name, variation in search.varied.items():
         for value in extremes(variation):
-            search.words(first | {name: value}, search.seeds[0])
+            try:
+                search.words(first | {name: value}, search.seeds[0])
+            except OribiError:
+                search.words(last | {name: value}, search.seeds[0])

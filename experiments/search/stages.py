@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from oribi.errors import RunFailed, suggestion
+from oribi.errors import OribiError, RunFailed, suggestion
 from oribi.experiments.search.search_file import Search, Values
 from oribi.experiments.search.trials import Trial, folder_of
 from oribi.experiments.storage.run_folder import PARTIAL, read_reports
@@ -37,7 +37,7 @@ def train_a_stage(search: Search, trials: list[Trial], train_all: TrainAll) -> N
         train_all([job for own in jobs for job in own])
     for trial, own in zip(trials, jobs, strict=True):
         scores = [read_score(search, job) for job in own]
-        if None in scores:
+        if not scores or None in scores:
             trial.state = "failed"
             continue
         trial.scores.append(statistics.fmean(score for score in scores if score is not None))
@@ -59,12 +59,15 @@ def read_score(search: Search, job: Job) -> float | None:
 
 
 def _next_jobs(search: Search, trial: Trial) -> list[Job]:
+    """There are none if its values, each of which is valid, do not go together."""
     share = (len(trial.scores) + 1) / search.settings.stages
     changes = trial.latest_values if trial.changes else {}
-    return [
-        make_job(run_folder(search, trial, seed), search.words(trial.values, seed), share, changes)
-        for seed in trial.seeds
-    ]
+    try:
+        words = {seed: search.words(trial.values, seed) for seed in trial.seeds}
+    except OribiError as error:
+        say(f"Trial {trial.number} is refused. {error}")
+        return []
+    return [make_job(run_folder(search, trial, seed), own, share, changes) for seed, own in words.items()]
 
 
 def _copy_parent(search: Search, trial: Trial) -> None:

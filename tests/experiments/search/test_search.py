@@ -90,6 +90,13 @@ def test_failed_trials_do_not_stop_the_search_and_are_tried_again(pretence):
     assert f"Trial {worst['number']} won" in Path("out/search.md").read_text()
 
 
+def test_values_that_do_not_go_together_fail_their_trial_alone(pretence):
+    limits = 'torso = ["auto", "mlp"]\nconvolutions = [[[8, 3, 1]], "none"]\n[search]'
+    code, trials = pretence.search(SHORT.replace("[search]", limits).replace("trials = 6", "trials = 9"))
+    clash = [trial["values"]["torso"] == "mlp" and trial["values"]["convolutions"] != "none" for trial in trials]
+    assert code == 0 and any(clash) and clash == [trial["state"] == "failed" for trial in trials]
+
+
 def test_a_file_as_users_save_it_reads_the_same():
     typed = FILE.replace("steps = 1000", "steps = 1e3").replace("high = 10 ", "high = 1e1 ").replace("1.0,", "1,")
     typed = typed.replace("learning_rate", "learning-rate").replace("trials = 24", "trials = 2.4e1")
