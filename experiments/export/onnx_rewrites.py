@@ -7,20 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """The same computation without them. Those inside a loop or a branch stay."""
-    return jaxpr.replace(eqns=[_rewritten(equation) for equation in jaxpr.eqns])
+    return jaxpr.replace(eqns=[new for equation in jaxpr.eqns for new in _rewritten(equation)])
 
 
-def _rewritten(equation: JaxprEqn) -> JaxprEqn:
+def _rewritten(equation: JaxprEqn) -> list[JaxprEqn]:
     if equation.primitive.name not in _REWRITES:
-        return equation
-    rewrite = functools.partial(_REWRITES[equation.primitive.name], **equation.params)
-    (call,) = jax.make_jaxpr(jax.jit(rewrite))(*(variable.aval for variable in equation.invars)).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+        return [equation]
+
+    def rewrite(*arguments: jax.Array) -> jax.Array:
+        # The copy gives the result an equation of its own, even where it is one of the arguments.
+        return jnp.copy(_REWRITES[equation.primitive.name](*arguments, **equation.params))
+
+    with jax.disable_jit():  # Under jax 0.12, jax2onnx cannot translate a call of a jitted function.
+        inner = jax.make_jaxpr(rewrite)(*(variable.aval for variable in equation.invars)).jaxpr
+    outer = dict(zip([*inner.invars, *inner.outvars], [*equation.invars, *equation.outvars], strict=True))
+
+    def renamed(atoms: Sequence[Any]) -> list[Any]:
+        return [outer.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+    return [each.replace(invars=renamed(each.invars), outvars=renamed(each.outvars)) for each in inner.eqns]
 
 
 def _remainder(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ def trace_program(trained: TrainedModel, greedy: bool) -> Program:
     """It is traced for one row and then mapped, so that a user's module may treat the batch's size as a number."""
     one_row = ports.blank_inputs(trained.model, 1, greedy)
     act = functools.partial(_act, trained, greedy)
-    # Without jit, a scan over one step leaves no loop in the program.
+    # Without jit, the program is flat: it has no calls, and a scan over one step leaves no loop.
     with jax.disable_jit(), for_any_device():
         traced, shapes = jax.make_jaxpr(act, return_shape=True)(make_key(0), one_row)
     # An agent's `act` also computes what only training needs.
@@ -61,7 +61,8 @@ def _for_any_batch(one_row: Program) -> Program:
 
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {name: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for name, x in one_row.inputs.items()}
-    mapped, outputs = jax.make_jaxpr(jax.vmap(run_row), return_shape=True)(inputs)
+    with jax.disable_jit():
+        mapped, outputs = jax.make_jaxpr(jax.vmap(run_row), return_shape=True)(inputs)
     return Program(mapped.jaxpr, mapped.consts, inputs, outputs)
 
 
