@@ -21,6 +21,13 @@ EVERYTHING = spaces.Dict(
     words=spaces.Text(8, charset="ab "),
 )
 
+# What the normaliser would learn, by the shape of the leaf: of `pixels`, of `far`, and roughly of any other.
+MOMENTS = {
+    (2, 20, 20): {"mean": 127.5, "variance": 5461},
+    (3,): {"mean": 1000, "variance": 33},
+    (): {"count": 1000, "mean": 0.1, "variance": 0.3},
+}
+
 
 class RandomMasks(Sampler):
     """For one discrete action."""
@@ -44,7 +51,7 @@ def shaken_policy(agent, env, network=None, **settings):
     def shake(path, x):
         name = jax.tree_util.keystr(path)
         if "normalizer" in name:
-            return np.asarray(x) + np.float32(1000 if x.shape == (3,) and "mean" in name else 30)
+            return np.full(x.shape, MOMENTS.get(x.shape, MOMENTS[()])[path[-1].key], np.float32)
         size = 0.5 / np.sqrt(np.prod(x.shape[:-1])) if "kernel" in name else 0.02
         return (np.asarray(x) + size * rng.standard_normal(x.shape)).astype(x.dtype)
 
@@ -77,6 +84,8 @@ def largest_difference(policy, path, make_env, rows=5, steps=100):
     run_file, signature = open_file(path)
     inputs = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in signature.items()}
     envs = gym.vector.SyncVectorEnv([make_env] * rows, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    for index, env in enumerate(envs.envs):
+        env.observation_space.seed(index)
     (observation, info), reward, first = envs.reset(seed=0), np.zeros(rows), np.ones(rows, bool)
     policy.reset()
     largest, ends = 0.0, 0

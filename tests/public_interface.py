@@ -15,7 +15,7 @@ MODULES = ("oribi", "oribi.agents", "oribi.agents.losses", "oribi.networks")
 PRIVATE_CONSTRUCTORS = ("Policy", "Model", "Prediction", "ActionDistribution")
 COMMANDS = (
     *(f"{verb} {agent}" for verb in ("train", "check") for agent in ("impala", "a3c", "ppo", "r2d2")),
-    *("eval", "sweep", "report"),
+    *("eval", "export", "sweep", "search", "report"),
 )
 REQUIRED = "required"
 

@@ -1,6 +1,7 @@
 """What a search leaves in its folder: the winner's settings, a page, a figure and a table."""
 
 import functools
+import re
 import shlex
 from typing import Any
 
@@ -22,6 +23,7 @@ from oribi.experiments.storage.run_folder import replacing
 
 BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE = "best.toml", "search.md", "search.png", "trials.csv"
 _FEWEST_TRIALS_TO_COMPARE = 8
+_PAIR_OVER_FOUR_LINES = re.compile(r"\[\n +(\d+),\n +(\S+),\n +\]")  # as tomli_w writes each point of a schedule
 
 
 def refuse_to_replace(search: Search) -> None:
@@ -35,9 +37,10 @@ def refuse_to_replace(search: Search) -> None:
 
 def write_best(search: Search, winner: Winner) -> None:
     """The settings file that `oribi train --config` takes."""
+    text = tomli_w.dumps({"env": search.env} | search.fixed | winner.values)
+    text = _PAIR_OVER_FOUR_LINES.sub(r"[\1, \2]", text)
     with replacing(search.root / BEST_FILE) as file:
-        file.write(b"# The winner of a search, for oribi train AGENT --config FILE.\n")
-        tomli_w.dump({"env": search.env} | search.fixed | winner.values, file)
+        file.write(f"# The winner of a search, for oribi train AGENT --config FILE.\n{text}".encode())
 
 
 def summary(search: Search, winner: Winner, fresh_scores: dict[int, float]) -> str:
