@@ -17,10 +17,12 @@ nav:
       - agents.md
       - envs.md
       - many-envs.md
+      - jax-envs.md
       - networks.md
       - new-agent.md
       - runs.md
       - scaling.md
+      - fleets.md
       - rllib.md
   - Experiments:
       - sweeps.md

@@ -61,3 +61,10 @@ class ActorCritic(Agent):
         metrics |= {"policy_loss": terms.policy, "value_loss": terms.value, "entropy": terms.entropy}
         metrics |= {"advantage": terms.advantages, "advantage_square": terms.advantages**2}
         return Loss(terms.total, metrics, values=values, targets=terms.targets)
+
+
+def ratios_and_kl(log_probs: jax.Array, other_log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each action's ratio of probabilities, and a term whose mean estimates the other policy's KL divergence."""
+    log_ratios = jnp.minimum(log_probs - other_log_probs, 20.0)
+    ratios = jnp.exp(log_ratios)
+    return ratios, ratios - 1 - log_ratios

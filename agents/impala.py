@@ -12,7 +12,7 @@ import optax
 import pydantic
 
 from oribi.agents import losses, popart
-from oribi.agents.actor_critic import ActorCritic
+from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
 from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.networks import Model, Prediction
 from oribi.settings import Positive, PositiveCount
@@ -69,8 +69,9 @@ class Impala(ActorCritic):
         prediction, _ = model.unroll(params, batch.steps, batch.memory)
         policy = prediction[:-1].policy
         log_probs = policy.log_prob(batch.actions)
-        ratios = jnp.exp(jnp.minimum(log_probs - batch.extras["log_prob"], 20.0))
-        metrics = {"importance_ratio": ratios, "importance_ratio_deviation": jnp.abs(ratios - 1)}
+        ratios, kl = ratios_and_kl(log_probs, batch.extras["log_prob"])
+        metrics = {"importance_ratio": ratios, "importance_ratio_deviation": jnp.abs(ratios - 1), "kl": kl}
+        metrics["clip_fraction"] = ratios > 1.001 * self.rho_bar  # Rounding alone would put half of fresh data over 1.
 
         values, rewards, valid = prediction.value, batch.rewards, batch.valid
         if self.popart:  # V-trace is linear, so its targets and advantages come out on each task's scale too.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents import losses
-from oribi.agents.actor_critic import ActorCritic
+from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
 from oribi.agents.data import Batch, Context, Loss
 from oribi.networks import Model
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
@@ -63,6 +63,7 @@ class PPO(ActorCritic):
             advantage_weights=batch.extras.get("advantage_weights"),  # A subclass's `prepare` may give none.
             **self.loss_options(state),
         )
-        ratios = jnp.exp(jnp.minimum(log_probs - batch.extras["old_log_prob"], 20.0))
+        ratios, _ = ratios_and_kl(log_probs, batch.extras["old_log_prob"])
+        _, kl = ratios_and_kl(log_probs, batch.extras.get("log_prob", batch.extras["old_log_prob"]))
         clipped = jnp.abs(ratios - 1) > self.clip
-        return self.summarize(terms, prediction.value, importance_ratio=ratios, clip_fraction=clipped)
+        return self.summarize(terms, prediction.value, importance_ratio=ratios, clip_fraction=clipped, kl=kl)

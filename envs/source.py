@@ -88,7 +88,7 @@ class EnvSource(abc.ABC):
         if protocol not in self.protocols:
             raise OribiError(
                 f"atari_protocol={protocol!r} does not apply to {self.name}. "
-                "The protocols impala, r2d2, machado, envpool are for envpool's Atari ids, such as Pong-v5."
+                "The protocols impala, r2d2, machado, dopamine and envpool are for envpool's Atari ids, as Pong-v5 is."
             )
         return dataclasses.replace(self, atari_protocol=protocol)
 

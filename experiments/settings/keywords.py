@@ -11,7 +11,7 @@ from oribi.runtime.serving.policy import Policy
 from oribi.specs import Role
 
 Backend = Literal["auto", "envpool", "gymnasium", "jax", "gymnax", "jumanji", "xminigrid", "craftax", "brax"]
-AtariProtocol = Literal["impala", "r2d2", "machado", "envpool", "ale"]
+AtariProtocol = Literal["impala", "r2d2", "machado", "dopamine", "envpool", "ale"]
 PathLike = str | os.PathLike[str]
 
 

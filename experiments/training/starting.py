@@ -7,6 +7,7 @@ from pathlib import Path
 
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.evaluator import Evaluator
+from oribi.experiments.logs.advice import Advice
 from oribi.experiments.logs.display import Display
 from oribi.experiments.logs.episode_log import EpisodeLog
 from oribi.experiments.logs.metrics_log import MetricsLog
@@ -130,6 +131,8 @@ def _listeners(
         yield Checkpointer(folder, components, hosts, settings, saved_step, display.say)
     if settings.profile and hosts.leads:
         yield Profile(components)
+    if hosts.leads:
+        yield Advice(f"Seed {settings.seed}", experiment.record["agent"], settings.steps, earlier_reports)
     yield SilenceWarnings(settings.steps, settings.info_keys, earlier_reports)
 
 

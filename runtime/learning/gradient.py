@@ -10,7 +10,7 @@ from oribi.agents.settings import make_batch
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.learning import chunks
-from oribi.runtime.learning.metrics import COUNT, Metrics, variance_terms
+from oribi.runtime.learning.metrics import COUNT, Metrics, moment_terms
 from oribi.runtime.learning.state import AXIS, LearnerState, sum_over_devices
 from oribi.runtime.learning.statistics import reward_scale
 from oribi.runtime.monitoring.names import reported_name
@@ -52,7 +52,8 @@ def mean_gradient(
         _check_shapes(agent, loss, valid.shape)
         weighted = loss.per_step * jax.lax.dynamic_slice_in_dim(importance_weights, start, chunk_size)[None]
         own = {reported_name(name): jnp.broadcast_to(x, valid.shape) for name, x in loss.metrics.items()}
-        measures = Metrics.stack(own | {"loss": weighted} | variance_terms(loss) | {COUNT: valid})
+        terms = moment_terms(loss, batch.rewards[-agent.unroll_length :])
+        measures = Metrics.stack(own | {"loss": weighted} | terms | {COUNT: valid})
         sums = Metrics(measures.names, jnp.where(valid[None], measures.values, 0.0).sum((1, 2)))
         return jnp.where(valid, weighted, 0.0).sum(), (sums, loss.priorities)
 

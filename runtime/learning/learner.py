@@ -93,13 +93,13 @@ class Learner(BaseLearner):
     def learn(self, batch: WholeBatch, clock: Clock) -> jax.Array | None:
         """Starts the batch's updates and returns its priorities, `[devices, share]`, without waiting for them."""
         self._time_batching()
+        self._health.check()
         arguments = self._arguments(self._state, batch, clock)
         tested = self._state._replace(params=batch.acting_params or self._state.params, optimizer=None)
         self._state, metrics, priorities = self._hosts.together(lambda: self._learn(*arguments))
         self.updates += self._epochs * self._minibatches
         self._wait_for_previous()  # An unbounded queue of collectives deadlocks on CPU devices.
         self._in_flight = metrics, tested
-        self._health.check()
         return priorities
 
     def end_round(self, last: bool) -> None:

@@ -1,6 +1,7 @@
 """The learner's metrics, from compiled code to reports."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from typing import Self
 
@@ -33,12 +34,14 @@ class Metrics:
         return dict(zip(self.names, self.values, strict=True))
 
 
-def variance_terms(loss: Loss) -> dict[str, jax.Array]:
-    """Numbers for each transition, from whose means `MetricMeans` works out the explained variance."""
+def moment_terms(loss: Loss, rewards: jax.Array) -> dict[str, jax.Array]:
+    """Numbers for each transition, from whose means `MetricMeans` works out sizes and the explained variance."""
+    terms = {"_reward_square": rewards**2}
     if loss.values is None or loss.targets is None:
-        return {}
+        return terms
     errors = loss.targets - loss.values
-    return {"_target": loss.targets, "_target_square": loss.targets**2, "_error": errors, "_error_square": errors**2}
+    terms |= {"_target": loss.targets, "_target_square": loss.targets**2}
+    return terms | {"_error": errors, "_error_square": errors**2}
 
 
 def by_update(metrics: Metrics) -> list[dict[str, float]]:
@@ -66,7 +69,10 @@ class MetricMeans:
         """By name, or nothing if nothing was trained on."""
         count = self._sums[COUNT]
         means = {name: total / count for name, total in self._sums.items()} if count else {}
+        if "_reward_square" in means:
+            means.setdefault("reward_rms", math.sqrt(means["_reward_square"]))
         if "_target" in means:
+            means.setdefault("value_rms", math.sqrt(means["_target_square"]))
             target_variance = means["_target_square"] - means["_target"] ** 2
             error_variance = means["_error_square"] - means["_error"] ** 2
             if target_variance > 0:

@@ -8,6 +8,7 @@ from oribi.agents import Agent, Context
 from oribi.errors import OribiError
 from oribi.networks.building.part import describe_shapes
 from oribi.networks.built_model import BuiltModel
+from oribi.runtime.learning.dormancy import dormant_units
 from oribi.runtime.learning.gradient import Gradient
 from oribi.runtime.learning.metrics import COUNT, FINITE, Metrics
 from oribi.runtime.learning.optimizers import Optimizers
@@ -38,7 +39,7 @@ def apply_gradient(
 
     flat_gradient, _ = ravel_pytree(gradient.trainable)
     own = {"gradient_norm": jnp.linalg.norm(flat_gradient), FINITE: finite, COUNT: gradient.transitions}
-    return state, Metrics.stack(gradient.metrics | own)
+    return state, Metrics.stack(dormant_units(gradient.trainable) | gradient.metrics | own)
 
 
 def _check_unchanged_shapes(agent: Agent, method: str, new: Tree, old: Tree) -> None:

@@ -22,6 +22,13 @@ ATARI_PROTOCOLS: dict[str, dict[str, Any]] = {
     "impala": {"repeat_action_probability": 0.0, "noop_max": 30, "episodic_life": True, "full_action_space": False},
     "r2d2": {"repeat_action_probability": 0.0, "noop_max": 30, "episodic_life": False, "full_action_space": True},
     "machado": {"repeat_action_probability": 0.25, "noop_max": 1, "episodic_life": False, "full_action_space": True},
+    "dopamine": {
+        "repeat_action_probability": 0.25,
+        "noop_max": 1,  # envpool always takes one
+        "episodic_life": False,
+        "full_action_space": False,
+        "use_fire_reset": False,
+    },
     "envpool": {"repeat_action_probability": 0.0, "noop_max": 30, "episodic_life": False, "full_action_space": False},
 }
 _RENDER_ONCE = (

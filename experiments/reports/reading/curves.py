@@ -69,6 +69,7 @@ def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
 def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -> list[Curve]:
     """The curves of those runs that have reported `metric`. There is at least one."""
     curves, silent, names = [], [], set()
+    faults: dict[str, dict[Path, None]] = {}
     for run in runs:
         try:
             metrics = read_metrics(run.folder, _name_in_reports(metric, run), notes)
@@ -76,11 +77,15 @@ def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -
         except OribiError as error:
             notes.add(f"{run.folder} is left out. {error}")
             continue
+        for line in metrics.diagnosis.faults(run.settings).values():
+            faults.setdefault(line, {})[run.folder] = None
         names |= set(map(readable, metrics.names))
         if curve:
             curves.append(curve)
         else:
             silent.append(run.folder)
+    for line, folders in faults.items():
+        notes.add(f"{show_some(folders)}: {line}")
     if not curves:
         hint = _WHEN_REPORTED.get(metric) or suggestion(metric, {*names, STORED_EVALUATION} - {metric})
         known = f" They have: {', '.join(sorted(names))}." if names else ""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oribi.errors import OribiError
+from oribi.experiments.diagnosis import Diagnosis
 from oribi.experiments.reports.text import Notes
 from oribi.experiments.storage.run_folder import METRICS_FILE
 
@@ -24,6 +25,7 @@ class Metrics:
     values: np.ndarray  # NaN where the report lacks the metric
     names: set[str]  # of all metrics in the file
     episodes: float  # the games that had ended by the last report
+    diagnosis: Diagnosis
 
 
 def is_number(value: Any) -> bool:
@@ -35,7 +37,7 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
     """Passes over lines that are not reports, with a note."""
     path = folder / METRICS_FILE
     rows, names, episodes = array.array("d"), set[str](), 0.0
-    odd_lines, first_odd = 0, 0
+    odd_lines, first_odd, diagnosis = 0, 0, Diagnosis()
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -46,6 +48,7 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
                     value: Any = report.get(metric)
                     rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan))
                     names.update(report)
+                    diagnosis.add(report)
                     episodes = report["episodes"] if is_number(report.get("episodes")) else episodes
                     odd = metric in report and not is_number(value)
                 if odd:
@@ -60,7 +63,7 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
     newest_first = np.frombuffer(rows).reshape(-1, 3)[::-1]
     _, last_of_each_step = np.unique(newest_first[:, 0], return_index=True)
     steps, seconds, values = newest_first[last_of_each_step].T
-    return Metrics(steps, seconds, values, names, episodes)
+    return Metrics(steps, seconds, values, names, episodes, diagnosis)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -104,11 +104,18 @@ def test_no_two_envs_of_any_two_runs_share_a_seed():
     assert len({seed for run in range(10) for seed in env_seeds(range(64), run).values()}) == 640
 
 
-@pytest.mark.parametrize(("protocol", "actions"), [(None, 6), ("machado", 18)])
+@pytest.mark.parametrize(("protocol", "actions"), [(None, 6), ("machado", 18), ("dopamine", 6)])
 def test_atari_protocols_and_uint8_frames(protocol, actions):
     with opened("Pong-v5", count=1, protocol=protocol) as envs:
         assert (envs.spec.choices, envs.spec.observation.frames) == ((actions,), 4)
         assert envs.reset().observation.dtype == np.uint8
+
+
+@pytest.mark.parametrize(("protocol", "is_served"), [("envpool", True), ("dopamine", False)])
+def test_under_dopamines_protocol_the_agent_has_to_serve_for_itself(protocol, is_served):
+    with opened("Breakout-v5", count=1, protocol=protocol) as envs:
+        court = np.array([step.observation[0, -1, 45:70] for step in run_steps(envs, 20)])
+    assert (court != court[0]).any() == is_served
 
 
 def test_a_lost_life_ends_the_episode_but_not_the_game():

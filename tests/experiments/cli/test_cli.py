@@ -116,7 +116,7 @@ def test_flags_of_every_kind():
         ("train impala", "Name an env"),
         ("train impala --env CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("train impala --env CartPole-v1 --learnig-rate 1", "Did you mean '--learning-rate'"),
-        ("train impala --env CartPole-v1 --burn-in 4", "setting of R2D2, not of Impala"),
+        ("train impala --env CartPole-v1 --burn-in 4", "It is a setting of R2D2"),
         ("train impala --env CartPole-v1 --steps many", "steps='many' is not valid"),
         ("train impala --env CartPole-v1 --steps -5", "greater than or equal to 1"),
         ("train impala --env CartPole-v1 --config missing.toml", "Cannot read missing.toml"),

@@ -12,6 +12,7 @@ import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.settings import make_batch
 from oribi.runtime import trajectories
+from oribi.runtime.learning.chunks import Chunking
 from oribi.runtime.learning.learn import WholeBatch, deal_minibatches, learn
 from oribi.runtime.learning.state import AXIS, LearnerState
 from support import AGENTS, collect_batch, experiment, flat, learner_state, raw_gradient, with_plain_descent
@@ -82,7 +83,7 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
         built.model,
         fresh=True,
         minibatches=built.config.agent.passes()[1],
-        chunk_pixels=None,
+        chunking=Chunking(),
     )
 
     def three_times(_):
