@@ -22,7 +22,9 @@ SETTINGS = SMALL | {"network": small_network(), "devices": 2, "steps": 600, "rep
 def test_each_is_an_ordinary_run_and_one_that_diverges_stops_no_other(platform, request, caplog):
     if platform == "accelerator":
         request.getfixturevalue(platform)
-    agents = [AGENT.replace(learning_rate=rate, anneal_learning_rate=False) for rate in (1e-3, [(0, 1e-2), (600, 0)], 1e30)]
+    agents = [
+        AGENT.replace(learning_rate=rate, anneal_learning_rate=False) for rate in (1e-3, [(0, 1e-2), (600, 0)], 1e30)
+    ]
     runs = oribi.train_seeds(agents, WALK, seeds=[5, 7], out="runs", **SETTINGS)
     assert [run.steps == 600 for run in runs] == [True] * 4 + [False] * 2
     assert "agent2/seed7 failed: 20 updates in a row were not finite" in caplog.text
