@@ -51,8 +51,8 @@ def observation_in(inputs: Arrays, spec: Spec) -> Tree:
 
 def memory_in(inputs: Arrays, model: BuiltModel) -> Tree:
     """The inputs that make up the memory, in the nest that the model takes."""
-    structure = jax.tree.structure(model.blank_memory(1))
-    return jax.tree.unflatten(structure, [inputs[f"memory.{index}"] for index in range(structure.num_leaves)])
+    blanks, structure = jax.tree.flatten(model.blank_memory(1))
+    return jax.tree.unflatten(structure, [inputs[f"memory.{index}"] for index in range(len(blanks))])
 
 
 def _state(model: BuiltModel, action: Array, memory: Tree) -> Arrays:

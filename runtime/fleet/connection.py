@@ -81,7 +81,7 @@ def _connection() -> Iterator[None]:
             with default_variable("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1"):
                 import ray
             try:  # In the main thread, Ray would take SIGTERM for itself and be deaf to Ctrl-C meanwhile.
-                call_watched(lambda: ray.init(address, logging_level="error"))
+                call_watched(lambda: ray.init(address, logging_level=logging.ERROR))
             except Exception as error:
                 cause = " ".join(f"{error} {error.__cause__ or ''}".split())[:600]
                 raise OribiError(f"Cannot join the Ray cluster at {address}, as one of its nodes: {cause}") from None
