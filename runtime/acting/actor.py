@@ -14,7 +14,7 @@ from oribi.runtime.acting.rollouts import Rollout
 
 _STOPPING_SECONDS = 5.0
 
-Ticket = Callable[[], Snapshot]  # leave to collect one unroll, with the snapshot that it returns by then
+Ticket = Callable[[], Unroll]  # leave to collect one unroll, which calling it does
 Outbox = queue.Queue[tuple["Actor", Unroll | BaseException]]
 
 
@@ -44,7 +44,7 @@ class Actor:
 
     def give(self, ticket: Ticket) -> None:
         """Allows one more unroll."""
-        self._jobs.put(lambda: self._outbox.put((self, self.rollout.collect(ticket()))))
+        self._jobs.put(lambda: self._outbox.put((self, ticket())))
 
     def call_envs(self, call: EnvCall) -> concurrent.futures.Future[list[Any]]:
         """Has the thread make the call once it has spent its tickets. A failure goes to the future alone."""

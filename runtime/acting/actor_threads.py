@@ -47,7 +47,7 @@ class ActorThreads(Collector):
         for actor in self._actors:
             actor.warm_up(snapshot, compiling)
             for _ in range(self._settings.lag + 1):
-                actor.give(self._ticket(snapshot))
+                actor.give(self._ticket(actor.rollout, snapshot))
             actor.start()
 
     def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
@@ -70,7 +70,7 @@ class ActorThreads(Collector):
     def publish(self, snapshot: Snapshot) -> None:
         self._newest = snapshot
         for actor in self._in_last_round:
-            actor.give(self._ticket(snapshot))
+            actor.give(self._ticket(actor.rollout, snapshot))
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         by_actor = [actor.call_envs(call) for actor in self._actors]
@@ -99,5 +99,5 @@ class ActorThreads(Collector):
             if actor.error:
                 raise actor.error
 
-    def _ticket(self, snapshot: Snapshot) -> Ticket:
-        return (lambda: self._newest) if self._free else (lambda: snapshot)
+    def _ticket(self, rollout: Rollout, snapshot: Snapshot) -> Ticket:
+        return (lambda: rollout.collect(self._newest)) if self._free else rollout.prepare(snapshot)

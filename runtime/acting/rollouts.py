@@ -3,6 +3,7 @@
 import abc
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -41,8 +42,14 @@ class Rollout(abc.ABC):
 
     def collect(self, snapshot: Snapshot) -> Unroll:
         """The next unrolls, acted with the snapshot's parameters, which may be on any device or on the host."""
-        rows, trajectory = self._collect(self._behaviour(snapshot))
-        return Unroll(self.assignment.envs[rows], trajectory, snapshot, self.envs.take_events())
+        return self.prepare(snapshot)()
+
+    def prepare(self, snapshot: Snapshot) -> Callable[[], Unroll]:
+        """Sends the snapshot to the device now, and returns the rest of `collect`. Another thread may call this.
+
+        An actor that sent it between two unrolls would lose the GIL to the learner there, and its envs would idle.
+        """
+        return functools.partial(self._make_unroll, snapshot, self._behaviour(snapshot))
 
     def warm_up(self, snapshot: Snapshot) -> None:  # noqa: B027
         """Compiles what this actor shares with others, before the first `collect`."""
@@ -55,6 +62,10 @@ class Rollout(abc.ABC):
     @abc.abstractmethod
     def _collect(self, behaviour: Behaviour) -> tuple[np.ndarray | slice, Trajectory]:
         """Which of the envs the unrolls come from, and the unrolls."""
+
+    def _make_unroll(self, snapshot: Snapshot, behaviour: Behaviour) -> Unroll:
+        rows, trajectory = self._collect(behaviour)
+        return Unroll(self.assignment.envs[rows], trajectory, snapshot, self.envs.take_events())
 
     def _behaviour(self, snapshot: Snapshot) -> Behaviour:
         params = replica(snapshot.params, self.assignment.device)

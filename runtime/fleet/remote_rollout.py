@@ -31,16 +31,16 @@ class RemoteRollout(Rollout):
         self._restarts_told = 0
         self._seconds_there: Counter[str] = Counter()
 
-    def collect(self, snapshot: Snapshot) -> Unroll:
-        unroll = super().collect(snapshot)
-        told, self._restarts_told = self._restarts_told, self.envs.restarts
-        return unroll._replace(begins_anew=self.envs.restarts > told)
-
     def seconds(self) -> Counter[str]:
         """Time so far by activity. Whatever a call took beyond the actor's own work counts as "transfer"."""
         there, here = self._seconds_there, self.stopwatch.seconds()
         here["transfer"] -= there.total()
         return here + there
+
+    def _make_unroll(self, snapshot: Snapshot, behaviour: Behaviour) -> Unroll:
+        unroll = super()._make_unroll(snapshot, behaviour)
+        told, self._restarts_told = self._restarts_told, self.envs.restarts
+        return unroll._replace(begins_anew=self.envs.restarts > told)
 
     def _behaviour(self, snapshot: Snapshot) -> Behaviour:
         return Behaviour(snapshot.params, snapshot.clock, self.assignment.env_position)

@@ -61,8 +61,11 @@ def replica(tree: Tree, device: Any) -> Tree:
     """Arrays on that device. It reads its own replica if it holds one, and else gets a copy of the first."""
 
     def nearest(array: Any) -> Any:
-        shards = getattr(array, "addressable_shards", ())
-        return next((shard.data for shard in shards if shard.device == device), shards[0].data if shards else array)
+        if not isinstance(array, jax.Array):
+            return array
+        # A sole shard would keep the learner's mesh in its type, and acting would compile twice.
+        others = array.addressable_shards[1:]
+        return next((shard.data for shard in others if shard.device == device), array.addressable_data(0))
 
     arrays = jax.tree.map(nearest, tree)
     already_there = all(array.device == device for array in jax.tree.leaves(arrays))

@@ -85,6 +85,8 @@ def counting_compilations():
         ("r2d2", {"pacing": "free"}, 10**9),
         pytest.param("impala", {"pacing": "free"}, None, marks=SLOW),
         pytest.param("r2d2", {}, None, marks=SLOW),
+        pytest.param("impala", {"devices": 1}, None, marks=SLOW),
+        pytest.param("r2d2", {"devices": 1}, 10**9, marks=SLOW),
     ],
 )
 def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memory, monkeypatch, shared_code):
@@ -103,6 +105,14 @@ def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memo
     assert counts["jit(_fun)"] == 1  # as pmap names the update
     acting_devices = set(run._experiment.layout.placement.actors)
     assert 1 <= counts["jit(act)"] + counts["jit(_act_and_shelve)"] <= len(acting_devices)
+
+
+@pytest.mark.parametrize(("backend", "acting"), [("envpool", "jit(unroll)"), ("gymnasium", "jit(act)")])
+def test_nothing_compiles_twice_on_one_device(backend, acting, monkeypatch, shared_code):
+    shared_code.stop_sharing(monkeypatch)
+    with counting_compilations() as counts:
+        train(AGENTS["impala"], "CartPole-v1", 200, backend=backend, devices=1)
+    assert counts[acting] == counts["jit(_fun)"] == 1
 
 
 def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns():
