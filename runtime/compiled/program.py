@@ -22,8 +22,6 @@ _LOG = Log(_WHOLE, _WHOLE, _DIVIDED, _DIVIDED, _DIVIDED)  # type: ignore[arg-typ
 
 # Each device has one core, so a schedule that spreads its work over threads only costs time.
 _ON_A_CPU = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-if jax.__version__.startswith("0.10."):  # Its new emitters take four times as long over envs with many booleans.
-    _ON_A_CPU["xla_cpu_use_fusion_emitters"] = False
 
 
 class Program:
