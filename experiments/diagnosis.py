@@ -52,8 +52,12 @@ class Diagnosis:
         if self._highest.get("reward_rms") == 0:
             return f"No reward has been seen. {remedy}"
         score = self._highest.get("episode_return")
-        has_games = score is not None and self._highest.get("episodes", 0) >= _FEWEST_GAMES
-        if has_games and score == self._lowest["episode_return"]:
+        has_reports = len(self._recent["episode_return"]) == _RECENT_REPORTS  # Each has only a mean.
+        if (
+            has_reports
+            and self._highest.get("episodes", 0) >= _FEWEST_GAMES
+            and score == self._lowest["episode_return"]
+        ):
             return f"No reward has told one game from another: all have scored {score:g}. {remedy}"
         return None
 

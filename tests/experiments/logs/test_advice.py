@@ -68,6 +68,12 @@ def test_a_run_that_has_none_of_them_gets_no_advice(columns):
     assert not faults(**columns)
 
 
+def test_one_report_does_not_show_that_all_games_scored_alike():
+    found = diagnosis.Diagnosis()
+    found.add({"step": 500_000, "episodes": 3000, "episode_return": 482.8})
+    assert not found.faults(SETTINGS)
+
+
 def test_a_run_says_it_once_and_so_does_its_report(monkeypatch, caplog):
     monkeypatch.setattr(diagnosis, "_FEWEST_STEPS", 50)
     monkeypatch.setattr(files, "draw_figures", lambda *_: None)
