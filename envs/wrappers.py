@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 
-from oribi.envs.vector.each_wrapped import EachWrapped
 from oribi.errors import OribiError, first_line
 
 Wrapper = Callable[[Any], Any]
@@ -45,6 +44,8 @@ def wrap_one(env: Any, wrappers: Sequence[Wrapper]) -> Any:
 def wrap_vector(env: Any, wrappers: Sequence[Wrapper]) -> Any:
     """For a vector env that resets on the next step, as the result does too."""
     for for_vectors, group in itertools.groupby(wrappers, is_vector_wrapper):
+        from oribi.envs.vector.each_wrapped import EachWrapped  # Only a run with wrappers needs greenlet.
+
         wrap = functools.partial(wrap_one, wrappers=list(group))
         env = wrap(env) if for_vectors else EachWrapped(env, wrap)
     return env
