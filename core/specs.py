@@ -11,6 +11,7 @@ from oribi.steps import TimeStep
 from oribi.trees import Tree, leaves, map_tree, named_leaves
 
 SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
+_WIDEST_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
 
 Role = Literal["image", "grid", "vector"]
 
@@ -36,6 +37,11 @@ class Leaf:
     def counts(self) -> np.ndarray:
         """The number of choices in each element of a discrete leaf."""
         return (self.high - self.low + 1).astype(np.int64)
+
+    @functools.cached_property
+    def bounded(self) -> np.ndarray:
+        """Whether each element of a Box has two real bounds."""
+        return self.high / 2 - self.low / 2 < _WIDEST_RANGE  # Halving first avoids an overflow.
 
     @functools.cached_property
     def encoded_dtype(self) -> np.dtype:

@@ -49,7 +49,7 @@ def spaces_of(spec: Spec) -> Spaces:
         is_vector=all(leaf.role == "vector" and leaf.encoded_dtype.kind == "f" for leaf in leaves(spec.observation)),
         choices=spec.choices,
         continuous_size=spec.continuous_size,
-        is_bounded=all((leaf.high / 2 - leaf.low / 2 < 1e12).all() for leaf in boxes),
+        is_bounded=all(leaf.bounded.all() for leaf in boxes),
         num_tasks=len(spec.tasks) or 1,
     )
 

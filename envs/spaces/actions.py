@@ -13,7 +13,6 @@ from oribi.specs import Leaf, Spec
 from oribi.steps import Array
 from oribi.trees import Tree, leaves, map_tree, named_leaves
 
-_WIDEST_SCALED_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
 _NOT_FINITE = "The policy produced an action that is not finite. Check the network for NaN."
 
 
@@ -94,9 +93,8 @@ class ActionDecoder:
 
 def _centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """Of a Box, with a batch axis. Where it is unbounded, the radius is 1 and the centre is as near 0 as it can be."""
-    bounded = leaf.high / 2 - leaf.low / 2 < _WIDEST_SCALED_RANGE  # Halving first avoids an overflow.
     origin = np.clip(0, leaf.low, leaf.high)
-    low, high = np.where(bounded, leaf.low, origin - 1), np.where(bounded, leaf.high, origin + 1)
+    low, high = np.where(leaf.bounded, leaf.low, origin - 1), np.where(leaf.bounded, leaf.high, origin + 1)
     return (low + high)[None] / 2, (high - low)[None] / 2
 
 
