@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from oribi.errors import RunFailed
-from oribi.experiments.cli import search_worker
+from oribi.experiments.cli.workers import search_worker
 from oribi.experiments.search import loop, report, study
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.search.trials import load_trials

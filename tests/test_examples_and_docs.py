@@ -14,7 +14,8 @@ import pytest
 import oribi
 from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.experiments import cli
-from oribi.experiments.cli import search, search_worker, sweep, sweep_worker
+from oribi.experiments.cli import search, sweep
+from oribi.experiments.cli.workers import search_worker, sweep_worker
 from oribi.experiments.evaluation import evaluator
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.training.trainer import Trainer

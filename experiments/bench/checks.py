@@ -13,7 +13,7 @@ import oribi
 from oribi.agents import Agent
 from oribi.experiments.bench.parts import first_batch, started
 from oribi.experiments.bench.probes import Finding, Probe
-from oribi.experiments.storage.provenance import library_versions
+from oribi.experiments.storage.recording.provenance import library_versions
 from oribi.experiments.training.hardware_advice import describe_unusable_gpus
 from oribi.networks.building import places
 from oribi.runtime.hardware.machine import available_memory, usable_cores

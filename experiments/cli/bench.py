@@ -11,7 +11,8 @@ from oribi.errors import OribiError, RunFailed
 from oribi.experiments.bench import verdict
 from oribi.experiments.bench.collecting import collect
 from oribi.experiments.bench.probes import Finding
-from oribi.experiments.cli import COMMANDS, bench_worker
+from oribi.experiments.cli import COMMANDS
+from oribi.experiments.cli.workers import bench_worker
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage.run_folder import replacing

@@ -2,7 +2,8 @@
 
 import functools
 
-from oribi.experiments.cli import COMMANDS, search_worker
+from oribi.experiments.cli import COMMANDS
+from oribi.experiments.cli.workers import search_worker
 from oribi.experiments.extras import require_extra
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.settings.flags import Parser

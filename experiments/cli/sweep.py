@@ -2,13 +2,15 @@
 
 import shlex
 
+from oribi.envs.suites import SUITES
 from oribi.errors import OribiError
-from oribi.experiments.cli import COMMANDS, sweep_worker
+from oribi.experiments.cli import COMMANDS
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.run_folder import locked
 from oribi.experiments.sweeps.jobs import Job
 from oribi.experiments.sweeps.scheduler import run_all
-from oribi.experiments.sweeps.sweep_file import SUITES, read_sweep
+from oribi.experiments.sweeps.sweep_file import read_sweep
 from oribi.experiments.terminal import say
 from oribi.settings import Count, PositiveCount, Settings
 

@@ -9,7 +9,7 @@ from oribi.experiments.settings.flags import Parser
 from oribi.experiments.settings.groups import by_full_name, overlay, read_toml
 from oribi.experiments.settings.named import AGENTS, build_config, groups_for
 from oribi.experiments.settings.owners import Config
-from oribi.experiments.storage.digests import digest
+from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.training.trainer import train
 from oribi.settings import given_values
 

@@ -14,7 +14,7 @@ from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.keywords import EvaluationKeywords
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.recipes import Recipe
+from oribi.experiments.storage.recording.recipes import Recipe
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.policy import Policy, trained_model_of

@@ -11,7 +11,7 @@ from oribi.experiments.evaluation.evaluate import evaluate_with
 from oribi.experiments.evaluation.games import Evaluation, as_data
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.storage.loading import Which, open_policy
-from oribi.experiments.storage.recipes import StoredRecipe
+from oribi.experiments.storage.recording.recipes import StoredRecipe
 from oribi.experiments.storage.run_folder import RunFolder, replacing
 from oribi.experiments.storage.trust import check_stored_env
 from oribi.process import importing_from

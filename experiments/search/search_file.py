@@ -10,7 +10,8 @@ from oribi.experiments.search.ranges import Variation, extremes, read_variation
 from oribi.experiments.search.settings import MAY_CHANGE, SearchSettings
 from oribi.experiments.settings.groups import by_full_name, settings_of
 from oribi.experiments.settings.named import groups_for
-from oribi.experiments.sweeps.sweep_file import list_jobs, read_axes, reading
+from oribi.experiments.sweeps.axes import read_axes
+from oribi.experiments.sweeps.sweep_file import list_jobs, reading
 
 Values = dict[str, Any]  # of settings, by their full names and as a TOML file has them
 _OWN_KEYS = ("agents", "envs", "seeds", "vary", "search")

@@ -7,7 +7,7 @@ from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
-from oribi.experiments.storage.env_arguments import decode_argument, describe_arguments
+from oribi.experiments.storage.recording.env_arguments import decode_argument, describe_arguments
 from oribi.experiments.storage.run_folder import CHANGES_FILE, append, parse_report
 from oribi.runtime.acting.collector import EnvCall
 

@@ -8,8 +8,8 @@ from typing import Any
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN
-from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.records import Record
+from oribi.experiments.storage.recording.records import Record
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 
 _MOST_CHARACTERS, _MOST_LINES = 120, 12
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from oribi.errors import OribiError
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.checkpoints import Checkpoint, name_arrays
 from oribi.experiments.storage.loading import read_checkpoint
 from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, name_arrays
 from oribi.networks.building import places
 from oribi.networks.building.places import Place
 from oribi.networks.built_model import BuiltModel

@@ -10,11 +10,12 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.errors import OribiError, first_line
-from oribi.experiments.storage import agent_records, changes
-from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
-from oribi.experiments.storage.recipes import StoredRecipe
-from oribi.experiments.storage.records import Record, stored_network
+from oribi.experiments.storage import changes
+from oribi.experiments.storage.recording import agent_records
+from oribi.experiments.storage.recording.recipes import StoredRecipe
+from oribi.experiments.storage.recording.records import Record, stored_network
 from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 from oribi.networks import Network, normalizer
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.needs import Needs

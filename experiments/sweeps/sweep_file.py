@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oribi.envs.backends.tasks.source import SEPARATOR
 from oribi.envs.lookup import find_env
 from oribi.envs.source import EnvSource
 from oribi.envs.suites import SUITES
@@ -20,13 +19,13 @@ from oribi.experiments.settings.groups import Groups, Setting, by_full_name, by_
 from oribi.experiments.settings.named import build_config, groups_for
 from oribi.experiments.settings.owners import Config, flatten, full_name
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.sweeps.axes import OWN_KEYS, read_axes, read_varied
 from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
 from oribi.runtime.steering import float_names
 
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
-_OWN_KEYS = ("agents", "envs", "seeds", "vary", "name", "hold_preset")
 _IN_THE_SINGULAR = {"agent": "Write agents = [...].", "env": "Write envs = [...]."}
 _SET_BY_THE_SWEEP = {
     "seed": "Write seeds = [...].",
@@ -88,18 +87,13 @@ def list_jobs(root: Path, table: dict[str, Any]) -> list[Job]:
     return [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
 
 
-def read_axes(table: dict[str, Any]) -> tuple[list[str], list[str], list[int]]:
-    """Its agents, envs and seeds."""
-    return _names(table, "agents", "impala"), _envs(table), _seeds(table.get("seeds", [0]))
-
-
 def _expand(
     root: Path, top: dict[str, Any], group: dict[str, Any], held: HeldPresets, room: int
 ) -> Iterator[tuple[int, Job]]:
     """Every run of one group, with its seed."""
     merged = top | group
     agents, envs, seeds = read_axes(merged)
-    varied = _varied(top, group)
+    varied = read_varied(top, group)
     if len(agents) * len(envs) * len(seeds) * math.prod(map(len, varied.values())) > room:
         raise OribiError(f"A sweep may have up to {MOST_RUNS:,} runs. Split this one.")
     choices = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
@@ -125,52 +119,6 @@ def _holds_preset(table: dict[str, Any], varied: dict[str, list[Any]]) -> bool:
     if holds and "preset" in varied:
         raise OribiError("preset is varied, so it cannot be held. Remove hold_preset.")
     return holds
-
-
-def _names(table: dict[str, Any], key: str, example: str) -> list[str]:
-    names = [table[key]] if isinstance(table.get(key), str) else table.get(key)
-    if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        misspelt = [found for found in table if suggestion(found, [key]) and found not in _OWN_KEYS]
-        instead = f", rather than {misspelt[0]}" if misspelt else ""
-        raise OribiError(f'List the {key}, as in {key} = ["{example}"]{instead}.')
-    return names
-
-
-def _envs(table: dict[str, Any]) -> list[str]:
-    """Each is the env of a run. A suite stands for a run on each of its envs, and an inner list for one on them all."""
-    listed = table.get("envs")
-    if not (listed and isinstance(listed, list)):
-        listed = _names(table, "envs", "CartPole-v1")
-    envs = []
-    for entry in listed:
-        names = _names({"envs": entry}, "envs", "CartPole-v1")
-        envs += [SEPARATOR.join(names)] if isinstance(entry, list) else SUITES.get(entry.lower(), names)
-    return envs
-
-
-def _seeds(seeds: Any) -> list[int]:
-    if not (seeds and isinstance(seeds, list)):
-        raise OribiError(f"seeds = {seeds!r} is not a list of seeds. Write them out, as in seeds = [0, 1, 2].")
-    return [RunSettings(seed=seed).seed for seed in seeds]
-
-
-def _varied(top: dict[str, Any], group: dict[str, Any]) -> dict[str, list[Any]]:
-    """A setting that a group fixes is no longer varied in that group."""
-    varied: dict[str, list[Any]] = {}
-    for layer in (top, group):
-        if not isinstance(table := layer.get("vary", {}), dict):
-            raise OribiError("vary is a table: write [vary], and below it lines such as learning_rate = [1e-3, 3e-4].")
-        fixed = {name.replace("-", "_") for name in layer}
-        varied = {name: values for name, values in varied.items() if name not in fixed}
-        for spelling, values in table.items():
-            if (name := spelling.replace("-", "_")) in _OWN_KEYS:
-                raise OribiError(f"{name} stands under [vary]. Move it above that table.")
-            if not (values and isinstance(values, list)):
-                raise OribiError(f"{name} stands under [vary], so it takes a list of values. To fix it, move it above.")
-            if name in fixed:
-                raise OribiError(f"{name} is both set and varied. Keep one.")
-            varied[name] = values
-    return varied
 
 
 def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict[str, Any]) -> _Method:
@@ -203,9 +151,9 @@ def _is_schedule(value: list[Any], setting: Setting) -> bool:
 
 def _settings_in(table: dict[str, Any], groups: Groups) -> dict[str, Any]:
     """The settings of a run among the table's entries, by their full names."""
-    entries = {key: value for key, value in table.items() if key not in _OWN_KEYS}
+    entries = {key: value for key, value in table.items() if key not in OWN_KEYS}
     _refuse_any({key for key, value in entries.items() if not isinstance(value, dict)}, _IN_THE_SINGULAR)
-    values = by_full_name(entries, groups, others=(*_OWN_KEYS, "group"))
+    values = by_full_name(entries, groups, others=(*OWN_KEYS, "group"))
     _refuse_any(set(by_owner(values, groups)["run"]), _SET_BY_THE_SWEEP)
     return values
 

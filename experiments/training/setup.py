@@ -18,12 +18,12 @@ from oribi.experiments.settings.kinship import refuse_other_differences
 from oribi.experiments.settings.owners import Config, given_names
 from oribi.experiments.settings.resolve import meet_needs, resolve
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage import records
 from oribi.experiments.storage.conflicts import refuse_conflicts
-from oribi.experiments.storage.env_arguments import stored_arguments
-from oribi.experiments.storage.provenance import earlier_starts
-from oribi.experiments.storage.recipes import LiveRecipe
-from oribi.experiments.storage.records import Record
+from oribi.experiments.storage.recording import records
+from oribi.experiments.storage.recording.env_arguments import stored_arguments
+from oribi.experiments.storage.recording.provenance import earlier_starts
+from oribi.experiments.storage.recording.recipes import LiveRecipe
+from oribi.experiments.storage.recording.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.training.hardware_advice import warn_of_unused_hardware
 from oribi.networks import Network

@@ -16,12 +16,12 @@ from oribi.experiments.logs.silence import SilenceWarnings
 from oribi.experiments.logs.wandb_log import WandbLog
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage import changes
-from oribi.experiments.storage.checkpointer import Checkpointer
-from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.first_weights import first_weights
-from oribi.experiments.storage.provenance import describe_start, warn_of_changes
-from oribi.experiments.storage.resuming import resume
+from oribi.experiments.storage.recording.provenance import describe_start, warn_of_changes
 from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
+from oribi.experiments.storage.saving.checkpointer import Checkpointer
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
+from oribi.experiments.storage.saving.resuming import resume
 from oribi.experiments.training.compilation_cache import can_use_cache, compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment

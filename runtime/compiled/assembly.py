@@ -14,19 +14,19 @@ from oribi.networks.built_model import BuiltModel
 from oribi.runtime import checks
 from oribi.runtime.acting.act import compile_act, trace_act
 from oribi.runtime.compiled.acting import Acting
+from oribi.runtime.compiled.batching.lanes import Lanes
+from oribi.runtime.compiled.batching.queue import PureQueue
+from oribi.runtime.compiled.batching.replay import PureMixed, PureReplay
+from oribi.runtime.compiled.batching.source import PureSource
 from oribi.runtime.compiled.devices import lay_out_lanes
 from oribi.runtime.compiled.group import Group
-from oribi.runtime.compiled.lanes import Lanes
 from oribi.runtime.compiled.learner import CompiledLearner
 from oribi.runtime.compiled.learning import Updating
 from oribi.runtime.compiled.loop import CompiledLoop
 from oribi.runtime.compiled.member import Member, Shared
 from oribi.runtime.compiled.orders import room_for
 from oribi.runtime.compiled.program import Program
-from oribi.runtime.compiled.queue import PureQueue
-from oribi.runtime.compiled.replay import PureMixed, PureReplay
 from oribi.runtime.compiled.rounds import Rounds, blank_share
-from oribi.runtime.compiled.source import PureSource
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.chunks import choose_chunking

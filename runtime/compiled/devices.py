@@ -4,7 +4,7 @@ from oribi.agents import Agent
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.compiled.lanes import Lanes
+from oribi.runtime.compiled.batching.lanes import Lanes
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
 from oribi.runtime.hardware.machine import usable_cores

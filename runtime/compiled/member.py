@@ -12,8 +12,8 @@ from oribi.envs.source import env_seeds
 from oribi.errors import RunFailed
 from oribi.runtime.acting.recipe import env_positions
 from oribi.runtime.compiled.acting import Playing
+from oribi.runtime.compiled.batching.lanes import Lanes
 from oribi.runtime.compiled.group import Group
-from oribi.runtime.compiled.lanes import Lanes
 from oribi.runtime.compiled.learner import CompiledLearner
 from oribi.runtime.compiled.orders import Orders, make_orders
 from oribi.runtime.compiled.rounds import Log, Rounds, RunState, Version

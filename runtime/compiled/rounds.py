@@ -9,10 +9,10 @@ import numpy as np
 
 from oribi.runtime import trajectories
 from oribi.runtime.compiled.acting import Acting, Playing
-from oribi.runtime.compiled.lanes import invalid_where
+from oribi.runtime.compiled.batching.lanes import invalid_where
+from oribi.runtime.compiled.batching.source import Occasion, PureSource
 from oribi.runtime.compiled.learning import Account, Learning, Updating
 from oribi.runtime.compiled.orders import Orders
-from oribi.runtime.compiled.source import Occasion, PureSource
 from oribi.runtime.learning.health import MOST_SKIPPED_IN_A_ROW
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.runtime.learning.state import AXIS

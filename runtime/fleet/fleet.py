@@ -18,14 +18,14 @@ from oribi.runtime.acting.collector import EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.recipe import ActorRecipe
 from oribi.runtime.acting.rollouts import Rollout
 from oribi.runtime.fleet.connection import check_address, connected, connected_ray
+from oribi.runtime.fleet.node.shipment import Shipment, to_bytes
+from oribi.runtime.fleet.node.user_code import gather_sources
+from oribi.runtime.fleet.node.versions import VersionCheck
 from oribi.runtime.fleet.parameters import ParameterStore
 from oribi.runtime.fleet.remote_envs import Launch, pickle_call
 from oribi.runtime.fleet.remote_rollout import RemoteRollout
 from oribi.runtime.fleet.room import RoomWatch, describe_resources
-from oribi.runtime.fleet.shipment import Shipment, to_bytes
 from oribi.runtime.fleet.traffic import Traffic
-from oribi.runtime.fleet.user_code import gather_sources
-from oribi.runtime.fleet.versions import VersionCheck
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.settings import RuntimeSettings
 

@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from oribi.errors import OribiError, RunFailed, first_line
-from oribi.runtime.fleet.actor_process import ActorProcess
 from oribi.runtime.fleet.connection import connected_ray
+from oribi.runtime.fleet.node.actor_process import ActorProcess
 
 _CLOSING_SECONDS = 10.0
 _RAYS_OWN_RESOURCES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}

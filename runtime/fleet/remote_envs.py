@@ -11,8 +11,8 @@ from oribi.errors import OribiError, RunFailed
 from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.acting.recipe import ActorRecipe
 from oribi.runtime.fleet.link import ActorLost, Link
-from oribi.runtime.fleet.shipment import from_bytes, to_bytes
-from oribi.runtime.fleet.versions import VersionCheck
+from oribi.runtime.fleet.node.shipment import from_bytes, to_bytes
+from oribi.runtime.fleet.node.versions import VersionCheck
 from oribi.specs import Spec
 
 SECONDS_TO_START = 120.0  # on top of `remote_timeout`, for imports, making the envs and compiling

@@ -7,8 +7,8 @@ from oribi.runtime.acting.act import Behaviour
 from oribi.runtime.acting.collector import EnvCall, Snapshot, Unroll
 from oribi.runtime.acting.recipe import ActorRecipe, env_positions
 from oribi.runtime.acting.rollouts import Assignment, Rollout
-from oribi.runtime.fleet.actor_process import Delivery
-from oribi.runtime.fleet.packing import unpack
+from oribi.runtime.fleet.node.actor_process import Delivery
+from oribi.runtime.fleet.node.packing import unpack
 from oribi.runtime.fleet.parameters import ParameterStore
 from oribi.runtime.fleet.remote_envs import Launch, RemoteEnvs
 from oribi.steps import Trajectory

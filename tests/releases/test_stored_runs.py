@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from stored_runs import CASES, HOME, play
 from toy_envs import Counter
 

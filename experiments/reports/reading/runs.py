@@ -15,7 +15,7 @@ from oribi.experiments.settings.named import AGENTS
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN, RunSettings
 from oribi.experiments.storage.changes import read_changes
-from oribi.experiments.storage.digests import digest
+from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
 

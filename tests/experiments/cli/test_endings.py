@@ -13,8 +13,8 @@ import pytest
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.signals import StopSignals
-from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from support import AGENTS, ORIBI, small_network, train, wait_until
 from toy_envs import Counter
 

@@ -8,7 +8,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import ACTION_SPACES, Sampler
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_equal
 
 import oribi
 from oribi.experiments.settings.run import OF_THE_MACHINE, RunSettings
-from oribi.experiments.storage.digests import digest
+from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.training.setup import set_up
 from support import AGENTS, experiment, small_network, train
 from toy_envs import Counter

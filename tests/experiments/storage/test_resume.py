@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import oribi
-from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Sampler
 
@@ -141,7 +141,7 @@ def test_a_failed_save_is_loud_and_harms_no_earlier_one(monkeypatch, caplog):
 
 FAILING_DISK = """
 import pathlib, resource, numpy as np, pytest, oribi
-from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 
 checkpoints = Checkpoints(pathlib.Path("run").resolve())
 arrays = {f"x{index}": np.random.default_rng(index).random(3000) for index in range(40)}

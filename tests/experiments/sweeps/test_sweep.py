@@ -10,8 +10,8 @@ import pytest
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import locked, read_reports
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from oribi.experiments.sweeps.slots import share_out
 from oribi.experiments.sweeps.sweep_file import read_sweep
 from oribi.settings import given_values

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.cli import sweep_worker
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.sweeps.jobs import bundle
 from oribi.experiments.sweeps.scheduler import run_all
 from oribi.experiments.sweeps.sweep_file import read_sweep

@@ -15,10 +15,10 @@ from numpy.testing import assert_array_equal
 import oribi
 from oribi.envs.spaces.describe import describe_spaces
 from oribi.runtime.fleet import connection
-from oribi.runtime.fleet.packing import pack, unpack
+from oribi.runtime.fleet.node.packing import pack, unpack
+from oribi.runtime.fleet.node.user_code import gather_sources, make_importable
+from oribi.runtime.fleet.node.versions import VersionCheck, installed_versions
 from oribi.runtime.fleet.room import count_places
-from oribi.runtime.fleet.user_code import gather_sources, make_importable
-from oribi.runtime.fleet.versions import VersionCheck, installed_versions
 from oribi.steps import Trajectory
 from support import AGENTS, experiment
 from toy_envs import Counter

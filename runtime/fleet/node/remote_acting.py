@@ -11,8 +11,8 @@ from oribi.runtime.acting.act import compile_act
 from oribi.runtime.acting.collector import Snapshot
 from oribi.runtime.acting.recipe import ActorRecipe
 from oribi.runtime.acting.rollouts import Rollout
-from oribi.runtime.fleet.packing import PackedTrajectory, pack
-from oribi.runtime.fleet.shipment import Shipment, from_bytes
+from oribi.runtime.fleet.node.packing import PackedTrajectory, pack
+from oribi.runtime.fleet.node.shipment import Shipment, from_bytes
 from oribi.runtime.monitoring.progress import Clock
 from oribi.trees import Tree
 

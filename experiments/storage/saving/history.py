@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import CHANGES_FILE, EPISODES_FOLDER, METRICS_FILE, parse_report, read_reports
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 
 _log = logging.getLogger("oribi")
 

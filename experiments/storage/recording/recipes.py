@@ -12,7 +12,7 @@ from oribi.envs.lookup import list_tasks
 from oribi.envs.source import EnvSource
 from oribi.envs.wrappers import Wrapper, name_of
 from oribi.errors import OribiError
-from oribi.experiments.storage.env_arguments import decode_argument, describe_arguments, stored_arguments
+from oribi.experiments.storage.recording.env_arguments import decode_argument, describe_arguments, stored_arguments
 from oribi.experiments.storage.trust import stored_wrapper
 from oribi.process import importing_from
 

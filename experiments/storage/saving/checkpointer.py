@@ -16,8 +16,8 @@ import numpy as np
 
 from oribi.errors import RunFailed, first_line
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints, name_arrays
-from oribi.experiments.storage.host_file import HostFile
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints, name_arrays
+from oribi.experiments.storage.saving.host_file import HostFile
 from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.machine import available_memory

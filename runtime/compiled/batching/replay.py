@@ -10,10 +10,10 @@ import numpy as np
 from oribi.agents import Agent, Replay
 from oribi.agents.replay.sizes import ReplaySizes, batches_per_step, replayed_unrolls
 from oribi.runtime.batching.replay_store import first_priorities
-from oribi.runtime.compiled.lanes import Lanes, from_lanes, invalid_where, side_by_side
-from oribi.runtime.compiled.queue import LaneQueue
-from oribi.runtime.compiled.ring import Priorities, Ring, RingState
-from oribi.runtime.compiled.source import Learn, Occasion, PureSource
+from oribi.runtime.compiled.batching.lanes import Lanes, from_lanes, invalid_where, side_by_side
+from oribi.runtime.compiled.batching.queue import LaneQueue
+from oribi.runtime.compiled.batching.ring import Priorities, Ring, RingState
+from oribi.runtime.compiled.batching.source import Learn, Occasion, PureSource
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.runtime.learning.state import AXIS
 from oribi.runtime.steering import traced_agent

@@ -12,11 +12,11 @@ from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import Config
 from oribi.experiments.settings.run import OF_THE_MACHINE
-from oribi.experiments.storage.agent_records import name_agent
-from oribi.experiments.storage.digests import digest
-from oribi.experiments.storage.env_arguments import describe_arguments
-from oribi.experiments.storage.module_records import UNSTORABLE, describe_value, is_complete, rebuild_value
-from oribi.experiments.storage.recipes import describe_wrappers
+from oribi.experiments.storage.recording.agent_records import name_agent
+from oribi.experiments.storage.recording.digests import digest
+from oribi.experiments.storage.recording.env_arguments import describe_arguments
+from oribi.experiments.storage.recording.module_records import UNSTORABLE, describe_value, is_complete, rebuild_value
+from oribi.experiments.storage.recording.recipes import describe_wrappers
 from oribi.experiments.storage.run_folder import FORMAT_VERSION
 from oribi.networks import Network
 from oribi.runtime.hardware.layout import Layout

@@ -21,7 +21,7 @@ def train(job: Job) -> None:
     # JAX must not load before the cores are set.
     if job.words[0] == TOGETHER:
         jobs = [Job(Path(folder), words) for folder, words in map(json.loads, job.words[1:])]
-        importlib.import_module("oribi.experiments.cli.sweep_together").train(jobs)
+        importlib.import_module("oribi.experiments.cli.workers.sweep_together").train(jobs)
     else:
         importlib.import_module("oribi.experiments.cli.train").run(job.all_words())
         job.mark_finished()

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.digests import digest
-from oribi.experiments.storage.module_records import is_complete
+from oribi.experiments.storage.recording.digests import digest
+from oribi.experiments.storage.recording.module_records import is_complete
 
 MOST_ARRAY_BYTES = 2**20
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}

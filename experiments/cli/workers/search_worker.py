@@ -2,7 +2,7 @@
 
 import json
 
-from oribi.experiments.cli import sweep_worker
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.sweeps.jobs import Job
 
 

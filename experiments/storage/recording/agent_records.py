@@ -7,7 +7,7 @@ from typing import Any
 from oribi.agents import Agent
 from oribi.agents.agent import agent_classes
 from oribi.errors import OribiError
-from oribi.experiments.storage.module_records import is_complete
+from oribi.experiments.storage.recording.module_records import is_complete
 from oribi.experiments.storage.trust import import_named_by_run
 from oribi.runtime.serving.stand_in import STAND_INS, PlainAgent
 

@@ -7,7 +7,7 @@ from typing import Any
 import cloudpickle
 
 from oribi.errors import OribiError
-from oribi.runtime.fleet.user_code import Sources
+from oribi.runtime.fleet.node.user_code import Sources
 
 
 @dataclasses.dataclass(frozen=True)

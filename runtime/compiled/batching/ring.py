@@ -12,7 +12,7 @@ import numpy as np
 from oribi.agents import Replay
 from oribi.agents.replay.buffer import LEAST_PRIORITY
 from oribi.agents.replay.sizes import ReplaySizes
-from oribi.runtime.compiled.lanes import Lanes, by_lane, from_lanes
+from oribi.runtime.compiled.batching.lanes import Lanes, by_lane, from_lanes
 from oribi.runtime.keys import make_key, wrap_key
 from oribi.steps import Array, Trajectory
 from oribi.trees import Tree

@@ -86,7 +86,7 @@ class Checkpoints:
 
     def read(self, step: int) -> Checkpoint:
         """Raises if it is damaged."""
-        from oribi.experiments.storage import array_store
+        from oribi.experiments.storage.saving import array_store
 
         try:
             progress = self._read_progress(step)
@@ -152,7 +152,7 @@ class Checkpoints:
 
     def add(self, checkpoint: Checkpoint, rank: int) -> None:
         """Adds it unless its step has one. Hosts that have lost each other may all call this at once."""
-        from oribi.experiments.storage import array_store
+        from oribi.experiments.storage.saving import array_store
 
         whole = self._folder / str(checkpoint.progress["step"])
         partial = whole.with_name(f"{whole.name}.host-{rank}{PARTIAL}")

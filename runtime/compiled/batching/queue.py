@@ -9,8 +9,8 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.runtime import trajectories
-from oribi.runtime.compiled.lanes import Lanes, by_lane, from_lanes, invalid_where, side_by_side
-from oribi.runtime.compiled.source import Learn, Occasion, PureSource
+from oribi.runtime.compiled.batching.lanes import Lanes, by_lane, from_lanes, invalid_where, side_by_side
+from oribi.runtime.compiled.batching.source import Learn, Occasion, PureSource
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.steps import Array, Trajectory
 from oribi.trees import Tree

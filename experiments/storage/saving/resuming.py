@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.storage import history
-from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
-from oribi.experiments.storage.host_file import HostFile
+from oribi.experiments.storage.saving import history
+from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.saving.host_file import HostFile
 from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.trees import Tree

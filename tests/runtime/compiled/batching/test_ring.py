@@ -10,8 +10,8 @@ from oribi.agents import Replay
 from oribi.agents.replay.buffer import Keys, ReplayBuffer
 from oribi.agents.replay.sizes import ReplaySizes
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.runtime.compiled.lanes import Lanes, from_lanes
-from oribi.runtime.compiled.ring import Ring
+from oribi.runtime.compiled.batching.lanes import Lanes, from_lanes
+from oribi.runtime.compiled.batching.ring import Ring
 from oribi.steps import Trajectory
 from toy_envs import UNIT
 

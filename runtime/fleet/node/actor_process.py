@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from oribi.runtime.fleet.shipment import Shipment, from_bytes, to_bytes
-from oribi.runtime.fleet.user_code import make_importable
-from oribi.runtime.fleet.versions import Versions, installed_versions
+from oribi.runtime.fleet.node.shipment import Shipment, from_bytes, to_bytes
+from oribi.runtime.fleet.node.user_code import make_importable
+from oribi.runtime.fleet.node.versions import Versions, installed_versions
 from oribi.trees import Tree
 
 if TYPE_CHECKING:
     from oribi.envs.batched import EnvEvents
     from oribi.runtime.acting.rollouts import Rollout
-    from oribi.runtime.fleet.packing import PackedTrajectory
+    from oribi.runtime.fleet.node.packing import PackedTrajectory
     from oribi.runtime.monitoring.progress import Clock
 
 
@@ -51,7 +51,7 @@ class ActorProcess:
             scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="oribi-code-"))
             make_importable(shipment.sources, Path(scratch))
             os.environ.setdefault("PJRT_NPROC", str(shipment.threads))  # XLA would start one for each core of the node.
-            from oribi.runtime.fleet.remote_acting import open_rollout
+            from oribi.runtime.fleet.node.remote_acting import open_rollout
 
             self._rollout = open_rollout(shipment, number, first_step, restarts, calls)
             self._resources.callback(self._rollout.envs.close)
@@ -60,7 +60,7 @@ class ActorProcess:
 
     def collect(self, params: Tree, clock: "Clock") -> Delivery:
         """The next unroll of every env."""
-        from oribi.runtime.fleet.remote_acting import collect_packed
+        from oribi.runtime.fleet.node.remote_acting import collect_packed
 
         assert self._rollout
         return Delivery(*self._thread.submit(collect_packed, self._rollout, params, clock).result())

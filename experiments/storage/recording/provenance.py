@@ -15,7 +15,7 @@ import flax.linen as nn
 import oribi
 from oribi.envs.source import EnvSource
 from oribi.experiments.settings.owners import Config
-from oribi.experiments.storage.digests import digest
+from oribi.experiments.storage.recording.digests import digest
 from oribi.networks.built_model import BuiltModel
 
 Start = dict[str, Any]

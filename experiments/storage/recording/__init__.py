@@ -1,0 +1,1 @@
+"""What settings.json records of a run's settings, code and env."""

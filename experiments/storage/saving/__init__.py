@@ -1,0 +1,1 @@
+"""Checkpoints: saving a run as it goes, and resuming from one."""

@@ -1,0 +1,1 @@
+"""From unrolls to batches, inside compiled code."""

@@ -1,0 +1,1 @@
+"""What runs on an actor's node, and what travels there and back."""
