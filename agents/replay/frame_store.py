@@ -1,16 +1,26 @@
 """Stacked observations, kept as a ring of single frames for each env."""
 
+import math
+
 import numpy as np
 
 from oribi.specs import Leaf
 
 _SPARE_SHARE = 0.03  # room for the whole stacks that begin episodes
+_XLA_ALIGNMENT = 64  # in bytes
 
 
 def ring_shape(leaf: Leaf, num_envs: int, steps: int, fewest_steps: int) -> tuple[int, int, int]:
     """`[envs, frames, pixels]`, for about `steps` steps of each env, and `fewest_steps` even if each adds a stack."""
     frames = max(int(steps * (1 + _SPARE_SHARE)), leaf.frames * fewest_steps) + leaf.frames
     return num_envs, frames, leaf.size // leaf.frames
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA can use on a CPU without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _XLA_ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _XLA_ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 class Frames:
@@ -25,7 +35,8 @@ class Frames:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """`[..., pixels]` for rows of any shape."""
-        return self._rows.take(rows, axis=0)
+        frames = _aligned((*rows.shape, self._rows.shape[1]), self._rows.dtype)
+        return self._rows.take(rows, axis=0, out=frames, mode="clip")  # Another mode would go through a buffer.
 
     def get_state(self) -> np.ndarray:
         """All rows. Here they are the live array."""
