@@ -31,6 +31,11 @@ EXAMPLES = {
     "clone_then_tune": 2100,
 }
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOWEST = {"change_one_word", "clone_then_tune", "export.md", "search.md", "networks.md", "envs.md", "runs.md"}
+
+
+def case(value, name=None):
+    return pytest.param(value, id=name or value, marks=[pytest.mark.thorough] if (name or value) in SLOWEST else [])
 
 
 def blocks(page):
@@ -57,7 +62,7 @@ def assert_reports_a_return(printed):
     assert printed.out and all(re.search(r"return.* -?\d", line) for line in printed.out.splitlines())
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "act_after_training"])
+@pytest.mark.parametrize("name", [case(name) for name in EXAMPLES if name != "act_after_training"])
 def test_an_example_trains_and_reports_a_return(name, monkeypatch, capsys):
     train, settings = oribi.train, evaluator.EvaluationSettings
     monkeypatch.setattr(oribi, "Network", narrow_network)
@@ -80,14 +85,7 @@ def with_few_trials(path, out):
     return dataclasses.replace(found, settings=found.settings.replace(trials=2, stages=2, fresh_seeds=1))
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.thorough] if page.stem in ("export", "search") else [])
-        for page in PAGES
-        if blocks(page)
-    ],
-)
+@pytest.mark.parametrize("page", [case(page, page.name) for page in PAGES if blocks(page)])
 def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
     start = Trainer.__init__

@@ -77,7 +77,8 @@ ON_DEVICES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "memory"), [("r2d2", "lstm"), ("laser", "none"), pytest.param("ppo", "attention", marks=SLOW)]
+    ("name", "memory"),
+    [("r2d2", "lstm"), pytest.param("laser", "none", marks=SLOW), pytest.param("ppo", "attention", marks=SLOW)],
 )
 def test_a_run_that_stops_and_goes_on_on_other_devices_is_one_that_never_stopped(name, memory):
     agent, network = ON_DEVICES[name].replace(optimizer_epsilon=1e-3), small_network(memory=memory, memory_size=8)
@@ -112,6 +113,7 @@ def test_a_cue_is_remembered(agent):
     assert oribi.evaluate(run.policy, cue(), episodes=40, greedy=True).mean == 1
 
 
+@SLOW
 def test_sac_learns_to_walk_up():
     agent = oribi.SAC(batch_size=16, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01)
     run = train(agent, walk(spaces.Box(-1, 1, (1,))), 4_000, oribi.Network(dense=[16]))
