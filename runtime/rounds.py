@@ -7,6 +7,7 @@ from oribi.errors import RunFailed
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.steering import check_same_changes
 
 if TYPE_CHECKING:
     from oribi.runtime.loop import ActorLoop
@@ -42,8 +43,7 @@ def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], in
     components.learner.stopwatch.lap("wait")
     if by_host["failed"].any():
         raise failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
-    if len(set(by_host["changes"])) > 1:
-        raise RunFailed("The hosts' settings differ. Call trainer.set on every host, with the same values.")
+    check_same_changes(by_host["changes"])
 
     # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
     steps_left = components.progress.total_steps - components.progress.steps - int(by_host["steps"][: hosts.rank].sum())

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
-from oribi.errors import OribiError
+from oribi.errors import OribiError, RunFailed
 from oribi.runtime.component import Component
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock, Progress
@@ -133,6 +133,12 @@ class Steering(Component):
         if any(structure_of(agent_at(agent, step)) != structure_of(self._first) for step in steps):
             return "it decides the agent's outputs, its passes or the sizes of its replay"
         return None
+
+
+def check_same_changes(checksums: np.ndarray) -> None:
+    """Raises unless every host's `Steering.checksum` is the same."""
+    if len(set(checksums)) > 1:
+        raise RunFailed("The hosts' settings differ. Call trainer.set on every host, with the same values.")
 
 
 def structure_of(agent: Agent) -> tuple[Any, ...]:

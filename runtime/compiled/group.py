@@ -7,12 +7,11 @@ from typing import Protocol
 
 import jax
 
-from oribi.errors import RunFailed
 from oribi.runtime.compiled.orders import Orders, room_for
 from oribi.runtime.compiled.program import Program
 from oribi.runtime.compiled.rounds import Log, RunState
 from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.steering import Steering
+from oribi.runtime.steering import Steering, check_same_changes
 from oribi.trees import Tree
 
 _SECONDS_PER_CALL = 1.0  # A signal is answered only between calls.
@@ -62,8 +61,7 @@ class Group:
         """
         wishes = {"signal": signal(), "report": report_wanted, "changes": self.members[0].steering.checksum}
         by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
-        if len(set(by_host["changes"])) > 1:
-            raise RunFailed("The hosts' settings differ. Call trainer.set on every host, with the same values.")
+        check_same_changes(by_host["changes"])
         if not by_host["signal"].any():
             affordable = 1 if by_host["report"].any() else int(by_host["rounds"].min())
             self._call(min(math.ceil(steps / self._steps_per_round), affordable))
