@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,6 +129,16 @@ def play(policy, make_env):
     return [*policy.outputs.tolist(), policy.value.item()]
 
 
+def tidy(run):
+    """Removes what need not be kept, and what names the machine."""
+    shutil.rmtree(run / "tensorboard")
+    (run / ".lock").unlink(missing_ok=True)
+    for marker in run.glob("**/commit_success.txt"):
+        marker.write_text("")  # orbax puts an absolute path there.
+    settings = run / "settings.json"
+    settings.write_text(settings.read_text().replace(sys.executable, "python"))
+
+
 def store(version):
     """Adds the cases that the format lacks. A run that is stored is never made again."""
     (HOME / version).mkdir(exist_ok=True)
@@ -137,10 +148,7 @@ def store(version):
     for name in [name for name in CASES if name not in expected]:
         (agent, env, network, _), out = CASES[name], Path(version, name)
         expected[name] = play(train(agent, env, 100, network, out=out, report_every=50).policy, env)
-        shutil.rmtree(out / "tensorboard")
-        (out / ".lock").unlink(missing_ok=True)
-        for marker in out.glob("**/commit_success.txt"):
-            marker.write_text("")  # orbax puts an absolute path there.
+        tidy(out)
     expected_file.write_text(json.dumps(expected, indent=2) + "\n")
 
 

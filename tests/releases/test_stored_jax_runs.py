@@ -1,0 +1,49 @@
+"""Unfinished runs on JAX envs, stored by any release, go on with their envs, their lag and their replay.
+
+For a new format: PYTHONPATH=tests python tests/releases/test_stored_jax_runs.py
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oribi
+from jax_envs import WALK
+from oribi.experiments.storage.run_folder import FORMAT_VERSION
+from stored_runs import tidy
+from support import AGENTS, SMALL, small_network
+
+HOME = Path(__file__).resolve().parent / "stored_jax_runs"
+STORED_AGENTS = {"impala": AGENTS["impala"].replace(batch_size=3), "r2d2": AGENTS["r2d2"]}  # With 3, unrolls wait.
+
+
+def train_a_little(agent, out, **settings):
+    with oribi.Trainer(agent, WALK, out=out, steps=400, report_every=100, **SMALL | settings) as trainer:
+        return next(iter(trainer))
+
+
+def host_arrays(run):
+    return {name: x for file in run.glob("**/host*.npz") for name, x in np.load(file).items()}
+
+
+@pytest.mark.parametrize("folder", sorted(HOME.glob("*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_it_goes_on_from_all_that_it_stored(folder, caplog):
+    shutil.copytree(folder, "run")
+    report = train_a_little(type(STORED_AGENTS[folder.name])(), "run")
+    before, after = host_arrays(folder), host_arrays(Path("run"))
+    assert report["step"] >= 200 and not caplog.text
+    assert {name: x.shape for name, x in before.items()} == {name: x.shape for name, x in after.items()}
+    np.testing.assert_array_equal(after["playing.unroll.envs.key"], before["playing.unroll.envs.key"])
+    assert (after["playing.unroll.envs.steps"] > 1.5 * before["playing.unroll.envs.steps"]).all()
+    assert after["batching.rounds"] > 1.5 * before["batching.rounds"] or folder.name == "impala"
+
+
+if __name__ == "__main__":
+    os.chdir(HOME)  # so that the stored out is a relative path
+    for name, agent in STORED_AGENTS.items():
+        if not (out := Path(str(FORMAT_VERSION), name)).exists():
+            train_a_little(agent, out, network=small_network(memory="gru"))
+            tidy(out)
