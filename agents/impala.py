@@ -15,7 +15,7 @@ from oribi.agents import losses, popart
 from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
 from oribi.agents.data import Batch, Context, Loss, Replay
 from oribi.networks import Model, Prediction
-from oribi.settings import Positive, PositiveCount
+from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
 
 
@@ -26,6 +26,12 @@ class Impala(ActorCritic):
     """Cap on the importance ratio of each error."""
     c_bar: Positive = 1.0
     """Cap on the importance ratios along the trace."""
+    epochs: PositiveCount = 1
+    """Passes over each batch. V-trace is computed anew for every update."""
+    minibatches: Annotated[PositiveCount, DefaultAtMost("batch_size")] = 1
+    """Updates in each pass. A minibatch holds whole unrolls."""
+    clip: Positive | None = None
+    """An action is pushed no further once its probability is this share above or below the actor's."""
     replay_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] | None = None
     """The share of each batch that comes from replay. Above 0, this is LASER."""
     replay_capacity: PositiveCount = 100_000
@@ -42,6 +48,9 @@ class Impala(ActorCritic):
         is_zero = str(settings.get("replay_fraction")) in ("0", "0.0")
         is_this_setting = cls.model_fields["replay_fraction"].default is None  # A subclass may have its own.
         return settings | {"replay_fraction": None} if is_zero and is_this_setting else settings
+
+    def passes(self) -> tuple[int, int]:
+        return self.epochs, self.minibatches
 
     def replay(self) -> Replay | None:
         if self.replay_fraction is None:
@@ -93,6 +102,7 @@ class Impala(ActorCritic):
             advantage_lambda=self.trace_decay,
             rho_bar=self.rho_bar,
             c_bar=self.c_bar,
+            clip=self.clip,
             **self.loss_options(state),
         )
         if self.popart:

@@ -12,7 +12,6 @@ from pathlib import Path
 from meter import JAX_WORKLOADS, age, jax_steps, parse_args, peak_megabytes
 
 CONFIG = Path(__file__).parent / "jax_envs.toml"
-AGENTS = {"impala": ["impala"], "ppo": ["ppo", "--epochs=1", "--minibatches=1"]}
 
 
 def note_first_report(log, times):
@@ -32,7 +31,7 @@ def main():
     from oribi.experiments.cli import train
     from oribi.settings import given_values
 
-    first_seed, words = given.pop("seed") * seeds, [*AGENTS[given.pop("agent")], f"--env={env}", f"--config={CONFIG}"]
+    first_seed, words = given.pop("seed") * seeds, [given.pop("agent"), f"--env={env}", f"--config={CONFIG}"]
     words += [f"--{name}={value}" for name, value in ({"steps": steps, "report_every": 100_000} | given).items()]
     _, (agent, network, settings) = train.read_run("train", words)
     with tempfile.TemporaryDirectory() as out:

@@ -1,17 +1,14 @@
-"""Rewrites the tables and the curves of docs/results.md from the runs of results.toml: write_results.py FOLDER"""
+"""Rewrites the tables of the other agents in docs/results.md from the runs of results.toml: write_results.py FOLDER"""
 
-import re
 import sys
-from functools import partial
 from pathlib import Path
+
+from results_page import replace_table
 
 from oribi.experiments.reports.results import read_results
 from oribi.experiments.reports.text import show_number
-from oribi.experiments.reports.writing.figures import save_figure
-from oribi.experiments.reports.writing.page import markdown_table, shown_row
-from oribi.experiments.reports.writing.task_figures import draw_curves
+from oribi.experiments.reports.writing.page import shown_row
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 METRIC = "evaluation_return"
 TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "HalfCheetah-v4": 2000}
 TARGETS |= {"MiniGrid-DoorKey-6x6-v0": 0.9, "popgym-PositionOnlyCartPoleEasy-v0": 0.9}
@@ -34,15 +31,7 @@ def rows_without_target(results):
     return [{"env": title} | by_method for title, by_method in scores.items()]
 
 
-def replace_table(rows):
-    """The table is found by the heading of its first column."""
-    page, old_table = DOCS / "results.md", rf"^\| {next(iter(rows[0]))} \|.*\n(\|.*\n)*"
-    page.write_text(re.sub(old_table, lambda _: markdown_table(rows) + "\n", page.read_text(), flags=re.M))
-
-
 results = read_results([Path(sys.argv[1])], METRIC)
 with_target = [result for result in results if result.task.env in TARGETS]
 replace_table([row(result) for result in with_target])
 replace_table(rows_without_target([result for result in results if result.task.env not in TARGETS]))
-for axis in ("steps", "seconds"):
-    save_figure(partial(draw_curves, with_target, METRIC, axis, []), DOCS / f"results-{axis}.png")

@@ -46,6 +46,8 @@ class Network(Settings):
     """Activation after dense layers."""
     convolution_activation: Activation = "relu"
     """Activation after convolutions."""
+    normalize_layers: bool = False
+    """Layer norm before the activation of each of the torso's dense layers."""
     separate_value: bool = False
     """Give the value a torso, memory and head of its own."""
     normalize_observations: bool = False

@@ -95,7 +95,7 @@ class Torso(nn.Module):
         encoded = [self._encode(leaf, x, dtype).reshape(len(x), -1).astype(dtype) for leaf, x in pairs]
         features = jnp.concatenate(encoded, axis=-1)
         for width in dense_widths(self.spec, self.network):
-            features = dense_layer(features, width, self.network.activation, dtype)
+            features = dense_layer(features, width, self.network.activation, dtype, self.network.normalize_layers)
         return features
 
     def _encode(self, leaf: Leaf, x: jax.Array, dtype: Any) -> jax.Array:
@@ -135,10 +135,13 @@ class Torso(nn.Module):
         return getattr(nn, self.network.convolution_activation)(x)
 
 
-def dense_layer(x: jax.Array, width: int, activation: str, dtype: Any = jnp.float32) -> jax.Array:
+def dense_layer(
+    x: jax.Array, width: int, activation: str, dtype: Any = jnp.float32, normalize: bool = False
+) -> jax.Array:
     """A dense layer and its activation, initialised to suit each other. Call it inside a compact module."""
     init = nn.initializers.variance_scaling(1.0 if activation == "tanh" else 2.0, "fan_in", "uniform")
-    return getattr(nn, activation)(nn.Dense(width, kernel_init=init, dtype=dtype)(x))
+    x = nn.Dense(width, kernel_init=init, dtype=dtype)(x)
+    return getattr(nn, activation)(nn.LayerNorm(dtype=dtype)(x) if normalize else x)
 
 
 class _Words(nn.Module):

@@ -26,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 ORIBI = [sys.executable, "-m", "oribi"]
 SMALL = {"num_envs": 4, "workers": 0, "devices": 1, "quiet": True}
 AGENTS = {
-    "impala": oribi.Impala(unroll_length=4, batch_size=4),
+    "impala": oribi.Impala(unroll_length=4, batch_size=4, epochs=1, minibatches=1),
     "a3c": oribi.A3C(unroll_length=4, batch_size=2),
     "ppo": oribi.PPO(unroll_length=4, batch_size=4, epochs=2, minibatches=2),
     "r2d2": oribi.R2D2(unroll_length=4, batch_size=4, replay_capacity=400, replay_min_size=16, target_period=5),

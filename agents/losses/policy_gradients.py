@@ -52,6 +52,7 @@ def impala_loss(
     advantage_lambda: float = 1.0,
     advantage_shift: float = 0.0,
     advantage_scale: float = 1.0,
+    clip: float | None = None,
 ) -> ActorCriticLoss:
     """The actor-critic loss on V-trace targets and advantages (Espeholt et al. 2018, "IMPALA").
 
@@ -71,6 +72,7 @@ def impala_loss(
         advantage_lambda: the share of the next target, against the next value, that an advantage bootstraps from.
         advantage_shift: a baseline to subtract from the advantages, such as their running mean.
         advantage_scale: a factor on the shifted advantages.
+        clip: as in PPO, an action has no policy gradient once its ratio is so far from 1 on the side that it gains by.
 
     Returns:
         The terms of the loss, each `[T, B]`.
@@ -79,8 +81,11 @@ def impala_loss(
     traces = {"lambda_": lambda_, "rho_bar": rho_bar, "c_bar": c_bar, "advantage_lambda": advantage_lambda}
     returns = vtrace(values, rewards, discounts, log_probs - actor_log_probs, valid=valid, **traces)
     # The shift is a baseline, and stays free of bias only under the same importance weight as the advantage.
-    rho_t = jax.lax.stop_gradient(jnp.minimum(rho_bar, jnp.exp(log_probs - actor_log_probs)))
-    policy = -log_probs * (returns.advantages - rho_t * advantage_shift) * advantage_scale
+    ratios = jax.lax.stop_gradient(jnp.exp(log_probs - actor_log_probs))
+    gains = returns.advantages - jnp.minimum(rho_bar, ratios) * advantage_shift
+    if clip is not None:
+        gains = jnp.where(jnp.where(gains > 0, ratios - 1, 1 - ratios) > clip, 0.0, gains)
+    policy = -log_probs * gains * advantage_scale
     return _actor_critic_loss(policy, values[:-1], entropies, returns, valid, value_weight, entropy_weight)
 
 

@@ -17,16 +17,18 @@ _STEPS_PER_SECOND = 200_000  # a slow machine's, by which the length of the runs
 
 
 def probes(seconds: float, devices: int | None) -> Iterator[Probe]:
-    """IMPALA with two MLPs of 64x64, and 64 envs x 32 steps a batch."""
+    """IMPALA with two MLPs of 64x64, 64 envs x 32 steps a batch, and one pass."""
     simulate_devices(devices or usable_cores(), asked=True)
     for seeds in (1, 256 if find_platform().accelerated else 16):
         yield {"kind": "jax", "seeds": seeds}, functools.partial(_measure, seeds, seconds, devices)
 
 
 def _measure(seeds: int, seconds: float, devices: int | None) -> Finding:
-    agent, steps = oribi.Impala(unroll_length=32, batch_size=64), int(seconds * _STEPS_PER_SECOND / min(seeds, 4))
+    agent = oribi.Impala(unroll_length=32, batch_size=64, epochs=1, minibatches=1)
+    network = oribi.Network(activation="tanh", normalize_layers=False)
+    steps = int(seconds * _STEPS_PER_SECOND / min(seeds, 4))
     settings: Finding = {"num_envs": 64, "steps": steps, "report_every": steps, "devices": devices, "quiet": True}
-    runs = oribi.train_seeds(agent, _point_mass(), seeds=range(seeds), **settings)
+    runs = oribi.train_seeds(agent, _point_mass(), seeds=range(seeds), network=network, **settings)
     return {"steps_per_second": seeds * steps / max(run.metrics[-1]["seconds"] for run in runs)}
 
 

@@ -55,6 +55,13 @@ def preset_table(name: str, agent: type[Agent], *, memory: bool = False, images:
     return tables[title]
 
 
+def usual_activation(name: str, table: dict[str, Any], normalize_layers: bool) -> dict[str, Any]:
+    """The activation that a preset pairs with such layers, as settings: that of `table`, or else another agent's."""
+    tables = (table, *read_preset(name).values())
+    alike = next((each for each in tables if each.get("normalize_layers", False) == normalize_layers), table)
+    return {"activation": alike["activation"]} if "activation" in alike else {}
+
+
 def is_built_in(kind: type) -> bool:
     """Whether the class is Oribi's own. A user's may have the same name."""
     return kind.__module__.startswith("oribi.")

@@ -48,7 +48,7 @@ def _network_rules(network: Network, spec: Spec) -> list[Rule]:
     return [
         (not used, "without a built-in memory", ["memory_size"]),
         (True, "with this memory", [name for name in ("memory_layers", "memory_window") if name not in used]),
-        (own_torso, "on a torso of your own", ["compute_dtype", "dense"]),
+        (own_torso, "on a torso of your own", ["compute_dtype", "dense", "normalize_layers"]),
         (own_torso and not network.head_dense, "on a torso of your own", ["activation"]),
         (not convolves, "without built-in convolutions", ["convolution_activation", "image_layout"]),
         (network.head is not None, "on a head of your own", ["head_dense", "initial_log_std"]),

@@ -19,8 +19,10 @@ from oribi.trees import leaves
 ByOwner = dict[str, dict[str, Any]]
 
 
-def resolve(given: Config, stored: ByOwner | None, source: EnvSource, spec: Spec) -> Config:
-    """`stored` is what a run that is being resumed passes on."""
+def resolve(
+    given: Config, stored: ByOwner | None, source: EnvSource, spec: Spec, of_first_weights: dict[str, Any] | None = None
+) -> Config:
+    """`stored` is what a run that is being resumed passes on. `of_first_weights` come before the preset's network."""
     stored_run = stored["run"] if stored else {}
     name = given.run.preset or stored_run.get("preset") or presets.env_family(source, spec)
     has_images = any(leaf.role == "image" for leaf in leaves(spec.observation))
@@ -35,8 +37,13 @@ def resolve(given: Config, stored: ByOwner | None, source: EnvSource, spec: Spec
     for_the_agent = _without(table, _declared_by_the_user(given.agent))
     if isinstance(given.agent.learning_rate, Schedule):  # It is meant as it stands.
         for_the_agent["anneal_learning_rate"] = False
-    network = fill_in(given.network, _without(table, _implied_by(given.network, given.run.init_from is not None)))
-    return Config(fill_in(given.agent, for_the_agent), network, run)
+    for_the_network = _without(table, _implied_by(given.network, given.run.init_from is not None))
+    if of_first_weights:  # Plain params do not name their activation, but most likely had it from this preset.
+        normalize_layers = of_first_weights["normalize_layers"]
+        is_the_presets = "normalize_layers" not in given.network.model_fields_set
+        for_the_network |= presets.usual_activation(name, table, normalize_layers) if is_the_presets else {}
+        for_the_network |= of_first_weights
+    return Config(fill_in(given.agent, for_the_agent), fill_in(given.network, for_the_network), run)
 
 
 def meet_needs(given: Network, resolved: Network, agent: Agent, needs: Needs) -> Network:

@@ -12,15 +12,32 @@ from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.loading import read_checkpoint
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, name_arrays
+from oribi.networks import Network
 from oribi.networks.building import places
 from oribi.networks.building.places import Place
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.serving.policy import Policy
+from oribi.runtime.serving.policy import Policy, trained_model_of
 from oribi.trees import Tree
 
 Weights = dict[Place, Tree]
 # Where a tower's weights may come from, if only one of the two networks has a separate value.
 _OTHER_TOWER = {"shared": "policy", "policy": "shared", "value": "shared"}
+# Presets differ in these, between agents and between releases, but weights are of no use under other values.
+_MEANING_OF_WEIGHTS = ("activation", "convolution_activation", "normalize_layers")
+
+
+def settings_of_first_weights(settings: RunSettings) -> dict[str, Any]:
+    """The network's settings that must stay for the weights of `init_from` to act as they did."""
+    given = settings.init_from
+    if given is None:
+        return {}
+    if isinstance(given, Policy):
+        network = dict(trained_model_of(given).model.network)
+    elif isinstance(given, os.PathLike):
+        network = dict(Network()) | RunFolder(given).read()["network"]
+    else:  # Plain params show no more than this.
+        return {"normalize_layers": any(":torso:LayerNorm_0:" in name for name in _as_checkpoint(given).arrays)}
+    return {name: network[name] for name in _MEANING_OF_WEIGHTS}
 
 
 def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, str | None]:

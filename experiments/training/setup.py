@@ -19,6 +19,7 @@ from oribi.experiments.settings.owners import Config, given_names
 from oribi.experiments.settings.resolve import meet_needs, resolve
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.conflicts import refuse_conflicts
+from oribi.experiments.storage.first_weights import settings_of_first_weights
 from oribi.experiments.storage.recording import records
 from oribi.experiments.storage.recording.env_arguments import stored_arguments
 from oribi.experiments.storage.recording.provenance import earlier_starts
@@ -91,7 +92,10 @@ def set_up_together(
     source = _find_source(env, given[0], stored[0])
     hosts = _claim_hardware(fill_in(given[0].run, inherited[0]["run"] if inherited[0] else {}), source, signal)
     source, spec = _examine(source, given[0].run, stored[0])
-    configs = [resolve(each, earlier, source, spec) for each, earlier in zip(given, inherited, strict=True)]
+    of_first_weights = None if all(stored) else settings_of_first_weights(given[0].run)
+    configs = [
+        resolve(each, earlier, source, spec, of_first_weights) for each, earlier in zip(given, inherited, strict=True)
+    ]
     refuse_other_differences(configs)
     if configs[0].run.wandb_project:
         require_wandb()

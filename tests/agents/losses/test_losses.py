@@ -107,6 +107,23 @@ def test_actor_critic_losses_and_their_gradients(seed, corrected):
     assert_allclose(by_value, np.concatenate([0.5 * errors, np.zeros((1, B))]), **CLOSE)
 
 
+@SEEDS
+def test_impalas_clip_stops_the_same_actions_as_ppos_and_leaves_the_rest_alone(seed):
+    _, values, rewards, discounts, log_ratios = draw(seed)
+    actor, zeros = -np.ones((T, B)), np.zeros((T, B))
+    _, advantages = vtrace_by_definition(values, rewards, discounts, log_ratios)
+
+    def impala(log_probs):
+        return losses.impala_loss(log_probs, actor, zeros, values, rewards, discounts, clip=0.3).total.sum()
+
+    def ppo(log_probs):
+        return rlax.clipped_surrogate_pg_loss(jnp.exp(log_probs - actor).ravel(), advantages.ravel(), 0.3)
+
+    is_stopped = jax.grad(ppo)(actor + log_ratios) == 0
+    assert 0 < is_stopped.mean() < 0.6
+    assert_allclose(jax.grad(impala)(actor + log_ratios), np.where(is_stopped, 0, -advantages), **CLOSE)
+
+
 def test_a_shift_that_equals_every_advantage_cancels_it_off_policy_too():
     zeros, log_ratios = np.zeros((T, B)), draw(0)[-1]
     terms = losses.impala_loss(

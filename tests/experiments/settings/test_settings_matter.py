@@ -35,6 +35,9 @@ CHANGES = {
     oribi.Impala: {
         "rho_bar": 0.5,
         "c_bar": 0.5,
+        "epochs": 3,
+        "minibatches": 3,
+        "clip": 1e-4,
         "popart": True,
         "replay_fraction": 0.5,
         "replay_capacity": 48,
@@ -90,6 +93,7 @@ CHANGES = {
         "initial_log_std": -1.0,
         "activation": "elu",
         "convolution_activation": "tanh",
+        "normalize_layers": True,
         "separate_value": True,
         "normalize_observations": False,
         "normalize_images": True,

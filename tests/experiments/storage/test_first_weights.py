@@ -37,6 +37,23 @@ def test_init_from_takes_a_policy_its_params_or_any_checkpoint_of_a_run(tmp_path
         first_params(init_from=jax.tree.map(lambda x: x * np.nan, policy.params))
 
 
+@pytest.mark.parametrize(
+    ("giver", "taker", "own"),
+    [("ppo", "impala", {}), ("impala", "ppo", {}), ("ppo", "ppo", {"activation": "elu", "normalize_layers": True})],
+)
+def test_weights_act_as_they_did_whatever_the_takers_preset_would_choose(giver, taker, own):
+    source = train(giver, Sampler, network=oribi.Network(**own), out="run")
+    observation, _ = Sampler().reset(seed=0)
+    source.policy.act(observation)
+    for init_from, given in ((source.policy, {}), ("run", {}), (source.policy.params, own)):
+        with oribi.Trainer(
+            AGENTS[taker], Sampler, network=oribi.Network(**given), init_from=init_from, **SMALL
+        ) as trainer:
+            policy = trainer.policy
+        policy.act(observation)
+        assert_allclose(policy.outputs, source.policy.outputs, rtol=1e-5)
+
+
 def test_just_the_parts_that_fit_are_taken_and_named_and_a_frozen_torso_keeps_its_normaliser(caplog):
     source = train("impala", Sampler).policy
     settings = {"env_kwargs": {"action_space": ACTION_SPACES["multi"]}, "init_from": source}
