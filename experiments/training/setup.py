@@ -42,6 +42,7 @@ from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.hardware.platform import simulate_devices
+from oribi.runtime.hardware.xla_flags import WITHOUT_TILED_EMITTER, starting_with
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.serving import Serving
 from oribi.runtime.serving.stand_in import serving_agent
@@ -126,7 +127,10 @@ def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[
         simulate_devices(usable_cores(), asked=False)
     else:
         simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
-    with deterministic_kernels() if settings.deterministic else contextlib.nullcontext():
+    with (
+        deterministic_kernels() if settings.deterministic else contextlib.nullcontext(),
+        starting_with(WITHOUT_TILED_EMITTER) if source.is_pure else contextlib.nullcontext(),
+    ):
         return join_hosts(settings, signal)
 
 

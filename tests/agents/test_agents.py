@@ -123,7 +123,9 @@ def test_a3c_is_on_policy_however_stale_its_workers_are():
 
 def test_a3c_without_staleness_is_a2c_which_is_on_policy_impala():
     same = {"unroll_length": 4, "batch_size": 4, "learning_rate": 1e-3, "optimizer": "adam"}
-    a2c, impala = (train(kind(**same), Sampler, 200, lag=0, actors=1) for kind in (oribi.A3C, oribi.Impala))
+    agents = oribi.A3C(**same), oribi.Impala(**same, epochs=1, minibatches=1)
+    network = small_network(activation="tanh", normalize_layers=False)
+    a2c, impala = (train(agent, Sampler, 200, network, lag=0, actors=1) for agent in agents)
     assert_allclose(flat(a2c.policy.params), flat(impala.policy.params), atol=1e-4)
 
 

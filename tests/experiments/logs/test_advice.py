@@ -101,8 +101,10 @@ def test_the_sizes_of_rewards_and_values_are_those_that_the_agent_sees():
     assert (last["reward_rms"], last["value_rms"]) == pytest.approx((3, 3), rel=1e-4)
 
 
-def test_dormant_units_are_those_that_no_step_activates():
-    built = experiment(AGENTS["impala"], Sampler, small_network(dense=(32,), activation="relu"))
+@pytest.mark.parametrize("normalize_layers", [False, True])
+def test_dormant_units_are_those_that_no_step_activates(normalize_layers):
+    network = small_network(dense=(32,), activation="relu", normalize_layers=normalize_layers)
+    built = experiment(AGENTS["impala"], Sampler, network)
     params = learner_state(built)["params"]
 
     def with_biases(path, x):

@@ -116,7 +116,7 @@ def test_every_run_of_the_results_file_can_be_read_back_as_a_command():
         ("seeds = [0, 7]", "seeds = 3", "as in seeds = [0, 1, 2]"),
         ("seeds = [0, 7]", "seed = 3", "Write seeds = [...]"),
         ("seeds", "seds", "Did you mean 'seed"),
-        ("num_envs", "epochs", "setting of PPO, not of Impala"),
+        ("num_envs", "target_period", "It is a setting of R2D2"),
         ("num_envs = 1000", "learning_rate = [0.1, 0.2]", "under [vary]"),
         ("[1000000, 2000000]", "5", "takes a list of values"),
         ("[1000000, 2000000]", "[1e6, 1000000]", "Two runs would share"),

@@ -127,6 +127,20 @@ assert (dict(os.environ), jax.config.values["jax_num_cpu_devices"]) == before
     assert "xla_gpu_deterministic_ops: true" in next(Path("dump").glob("*.debug_options")).read_text()
 
 
+def test_a_jax_env_starts_xla_without_its_slow_emitter_and_keeps_the_users_flags():
+    program = """
+import os, jax, oribi
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.training.setup import set_up
+before = os.environ["XLA_FLAGS"]
+set_up(oribi.Impala(), "CartPole-v1", None, RunSettings(backend="gymnax"))
+assert os.environ["XLA_FLAGS"] == before
+"""
+    variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "XLA_FLAGS": "--xla_dump_to=dump"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | variables)
+    assert "xla_cpu_disable_tiled_emitter" in max(Path("dump").glob("*.debug_options")).read_text()
+
+
 def test_workers_and_commands_that_do_not_train_leave_a_gpus_memory_alone(monkeypatch):
     def make():
         assert (os.environ["JAX_PLATFORMS"], os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ("cpu", "false")

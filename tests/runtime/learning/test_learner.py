@@ -20,7 +20,7 @@ def poisoned(when):
             loss = super().loss(model, params, state, batch, context)
             return dataclasses.replace(loss, per_step=loss.per_step * jnp.where(when(context.steps), jnp.nan, 1))
 
-    return Poisoned(unroll_length=4, batch_size=4)
+    return Poisoned(unroll_length=4, batch_size=4, epochs=1, minibatches=1)
 
 
 def test_an_update_that_is_not_finite_is_skipped_and_counted():
