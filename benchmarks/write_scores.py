@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 from results_page import DOCS, replace_table
 
-from oribi.experiments.reports.reading.curves import find_runs, read_curves
-from oribi.experiments.reports.results import make_results
-from oribi.experiments.reports.text import Notes, show_number
+from oribi.experiments.reports import statistics
+from oribi.experiments.reports.reading.episodes import read_games
+from oribi.experiments.reports.results import read_results
+from oribi.experiments.reports.text import show_number
 from oribi.experiments.reports.writing.figures import save_figure
 from oribi.experiments.reports.writing.page import show_estimate
 from oribi.experiments.reports.writing.task_figures import draw_curves
 
 METRIC = "episode_return"
-# For each sweep, the heading of its table's first column, and the training games in a score.
-TABLES = {"impala_results": ("IMPALA on", 32), "ablations": ("ablation on", 32), "jax_results": ("JAX env", 100)}
+LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
+FIRST_HEADINGS = {"impala_results": "IMPALA on", "ablations": "ablation on", "jax_results": "JAX env"}
 PUBLISHED = {
     "Hopper-v4": "CleanRL's PPO 2,383",
     "Walker2d-v4": "CleanRL's PPO 2,288",
@@ -35,25 +36,29 @@ PUBLISHED = {
 }
 
 
+def score(run):
+    games = read_games(run.folder, run.num_envs, "return")
+    return games["value"][games["step"] > (1 - LAST_SHARE) * run.steps].mean()
+
+
 def row(result, heading, with_method, with_published):
+    scores = np.array([score(curve.run) for curve in result.counted])
     return (
         {heading: result.title}
         | ({"method": result.method} if with_method else {})
         | {
             "steps": f"{result.step:,}",
             "minutes": f"{np.mean([curve.seconds[-1] for curve in result.counted]) / 60:.1f}",
-            "first games": show_number(np.mean([curve.values[0] for curve in result.counted])),
-            "return": show_estimate(result.score),
-            "each seed": "; ".join(map(show_number, result.scores)),
+            "return": show_estimate(statistics.estimate(statistics.mean, [scores])),
+            "each seed": "; ".join(map(show_number, scores)),
         }
         | ({"published": PUBLISHED.get(result.task.env, "")} if with_published else {})
     )
 
 
-folder, notes = Path(sys.argv[1]), Notes()
-heading, window = TABLES[folder.name]
-results = make_results(read_curves(find_runs([folder], notes), METRIC, window, notes), notes)
+folder = Path(sys.argv[1])
+results = read_results([folder], METRIC)
 with_method = len({result.method for result in results}) > 1
-replace_table([row(result, heading, with_method, folder.name != "ablations") for result in results])
+replace_table([row(result, FIRST_HEADINGS[folder.name], with_method, folder.name != "ablations") for result in results])
 if folder.name == "impala_results":
     save_figure(partial(draw_curves, results, METRIC, "steps", []), DOCS / "results-steps.png")
