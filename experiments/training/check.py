@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import time
 import zlib
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ def _describe(games: list[Episode], steps: int) -> str:
 
 def _play_at_random(envs: BatchedEnv) -> tuple[Episodes, list[list[int]]]:
     """The games that ended, and the outcome of each step."""
-    episodes, deadline = Episodes(envs.num_envs, envs.spec.tasks), time.monotonic() + _MOST_SECONDS
+    episodes, deadline = Episodes(envs.num_envs, envs.spec.tasks), math.inf
     steps = _random_steps(envs, seed=0)
     previous = next(steps)
     outcomes = [_outcome(previous)]
@@ -78,6 +79,7 @@ def _play_at_random(envs: BatchedEnv) -> tuple[Episodes, list[list[int]]]:
         episodes.add(np.arange(envs.num_envs), _transition(previous, step))
         outcomes.append(_outcome(step))
         previous = step
+        deadline = min(deadline, time.monotonic() + _MOST_SECONDS)  # The first step may compile, so it is not counted.
         if time.monotonic() > deadline:
             break
     return episodes, outcomes

@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from gymnasium.vector import SyncVectorEnv
@@ -86,3 +87,16 @@ def test_check_names_the_tasks_in_which_actions_have_no_effect(capsys, monkeypat
     printed = capsys.readouterr().out
     assert "the actions have no effect in odd_envs:Plain: " in printed
     assert "random policy on odd_envs:Plain    return 10.00 and length 5.0" in printed
+
+
+def test_check_plays_whole_games_after_a_first_step_that_compiles_for_long(capsys, monkeypatch):
+    clock, step = SimpleNamespace(monotonic=lambda: 0.0), Plain.step
+
+    def late_step(env, action):
+        clock.monotonic = lambda: 3600.0
+        return step(env, action)
+
+    monkeypatch.setattr("oribi.experiments.training.check.time", clock)
+    monkeypatch.setattr(Plain, "step", late_step)
+    cli.run(["check", "impala", "--env", "odd_envs:Plain", "--workers", "0"])
+    assert "return 5.00 and length 5.0" in capsys.readouterr().out
