@@ -1,19 +1,16 @@
 """Rewrites a table of training returns in docs/results.md: write_scores.py runs/NAME, for the sweep NAME.toml."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from results_page import DOCS, replace_table
+from results_page import replace_table
 
 from oribi.experiments.reports import statistics
 from oribi.experiments.reports.reading.episodes import read_games
 from oribi.experiments.reports.results import read_results
 from oribi.experiments.reports.text import show_number
-from oribi.experiments.reports.writing.figures import save_figure
 from oribi.experiments.reports.writing.page import show_estimate
-from oribi.experiments.reports.writing.task_figures import draw_curves
 
 METRIC = "episode_return"
 LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
@@ -60,5 +57,3 @@ folder = Path(sys.argv[1])
 results = read_results([folder], METRIC)
 with_method = len({result.method for result in results}) > 1
 replace_table([row(result, FIRST_HEADINGS[folder.name], with_method, folder.name != "ablations") for result in results])
-if folder.name == "impala_results":
-    save_figure(partial(draw_curves, results, METRIC, "steps", []), DOCS / "results-steps.png")
