@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-.PHONY: train test test-all lint docs benchmark results impala-results ablations jax-results
+.PHONY: train test test-all lint docs benchmark results impala-results memory-results atari-results ablations jax-results
 
 train: $(VENV)/installed
 	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
@@ -38,7 +38,7 @@ results: $(VENV)/installed-dev
 	$(BIN)/oribi sweep benchmarks/results.toml
 	$(BIN)/python benchmarks/write_results.py runs/results
 
-impala-results ablations: $(VENV)/installed-dev
+impala-results memory-results atari-results ablations: $(VENV)/installed-dev
 	$(BIN)/oribi sweep benchmarks/$(subst -,_,$@).toml
 	$(BIN)/python benchmarks/write_scores.py runs/$(subst -,_,$@)
 

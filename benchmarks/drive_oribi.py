@@ -11,7 +11,7 @@ from meter import Meter, parse_args
 HERE = Path(__file__).parent
 WORKLOADS = {
     "cartpole": f"impala --config {HERE}/cartpole.toml",
-    "cartpole-ppo": "ppo --env CartPole-v1",
+    "cartpole-ppo": "ppo --env CartPole-v1 --activation tanh --no-normalize-layers",
     "cartpole-solve": "impala --env CartPole-v1 --steps 500_000 --report-every 2000",
     "pong": f"impala --config {HERE}/pong.toml",
     "atari-gpu": f"impala --config {HERE}/atari_gpu.toml",

@@ -14,7 +14,13 @@ from oribi.experiments.reports.writing.page import show_estimate
 
 METRIC = "episode_return"
 LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
-FIRST_HEADINGS = {"impala_results": "IMPALA on", "ablations": "ablation on", "jax_results": "JAX env"}
+FIRST_HEADINGS = {
+    "impala_results": "IMPALA on",
+    "memory_results": "with a GRU on",
+    "atari_results": "game",
+    "ablations": "ablation on",
+    "jax_results": "JAX env",
+}
 PUBLISHED = {
     "Hopper-v4": "CleanRL's PPO 2,383",
     "Walker2d-v4": "CleanRL's PPO 2,288",
@@ -26,6 +32,15 @@ PUBLISHED = {
     "CheetahRun-v1": "PPO 82, DreamerV3 632",
     "WalkerWalk-v1": "PPO 63, DreamerV3 939",
     "BallInCupCatch-v1": "PPO 652, DreamerV3 818",
+    "popgym-CountRecallEasy-v0": "POPGym's GRU 0.18",
+    "popgym-HigherLowerEasy-v0": "POPGym's GRU 0.53",
+    "popgym-MineSweeperEasy-v0": "POPGym's GRU 0.69",
+    "popgym-MultiarmedBanditEasy-v0": "POPGym's GRU 0.62",
+    "popgym-RepeatFirstEasy-v0": "POPGym's GRU 1.0",
+    "popgym-RepeatPreviousEasy-v0": "POPGym's GRU 1.0",
+    "Breakout-v5": "Rainbow 15.6, IQN 31.6",
+    "Enduro-v5": "Rainbow 384, IQN 724",
+    "Qbert-v5": "Rainbow 1,189, IQN 2,444",
     "Asterix-MinAtar": "gymnax's PPO 15",
     "Breakout-MinAtar": "gymnax's PPO 28",
     "Freeway-MinAtar": "gymnax's PPO 58",

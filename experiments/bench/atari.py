@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -57,7 +58,8 @@ def _measure(kind: type[Agent], flags: Finding, seconds: float) -> Finding:
     new_steps_per_batch = agent.batch_size * agent.unroll_length / ((replay and replay.ratio) or 1)
     steps |= {"learning": batches * new_steps_per_batch, "envs": _step_envs(experiment, seconds)}
     frames = {name: _FRAMES_PER_STEP * steps[name] for name in ("envs", "acting", "learning", "whole")}
-    return {"frames_per_second": frames, "updates_per_second": steps["whole"] / new_steps_per_batch}
+    updates = math.prod(agent.passes()) * steps["whole"] / new_steps_per_batch
+    return {"frames_per_second": frames, "updates_per_second": updates}
 
 
 def _rounds_of(experiment: Experiment, loop: ActorLoop) -> Callable[[], int]:
