@@ -40,7 +40,6 @@ PUBLISHED = {
     "popgym-RepeatPreviousEasy-v0": "POPGym's GRU 1.0",
     "Breakout-v5": "Rainbow 15.6, IQN 31.6",
     "Enduro-v5": "Rainbow 384, IQN 724",
-    "Qbert-v5": "Rainbow 1,189, IQN 2,444",
     "Asterix-MinAtar": "gymnax's PPO 15",
     "Breakout-MinAtar": "gymnax's PPO 28",
     "Freeway-MinAtar": "gymnax's PPO 58",

@@ -38,3 +38,10 @@ def test_every_table_of_a_preset_is_for_an_agent_and_holds_only_valid_settings(n
         assert variant in ("", "with memory", "without images")
         resolved = [fill_in(kind(), table) for kind in (getattr(oribi.agents, agent), oribi.Network, RunSettings)]
         assert set(table) <= {setting for group in resolved for setting in group.model_fields_set}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_pairs_layer_norm_with_one_activation(name):
+    """Plain params show their layer norm but not their activation, and may pass from one agent to another."""
+    tables = read_preset(name).values()
+    assert len({table.get("activation") for table in tables if table.get("normalize_layers")}) <= 1

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import shlex
@@ -174,6 +175,8 @@ def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
         first.send_signal(signal.SIGKILL)
         assert "FAILED" in (printed := first.communicate()[1]) and "colour" in printed
     wait_until(lambda: "Saved step" in (resumed.folder / "train.log").read_text())
+    with (resumed.folder / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The run holds it until it has closed its envs.
     (saved,) = Checkpoints(resumed.folder).steps()
     assert 0 < saved < 400
 
