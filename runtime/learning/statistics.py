@@ -44,7 +44,7 @@ def observe_rewards(agent: Agent, moments: normalizer.Moments, trajectory: Traje
 
 def observe_observations(model: BuiltModel, moments: Tree, trajectory: Trajectory) -> Tree:
     """The normaliser's moments, with the observations of every device's trajectory merged in."""
-    if NORMALIZER in model.frozen:
+    if not model.normalizer.active or NORMALIZER in model.frozen:
         return moments
     acted_on = jax.tree.map(lambda x: x[:-1], trajectory.steps.observation)
     updated = model.normalizer.update(moments, acted_on, trajectory.valid, sum_over_devices)

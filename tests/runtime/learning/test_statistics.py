@@ -8,6 +8,7 @@ from gymnasium import spaces
 import oribi
 from oribi.runtime.learning.statistics import reward_scale
 from support import AGENTS, SMALL, flat, small_network
+from toy_envs import Sampler
 
 
 class RarePrize(gym.Env):
@@ -41,6 +42,14 @@ def test_each_step_counts_once_whatever_the_epochs_and_the_priorities(name, layo
     for moments in (state["rewards"], state["params"]["normalizer"]["0"]):
         assert moments["count"] == 1200
         assert flat([moments["mean"], moments["variance"]]) == pytest.approx([0.02, 0.02 * 0.98], rel=1e-3)
+
+
+def test_replay_takes_the_size_of_rewards_where_no_observation_is_normalised():
+    agent, symbols = AGENTS["r2d2"].replace(normalize_rewards=True), spaces.Tuple([spaces.Discrete(3)] * 2)
+    with oribi.Trainer(agent, lambda: Sampler(symbols), steps=64, network=small_network(), **SMALL) as trainer:
+        list(trainer)
+    state = trainer._components.learner.get_state().arrays
+    assert state["rewards"]["count"] == trainer.steps and not state["params"]["normalizer"]
 
 
 def test_before_the_first_reward_its_size_counts_as_one():
