@@ -14,6 +14,7 @@ import pydantic
 from oribi.agents import losses, popart
 from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
 from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.agents.leaning import leaning_loss
 from oribi.networks import Model, Prediction
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
@@ -40,6 +41,8 @@ class Impala(ActorCritic):
     """With replay, a step counts only while the policy's KL divergence from the one that V-trace implies is less."""
     popart: bool = False
     """Give each task a value of its own, on a scale of its own."""
+    lean_steps: PositiveCount | None = None
+    """After this many steps with no reward, favour each discrete action in turn for as long, until the first."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -108,7 +111,19 @@ class Impala(ActorCritic):
         if self.popart:
             targets = terms.targets * deviations[:-1]
             metrics |= popart.target_metrics(targets, prediction.task[:-1], model.spaces.num_tasks)
+        if self.lean_steps and not model.spaces.continuous_size:
+            metrics["rewarded"] = batch.rewards != 0
+            turn = context.steps // self.lean_steps - 1
+            leaning = leaning_loss(prediction[:-1], turn) + self.value_weight * terms.value
+            terms = terms._replace(total=jnp.where((turn >= 0) & (state["rewarded"] == 0), leaning, terms.total))
         return self.summarize(terms, values[:-1], **metrics)
+
+    def initial_state(self, params: Tree) -> Tree:
+        return super().initial_state(params) | ({"rewarded": jnp.zeros(())} if self.lean_steps else {})
+
+    def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
+        ever = {"rewarded": jnp.maximum(state["rewarded"], metrics.get("rewarded", 0))} if self.lean_steps else {}
+        return super().next_state(state, params, metrics, updates) | ever
 
     def next_params(self, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         return popart.next_params(params, metrics) if self.popart else params

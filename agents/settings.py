@@ -1,7 +1,7 @@
 """The settings that every agent has, and what Oribi makes of them: the optimiser, and the batch that a loss gets."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,9 @@ class AgentSettings(Settings):
     learning_rate: NonNegative = 1e-3
     """Step size of the optimiser."""
     anneal_learning_rate: bool = True
-    """Lower the learning rate linearly to 0 over the run."""
+    """Lower the learning rate linearly to 0 by the end of the run."""
+    learning_rate_hold: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    """The share of the run that passes before the learning rate starts to fall."""
     discount: Fraction = 0.99
     """Weight of the next step's return."""
     unroll_length: PositiveCount = 16
@@ -53,7 +55,8 @@ class AgentSettings(Settings):
 
 def usual_optimizer(agent: AgentSettings, progress: jax.Array, minibatches: int) -> optax.GradientTransformation:
     """The optimiser that the settings describe, at that share of the run."""
-    rate: Any = agent.learning_rate * (1 - progress if agent.anneal_learning_rate else 1.0)
+    annealed = jnp.minimum((1 - progress) / (1 - agent.learning_rate_hold), 1.0)
+    rate: Any = agent.learning_rate * (annealed if agent.anneal_learning_rate else 1.0)
     # The learner hands over the gradient of a minibatch's mean.
     unrolls = agent.batch_size / minibatches
     scale = {"mean": 1, "sum_over_time": agent.unroll_length, "sum": agent.unroll_length * unrolls}

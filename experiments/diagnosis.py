@@ -50,7 +50,9 @@ class Diagnosis:
         explore = next((name for name in ("entropy_weight", "ladder_base", "target_entropy") if name in settings), None)
         remedy = "Check the env's rewards" + (f", or explore more with a higher {explore}." if explore else ".")
         if self._highest.get("reward_rms") == 0:
-            return f"No reward has been seen. {remedy}"
+            can_lean = "lean_steps" in settings and settings["lean_steps"] is None
+            leaning = " If it takes holding a discrete action down, set lean_steps." if can_lean else ""
+            return f"No reward has been seen. {remedy}{leaning}"
         score = self._highest.get("episode_return")
         has_reports = len(self._recent["episode_return"]) == _RECENT_REPORTS  # Each has only a mean.
         if (

@@ -214,6 +214,14 @@ def test_a_faulty_loss_is_refused_before_any_env_steps(loss, message):
         train(Mine(unroll_length=4, batch_size=4), type("Untouchable", (Sampler,), {"step": lambda *_: pytest.fail()}))
 
 
+@pytest.mark.parametrize(("hold", "rates"), [(0, [1, 0.5, 0.2, 0.1, 0]), (0.8, [1, 1, 1, 0.5, 0])])
+def test_the_learning_rate_is_held_and_then_falls_in_a_straight_line(hold, rates):
+    agent, gradient = oribi.Impala(learning_rate=1.0, learning_rate_hold=hold), jnp.ones(1)
+    for progress, rate in zip([0, 0.5, 0.8, 0.9, 1], rates, strict=True):
+        optimizer = agent.make_optimizer(dataclasses.replace(CONTEXT, progress=jnp.float32(progress)))
+        assert_allclose(optimizer.update(gradient, optimizer.init(gradient))[0], -rate, atol=1e-4)  # Adam's first is 1.
+
+
 @pytest.mark.parametrize(("cap", "size"), [(None, 10), (1.0, 1)])
 def test_a_sudden_gradient_moves_rmsprop_no_further_than_its_cap(cap, size):
     optimizer = oribi.Impala(optimizer="rmsprop", learning_rate=1.0, max_update_size=cap).make_optimizer(CONTEXT)

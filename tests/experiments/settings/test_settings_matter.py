@@ -20,6 +20,7 @@ CHANGES = {
     Agent: {
         "learning_rate": 0.1,
         "anneal_learning_rate": False,
+        "learning_rate_hold": 0.5,
         "discount": 0.5,
         "unroll_length": 3,
         "batch_size": 3,
@@ -39,6 +40,7 @@ CHANGES = {
         "minibatches": 3,
         "clip": 1e-4,
         "popart": True,
+        "lean_steps": 1,
         "replay_fraction": 0.5,
         "replay_capacity": 48,
         "trust_region": 1e-9,
