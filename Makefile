@@ -10,7 +10,9 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-.PHONY: train test test-all lint docs benchmark results impala-results memory-results atari-results ablations jax-results
+SCORE_TABLES := impala-results memory-results atari-results r2d2-results sac-results ablations
+
+.PHONY: train test test-all lint docs benchmark results $(SCORE_TABLES) jax-results time-to-score
 
 train: $(VENV)/installed
 	$(BIN)/oribi train impala --env CartPole-v1 --steps 500_000 --out runs/cartpole
@@ -38,9 +40,12 @@ results: $(VENV)/installed-dev
 	$(BIN)/oribi sweep benchmarks/results.toml
 	$(BIN)/python benchmarks/write_results.py runs/results
 
-impala-results memory-results atari-results ablations: $(VENV)/installed-dev
+$(SCORE_TABLES): $(VENV)/installed-dev
 	$(BIN)/oribi sweep benchmarks/$(subst -,_,$@).toml
 	$(BIN)/python benchmarks/write_scores.py runs/$(subst -,_,$@)
+
+time-to-score: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/time_to_score.py
 
 jax-results: $(VENV)/installed-dev
 	$(INSTALL) '.[brax,craftax,jumanji,xminigrid]'

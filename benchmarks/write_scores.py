@@ -1,4 +1,4 @@
-"""Rewrites a table of training returns in docs/results.md: write_scores.py runs/NAME, for the sweep NAME.toml."""
+"""Rewrites a table of returns in docs/results.md: write_scores.py runs/NAME, for the sweep NAME.toml."""
 
 import sys
 from pathlib import Path
@@ -12,12 +12,14 @@ from oribi.experiments.reports.results import read_results
 from oribi.experiments.reports.text import show_number
 from oribi.experiments.reports.writing.page import show_estimate
 
-METRIC = "episode_return"
+EVALUATED = ("r2d2_results",)  # R2D2's training games include the envs that explore most.
 LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
 FIRST_HEADINGS = {
     "impala_results": "IMPALA on",
     "memory_results": "with a GRU on",
     "atari_results": "game",
+    "r2d2_results": "R2D2 on",
+    "sac_results": "SAC on",
     "ablations": "ablation on",
     "jax_results": "JAX env",
 }
@@ -40,6 +42,10 @@ PUBLISHED = {
     "popgym-RepeatPreviousEasy-v0": "POPGym's GRU 1.0",
     "Breakout-v5": "Rainbow 15.6, IQN 31.6",
     "Enduro-v5": "Rainbow 384, IQN 724",
+    "Freeway-v5": "Rainbow 27.5, IQN 21.4",
+    "Qbert-v5": "Rainbow 1,189, IQN 2,444",
+    "Seaquest-v5": "Rainbow 378, IQN 1,195",
+    "SpaceInvaders-v5": "Rainbow 437, IQN 612",
     "Asterix-MinAtar": "gymnax's PPO 15",
     "Breakout-MinAtar": "gymnax's PPO 28",
     "Freeway-MinAtar": "gymnax's PPO 58",
@@ -52,10 +58,10 @@ def score(run):
     return games["value"][games["step"] > (1 - LAST_SHARE) * run.steps].mean()
 
 
-def row(result, heading, with_method, with_published):
-    scores = np.array([score(curve.run) for curve in result.counted])
+def row(result, sweep, with_method):
+    scores = result.scores if sweep in EVALUATED else np.array([score(curve.run) for curve in result.counted])
     return (
-        {heading: result.title}
+        {FIRST_HEADINGS[sweep]: result.title}
         | ({"method": result.method} if with_method else {})
         | {
             "steps": f"{result.step:,}",
@@ -63,11 +69,11 @@ def row(result, heading, with_method, with_published):
             "return": show_estimate(statistics.estimate(statistics.mean, [scores])),
             "each seed": "; ".join(map(show_number, scores)),
         }
-        | ({"published": PUBLISHED.get(result.task.env, "")} if with_published else {})
+        | ({"published": PUBLISHED.get(result.task.env, "")} if sweep != "ablations" else {})
     )
 
 
 folder = Path(sys.argv[1])
-results = read_results([folder], METRIC)
+results = read_results([folder], "evaluation_return" if folder.name in EVALUATED else "episode_return")
 with_method = len({result.method for result in results}) > 1
-replace_table([row(result, FIRST_HEADINGS[folder.name], with_method, folder.name != "ablations") for result in results])
+replace_table([row(result, folder.name, with_method) for result in results])
