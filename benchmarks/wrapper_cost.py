@@ -1,16 +1,15 @@
 """What a reward wrapper costs IMPALA on Pong: python benchmarks/wrapper_cost.py [ROUNDS]
 
-Three trainers are open at once, and take turns of one report each, so all meet the same load on the machine. With
-`lag=0`, one that is waiting for its turn does no work.
+Three trainers are open at once, and take turns of one report each, so all meet the same load on the machine.
 """
 
 import contextlib
 import functools
 import sys
-import time
 
 import gymnasium as gym
 import numpy as np
+from turns import take_turn
 
 import oribi
 from oribi.experiments.cli import allocator
@@ -21,17 +20,6 @@ WRAPPERS = {
     "a wrapper for single envs": [functools.partial(gym.wrappers.TransformReward, func=lambda reward: 2 * reward)],
     "a vector wrapper": [functools.partial(gym.wrappers.vector.TransformReward, func=lambda rewards: 2 * rewards)],
 }
-
-
-def take_turn(reports):
-    """Seconds on the clock and of CPU for each step. It includes the unroll that the actor goes on to collect."""
-    began = np.array([time.perf_counter(), time.process_time()])
-    next(reports)
-    while True:
-        busy, now = time.process_time(), time.perf_counter()
-        time.sleep(0.05)
-        if time.process_time() - busy < 0.005:
-            return (np.array([now, busy]) - began) / STEPS_A_TURN
 
 
 if __name__ == "__main__":
@@ -45,7 +33,7 @@ if __name__ == "__main__":
             iter(trainers.enter_context(oribi.Trainer(agent, "Pong-v5", network=network, wrappers=own, **settings)))
             for own in WRAPPERS.values()
         ]
-        seconds = np.array([[take_turn(reports) for reports in runs] for _ in range(rounds + 2)])[2:]
+        seconds = np.array([[take_turn(reports) for reports in runs] for _ in range(rounds + 2)])[2:] / STEPS_A_TURN
     for position, label in enumerate(WRAPPERS):
         wall, cpu = np.median(seconds[:, position], axis=0) * 1e6
         extra_wall, extra_cpu = np.median(seconds[:, position] / seconds[:, 0], axis=0) - 1

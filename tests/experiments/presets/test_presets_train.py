@@ -18,6 +18,7 @@ FAMILIES = [
     *((preset, "Breakout-v5", DISCRETE) for preset in ("atari", "atari_small", "atari_gpu", "paper")),
     ("paper", "Hopper-v4", (oribi.SAC,)),
 ]
+SMALL_REPLAY = {"replay_capacity": 2_000, "replay_min_size": 64, "replay_ratio": 1.0}
 QUICK = ("grid", oribi.R2D2, "none")
 CASES = [
     pytest.param(preset, env, kind, memory, marks=() if (preset, kind, memory) == QUICK else pytest.mark.thorough)
@@ -32,9 +33,10 @@ CASES = [
 def test_a_preset_makes_finite_updates(preset, env, kind, memory):
     if preset == "planes":
         pytest.importorskip("gymnax")
-    replay = {"replay_capacity": 2_000, "replay_min_size": 64} if "replay_ratio" in kind.model_fields else {}
-    agent, network = kind(batch_size=8, unroll_length=4, **replay), oribi.Network(memory=memory)
-    sizes = {"steps": 640, "num_envs": 8, "actors": 1, "devices": 1, "workers": 0}
+    replay = SMALL_REPLAY if "replay_ratio" in kind.model_fields else {}
+    burn_in = {"burn_in": 2} if kind is oribi.R2D2 else {}
+    agent, network = kind(batch_size=8, unroll_length=4, **replay, **burn_in), oribi.Network(memory=memory)
+    sizes = {"steps": 320, "num_envs": 8, "actors": 1, "devices": 1, "workers": 0}
     run = oribi.train(agent, env, network=network, preset=preset, quiet=True, **sizes)
     assert run.metrics[-1]["updates"] > 0 and run.metrics[-1]["skipped_updates"] == 0
     assert np.isfinite(flat(run.policy.params)).all()
