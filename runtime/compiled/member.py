@@ -24,7 +24,7 @@ from oribi.runtime.monitoring.env_monitor import EnvMonitor
 from oribi.runtime.monitoring.episodes import Episodes, Games
 from oribi.runtime.monitoring.progress import Progress
 from oribi.runtime.settings import RuntimeSettings
-from oribi.runtime.steering import Steering
+from oribi.runtime.steering import FloatSettings, Steering
 from oribi.trees import Tree
 
 
@@ -121,8 +121,11 @@ class Member(Component):
         blank = jax.tree.map(np.array, self.first_state())
         for parts in (("older", "playing"), ("batching",)):
             arrays = _by_name({part: getattr(blank, part) for part in parts}, step=0, rounds=0)
+            settings = {name: arrays.pop(name) for name in list(arrays) if ".clock.settings." in name}
             if not stored.read_host_arrays(into=arrays):
                 continue
+            for name, value in settings.items():  # One that is newer than the run keeps its present value.
+                stored.read_host_arrays(into={name: value})
             is_replay = "batching" in parts and not self.shared.rounds.source.fresh
             if is_replay or arrays[f"{parts[0]}.step"] == self.progress.steps:  # Only the latest are kept.
                 self._restored |= {part: getattr(blank, part) for part in parts}
@@ -146,6 +149,12 @@ class Member(Component):
 
 def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.ndarray]:
     """The arrays themselves by the names that stored runs use, with when they were taken."""
-    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(parts)}
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=lambda node: isinstance(node, FloatSettings)):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if isinstance(leaf, FloatSettings):  # Each goes by its own name, because a release may add one.
+            named |= {f"{name}.{setting}": leaf.values[index, ...] for index, setting in enumerate(leaf.names)}
+        else:
+            named[name] = leaf
     first = next(iter(parts))
     return named | {f"{first}.step": np.array(step, np.int64), f"{first}.rounds": np.array(rounds, np.int64)}

@@ -13,6 +13,7 @@ import pytest
 import oribi
 from jax_envs import WALK
 from oribi.experiments.storage.run_folder import FORMAT_VERSION
+from oribi.runtime.compiled.member import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network
 
@@ -26,7 +27,9 @@ def train_a_little(agent, out, **settings):
 
 
 def host_arrays(run):
-    return {name: x for file in run.glob("**/host*.npz") for name, x in np.load(file).items()}
+    """Apart from the lagged settings, of which a later release may have more."""
+    arrays = {name: x for file in run.glob("**/host*.npz") for name, x in np.load(file).items()}
+    return {name: x for name, x in arrays.items() if ".clock.settings." not in name}
 
 
 @pytest.mark.parametrize("folder", sorted(HOME.glob("*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -39,6 +42,21 @@ def test_it_goes_on_from_all_that_it_stored(folder, caplog):
     np.testing.assert_array_equal(after["playing.unroll.envs.key"], before["playing.unroll.envs.key"])
     assert (after["playing.unroll.envs.steps"] > 1.5 * before["playing.unroll.envs.steps"]).all()
     assert after["batching.rounds"] > 1.5 * before["batching.rounds"] or folder.name == "impala"
+
+
+def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_value(monkeypatch):
+    agent = STORED_AGENTS["impala"].replace(discount=0.5, trace_decay=0.25)
+    train_a_little(agent, "run", network=small_network())
+    (file,) = Path("run").glob("**/host*.npz")
+    arrays = dict(np.load(file)) | {"older.0.clock.settings.discount": np.float32(0.75)}
+    del arrays["older.0.clock.settings.trace_decay"]
+    np.savez(file, **arrays)
+    members, set_state = [], Member.set_state
+    monkeypatch.setattr(Member, "set_state", lambda self, stored: (set_state(self, stored), members.append(self)))
+    with oribi.Trainer(agent, WALK, out="run", steps=400, report_every=100, **SMALL):
+        lagged = members[0].first_state().older[0].clock.settings
+    settings = dict(zip(lagged.names, lagged.values.tolist(), strict=True))
+    assert (settings["discount"], settings["trace_decay"]) == (0.75, 0.25)
 
 
 if __name__ == "__main__":

@@ -42,9 +42,10 @@ def test_with_free_pacing_no_actor_waits_for_another():
 
 @pytest.mark.parametrize("pacing", ["fixed", "free"])
 def test_an_error_in_an_actor_ends_the_run_with_that_error(pacing):
+    others = set(threading.enumerate())  # Tests of stuck envs leave theirs behind.
     with pytest.raises(oribi.OribiError, match="the simulator broke"):
         train("impala", Counter, 10**9, actors=2, pacing=pacing, max_restarts=0, env_kwargs={"at": 9, "how": "raises"})
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("oribi")]
+    assert not [thread for thread in set(threading.enumerate()) - others if thread.name.startswith("oribi")]
 
 
 def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
