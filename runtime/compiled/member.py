@@ -149,7 +149,7 @@ class Member(Component):
 
 def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.ndarray]:
     """The arrays themselves by the names that stored runs use, with when they were taken."""
-    named = {}
+    named: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=lambda node: isinstance(node, FloatSettings)):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if isinstance(leaf, FloatSettings):  # Each goes by its own name, because a release may add one.
