@@ -31,12 +31,11 @@ CASES = [
 
 @pytest.mark.parametrize(("preset", "env", "kind", "memory"), CASES)
 def test_a_preset_makes_finite_updates(preset, env, kind, memory):
-    if preset == "planes":
-        pytest.importorskip("gymnax")
     replay = SMALL_REPLAY if "replay_ratio" in kind.model_fields else {}
     burn_in = {"burn_in": 2} if kind is oribi.R2D2 else {}
     agent, network = kind(batch_size=8, unroll_length=4, **replay, **burn_in), oribi.Network(memory=memory)
     sizes = {"steps": 320, "num_envs": 8, "actors": 1, "devices": 1, "workers": 0}
-    run = oribi.train(agent, env, network=network, preset=preset, quiet=True, **sizes)
+    backend = {"backend": "gymnax"} if preset == "planes" else {}
+    run = oribi.train(agent, env, network=network, preset=preset, quiet=True, **sizes, **backend)
     assert run.metrics[-1]["updates"] > 0 and run.metrics[-1]["skipped_updates"] == 0
     assert np.isfinite(flat(run.policy.params)).all()
