@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import optax
 import pydantic
 
-from oribi.agents import losses, popart
+from oribi.agents import leaning, losses, popart
 from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
 from oribi.agents.data import Batch, Context, Loss, Replay
-from oribi.agents.leaning import leaning_loss
 from oribi.networks import Model, Prediction
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
@@ -112,18 +111,16 @@ class Impala(ActorCritic):
             targets = terms.targets * deviations[:-1]
             metrics |= popart.target_metrics(targets, prediction.task[:-1], model.spaces.num_tasks)
         if self.lean_steps and not model.spaces.continuous_size:
-            metrics["rewarded"] = batch.rewards != 0
-            turn = context.steps // self.lean_steps - 1
-            leaning = leaning_loss(prediction[:-1], turn) + self.value_weight * terms.value
-            terms = terms._replace(total=jnp.where((turn >= 0) & (state["rewarded"] == 0), leaning, terms.total))
+            terms = leaning.lean(terms, prediction[:-1], state, context.steps // self.lean_steps, self.value_weight)
+            metrics |= leaning.reward_metrics(batch.rewards)
         return self.summarize(terms, values[:-1], **metrics)
 
     def initial_state(self, params: Tree) -> Tree:
-        return super().initial_state(params) | ({"rewarded": jnp.zeros(())} if self.lean_steps else {})
+        return super().initial_state(params) | (leaning.initial_state() if self.lean_steps else {})
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        ever = {"rewarded": jnp.maximum(state["rewarded"], metrics.get("rewarded", 0))} if self.lean_steps else {}
-        return super().next_state(state, params, metrics, updates) | ever
+        moments = super().next_state(state, params, metrics, updates)
+        return moments | (leaning.next_state(state, metrics) if self.lean_steps else {})
 
     def next_params(self, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         return popart.next_params(params, metrics) if self.popart else params
