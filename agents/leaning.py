@@ -28,6 +28,7 @@ def reward_metrics(rewards: jax.Array) -> dict[str, jax.Array]:
 
 
 def next_state(state: Tree, metrics: dict[str, jax.Array]) -> Tree:
+    """Its part of the state after an update."""
     return {"rewarded": jnp.maximum(state["rewarded"], metrics.get("rewarded", 0))}
 
 
