@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 
-SCORE_TABLES := impala-results memory-results atari-results r2d2-results sac-results ablations
+SCORE_TABLES := impala-results ppo-results memory-results atari-results r2d2-results sac-results ablations
 
 .PHONY: train test test-all lint docs benchmark results $(SCORE_TABLES) jax-results time-to-score
 

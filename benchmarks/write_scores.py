@@ -16,6 +16,7 @@ EVALUATED = ("r2d2_results",)  # R2D2's training games include the envs that exp
 LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
 FIRST_HEADINGS = {
     "impala_results": "IMPALA on",
+    "ppo_results": "PPO on",
     "memory_results": "with a GRU on",
     "atari_results": "game",
     "r2d2_results": "R2D2 on",
