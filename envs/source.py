@@ -31,6 +31,7 @@ class EnvSource(abc.ABC):
 
     name: str
     kwargs: dict[str, Any]
+    maker: Any = None  # the class, function, partial, env object or gymnasium `EnvSpec` behind the name
     wrappers: tuple[Callable[[Any], Any], ...] = ()
     atari_protocol: str | None = None
     # As in `BatchedEnv`. They are known once the source has been examined.

@@ -27,12 +27,15 @@ gc.set_threshold(100_000)  # as the command line does
 
 
 def pytest_configure(config):
-    """All test processes share one compilation cache, which is not the user's."""
+    """All test processes share a scratch folder in place of the user's cache and state.
+
+    Set JAX_COMPILATION_CACHE_DIR to keep compiled code from one invocation to the next.
+    """
     if not hasattr(config, "workerinput"):
-        cache = tempfile.mkdtemp(prefix="oribi-tests-")
-        os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-        jax.config.update("jax_compilation_cache_dir", cache)
-        config.add_cleanup(lambda: shutil.rmtree(cache))
+        scratch = tempfile.mkdtemp(prefix="oribi-tests-")
+        os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = scratch
+        jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", scratch))
+        config.add_cleanup(lambda: shutil.rmtree(scratch))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -27,8 +27,7 @@ class JaxSource(EnvSource):
     is_pure = True
     most_evaluation_envs = 100
 
-    suite: str = "jax"  # for an id
-    given: Any = None  # or else an env, an env with its parameters, or what makes either
+    suite: str = "jax"  # for an id. Otherwise `maker` is an env, an env with its parameters, or what makes either.
 
     @classmethod
     def from_id(cls, env_id: str, kwargs: dict[str, Any], suite: str) -> Self:
@@ -41,7 +40,7 @@ class JaxSource(EnvSource):
     @classmethod
     def from_object(cls, env: Any, kwargs: dict[str, Any], name: str | None = None) -> Self:
         """From what `is_jax_env` accepts, or from a function that returns it."""
-        return cls(name=name or name_of(_code_of(env)[0]), kwargs=kwargs, given=env)
+        return cls(name=name or name_of(_code_of(env)[0]), kwargs=kwargs, maker=env)
 
     @property
     def backend(self) -> str:  # type: ignore[override]
@@ -73,7 +72,7 @@ class JaxSource(EnvSource):
         return dict.fromkeys(("max_restarts", "env_timeout"), "on JAX envs")
 
     def code(self) -> list[Any]:
-        return [] if self.given is None else _code_of(self.given)
+        return [] if self.maker is None else _code_of(self.maker)
 
     @functools.cached_property
     def _checked(self) -> "CheckedEnv":
@@ -84,7 +83,7 @@ class JaxSource(EnvSource):
                 f"wrappers are Python code, and {self.name} is compiled. Wrap its functions in JAX instead."
             )
         try:
-            env = self._from_suite() if self.given is None else _adapt(self.given, self.kwargs)
+            env = self._from_suite() if self.maker is None else _adapt(self.maker, self.kwargs)
         except Exception as error:
             raise blame(error, self.name)  # noqa: B904
         return check_env(env, self.name)

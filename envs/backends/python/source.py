@@ -42,7 +42,12 @@ class PythonSource(EnvSource):
             )
         make = functools.partial(construct, factory, kwargs)
         return cls(
-            name=name or name_of(factory), kwargs=kwargs, make=make, creator=factory, import_folders=import_folders
+            name=name or name_of(factory),
+            kwargs=kwargs,
+            maker=factory,
+            make=make,
+            creator=factory,
+            import_folders=import_folders,
         )
 
     @classmethod
@@ -56,6 +61,7 @@ class PythonSource(EnvSource):
         return cls(
             name=name,
             kwargs=kwargs,
+            maker=env_spec,
             atari_protocol=protocol,
             make=make,
             creator=env_spec.entry_point,

@@ -29,7 +29,8 @@ class VectorObjectSource(PythonSource):
             raise OribiError(f"The {type(env).__name__} has been closed. Make a new one.")
         env_id = getattr(getattr(core, "spec", None), "id", "")
         name = f"<{type(core).__name__}{f' {env_id}' if env_id else ''}>"
-        return cls(name=name, kwargs={}, make=lambda order: env, creator=type(core), size=getattr(env, "num_envs", 1))
+        size = getattr(env, "num_envs", 1)
+        return cls(name=name, kwargs={}, maker=env, make=lambda order: env, creator=type(core), size=size)
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         options = dataclasses.replace(options or EnvOptions(), restart=False)
