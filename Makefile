@@ -2,7 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 MARKS ?= not thorough
-GPU_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),[cuda])
+# Where there is a GPU, JAX's CUDA plugin is installed: the one that is there already, or else the newest that fits.
+CUDA_INSTALLED := $(patsubst xla_%,%,$(notdir $(wildcard $(VENV)/lib/*/site-packages/jax_plugins/xla_cuda1[23])))
+CUDA_THAT_FITS = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '$$1 + 0 >= 580 && $$2 + 0 >= 7.5 { new++ } END { print (NR && new == NR) ? "cuda13" : "cuda12" }')
+CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),$(firstword $(CUDA_INSTALLED) $(CUDA_THAT_FITS)))
 BIN := $(VENV)/bin
 PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
@@ -21,7 +25,7 @@ train: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(MARKS)' $(ARGS)
 
-test-all:
+test-all: $(VENV)/installed-suites
 	$(MAKE) test MARKS=
 
 lint: $(VENV)/installed-dev
@@ -47,8 +51,7 @@ $(SCORE_TABLES): $(VENV)/installed-dev
 time-to-score: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/time_to_score.py
 
-jax-results: $(VENV)/installed-dev
-	$(INSTALL) '.[brax,craftax,jumanji,xminigrid]'
+jax-results: $(VENV)/installed-suites
 	$(BIN)/oribi sweep benchmarks/jax_results.toml
 	$(BIN)/python benchmarks/write_scores.py runs/jax_results
 
@@ -56,11 +59,16 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
-	$(INSTALL) '.$(GPU_EXTRA)'
+	$(INSTALL) '.$(CUDA:%=[%])'
 	$(COMPILE)
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev$(CUDA:%=,%)]'
 	$(COMPILE)
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-suites: $(VENV)/installed-dev
+	$(INSTALL) '.[brax,craftax,jumanji,xminigrid]'
+	$(COMPILE)
+	touch $@

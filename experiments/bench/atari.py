@@ -11,7 +11,7 @@ from oribi.agents import R2D2, Agent, Impala
 from oribi.envs.source import env_seeds
 from oribi.experiments import presets
 from oribi.experiments.bench.parts import act_for_a_round, first_batch, rate, started
-from oribi.experiments.bench.probes import Finding, Probe
+from oribi.experiments.bench.probes import DEVICE_COUNTS, Finding, Probe
 from oribi.experiments.training.setup import Experiment
 from oribi.runtime.hardware.platform import find_platform, simulate_devices
 from oribi.runtime.loop import ActorLoop
@@ -21,14 +21,14 @@ _GAME, _FRAMES_PER_STEP = "Breakout-v5", 4
 
 
 def probes(seconds: float, devices: int | None) -> Iterator[Probe]:
-    """IMPALA on 1, 2, 4 and 8 devices. On accelerators, the envs and the batch grow with them, and R2D2 follows."""
+    """IMPALA on 1, 2, 4 and 8 devices. On accelerators, the envs and the batch grow with them, and R2D2 runs too."""
     simulate_devices(devices or 1, asked=True)
     platform = find_platform()
     preset = "atari_gpu" if platform.accelerated else "atari"
-    counts = [count for count in (1, 2, 4, 8) if count <= (devices or len(platform.devices))]
+    counts = [count for count in DEVICE_COUNTS if count <= (devices or len(platform.devices))]
     runs: list[tuple[type[Agent], int]] = [(Impala, count) for count in counts]
     if platform.accelerated:
-        runs.append((R2D2, 1))
+        runs.insert(1, (R2D2, 1))
     for kind, count in runs:
         table, growth = presets.preset_table(preset, kind), count if platform.accelerated else 1
         flags = {"preset": preset, "devices": count} | {

@@ -14,18 +14,20 @@ from oribi.agents import Agent
 from oribi.experiments.bench.parts import first_batch, started
 from oribi.experiments.bench.probes import Finding, Probe
 from oribi.experiments.storage.recording.provenance import library_versions
-from oribi.experiments.training.hardware_advice import describe_unusable_gpus
 from oribi.networks.building import places
+from oribi.runtime.hardware.gpus import find_unused_gpus
 from oribi.runtime.hardware.machine import available_memory, usable_cores
 from oribi.runtime.hardware.platform import Platform, find_platform, simulate_devices
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.monitoring.progress import Clock
 
-_TOLERANCE = 0.02  # of the gradient's length. By default, a GPU multiplies matrices with 10 bits of precision.
+# As shares of the gradient's length. A GPU multiplies float32 matrices with 10 bits of precision, and bfloat16 has 7.
+_TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
 _SOLVED = 475
 _SIZES: Finding = {"unroll_length": 8, "batch_size": 8}
 _PIXELS: tuple[str, Finding] = "Pong-v5", {"convolutions": [(8, 8, 4), (8, 4, 2)], "dense": [32]}
+_AS_IN_ATARI_GPU: Finding = {"torso": "deep", "compute_dtype": "bfloat16", "dense": [32]}
 _CASES: dict[type[Agent], tuple[str, Finding, Finding]] = {
     oribi.Impala: (*_PIXELS, {}),
     oribi.A3C: ("CartPole-v1", {"memory": "gru", "memory_size": 16}, {}),
@@ -38,14 +40,19 @@ _CASES: dict[type[Agent], tuple[str, Finding, Finding]] = {
 def probes(seconds: float, devices: int | None) -> Iterator[Probe]:
     """The hardware, each agent's gradient, and a whole run."""
     simulate_devices(devices or 1, asked=True)
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # The gradients are compared with the CPU's.
     yield {"kind": "hardware"}, functools.partial(_describe_hardware, devices)
-    for kind in _CASES:
-        yield {"kind": "gradient", "agent": kind.__name__}, functools.partial(_compare_gradients, kind, devices)
+    devices = devices or len(find_platform().devices)  # Light networks would otherwise take one.
+    for kind, dtype in [*((kind, "float32") for kind in _CASES), (oribi.Impala, "bfloat16")]:
+        subject = {"kind": "gradient", "agent": kind.__name__, "dtype": dtype}
+        yield subject, functools.partial(_compare_gradients, kind, devices, dtype)
     yield {"kind": "learning", "env": "CartPole-v1"}, functools.partial(_learn_cartpole, devices)
 
 
 def _describe_hardware(devices: int | None) -> Finding:
     found = find_platform()
+    unused = None if found.accelerated else find_unused_gpus()
     return {
         "platform": found.name,
         "device": found.devices[0].device_kind,
@@ -56,15 +63,16 @@ def _describe_hardware(devices: int | None) -> Finding:
         "processor": platform.machine(),
         "memory": available_memory(),
         "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | library_versions(),
-        "warning": None if found.accelerated else describe_unusable_gpus(),
+        "warning": unused and unused.message,
     }
 
 
-def _compare_gradients(kind: type[Agent], devices: int | None) -> Finding:
-    """On the run's first batch, between all devices and one CPU."""
-    env, network, settings = _CASES[kind]
+def _compare_gradients(kind: type[Agent], devices: int, dtype: str = "float32") -> Finding:
+    """Compares an agent's gradient on so many devices with one CPU's, on a run's first batch."""
+    env, layers, settings = _CASES[kind]
+    network = oribi.Network(**layers if dtype == "float32" else _AS_IN_ATARI_GPU)
     agent = _with_plain_descent(kind)(**_SIZES, **settings)
-    with started(agent, env, network=oribi.Network(**network), num_envs=8, devices=devices) as (experiment, loop):
+    with started(agent, env, network, num_envs=8, devices=devices) as (experiment, loop):
         batch, clock = first_batch(loop), loop.steering.clock
     cpu = find_platform().cpu
     on_cpu: Finding = {"platform": Platform("cpu", [cpu], cpu), "learner": [cpu], "all_learners": [cpu]}
@@ -79,7 +87,7 @@ def _compare_gradients(kind: type[Agent], devices: int | None) -> Finding:
         reference.initialize(experiment.config.run.seed, places.by_place(jax.device_get(loop.learner.params())))
     ours, cpus = (_descend(learner, batch, clock) for learner in (loop.learner, reference))
     difference = float(np.linalg.norm(ours - cpus) / np.linalg.norm(cpus))
-    return {"difference": difference, "passed": difference < _TOLERANCE}
+    return {"difference": difference, "passed": difference < _TOLERANCES[dtype]}
 
 
 def _with_plain_descent(kind: type[Agent]) -> type[Agent]:
@@ -97,7 +105,7 @@ def _descend(learner: Learner, batch: WholeBatch, clock: Clock) -> np.ndarray:
     return before - flat_params()
 
 
-def _learn_cartpole(devices: int | None) -> Finding:
-    run = oribi.train(oribi.Impala(), "CartPole-v1", steps=500_000, devices=devices, quiet=True)
+def _learn_cartpole(devices: int) -> Finding:
+    run = oribi.train(oribi.Impala(), "CartPole-v1", steps=500_000, devices=devices, num_hosts=1, quiet=True)
     score = oribi.evaluate(run.policy, "CartPole-v1").mean
     return {"return": score, "seconds": run.metrics[-1]["seconds"], "passed": score >= _SOLVED}

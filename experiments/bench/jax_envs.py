@@ -28,7 +28,7 @@ def _measure(seeds: int, seconds: float, devices: int | None) -> Finding:
     network = oribi.Network(activation="tanh", normalize_layers=False)
     steps = int(seconds * _STEPS_PER_SECOND / min(seeds, 4))
     settings: Finding = {"num_envs": 64, "steps": steps, "report_every": steps, "devices": devices, "quiet": True}
-    runs = oribi.train_seeds(agent, _point_mass(), seeds=range(seeds), network=network, **settings)
+    runs = oribi.train_seeds(agent, _point_mass(), seeds=range(seeds), network=network, num_hosts=1, **settings)
     return {"steps_per_second": seeds * steps / max(run.metrics[-1]["seconds"] for run in runs)}
 
 

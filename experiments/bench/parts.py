@@ -18,8 +18,8 @@ from oribi.runtime.loop import ActorLoop
 def started(
     agent: Agent, env: str, network: Network | None = None, **settings: Any
 ) -> Iterator[tuple[Experiment, ActorLoop]]:
-    """An endless run whose actors have begun, with no folder and no listeners."""
-    experiment = set_up(agent, env, network, RunSettings(steps=10**12, **settings))
+    """An endless run whose actors have begun, with no folder and no listeners. Under srun, each task has its own."""
+    experiment = set_up(agent, env, network, RunSettings(steps=10**12, num_hosts=1, **settings))
     loop = experiment.components
     assert isinstance(loop, ActorLoop)
     with compilation_cache.held(), contextlib.closing(loop):

@@ -61,7 +61,9 @@ def _mark(found: Finding) -> str:
 
 _DESCRIBERS = {
     "hardware": _hardware,
-    "gradient": lambda found: f"{_mark(found)}: {found['agent']}'s is within {found['difference']:.1e} of one CPU's",
+    "gradient": lambda found: (
+        f"{_mark(found)}: {found['agent']}'s in {found['dtype']} is within {found['difference']:.1e} of one CPU's"
+    ),
     "learning": lambda found: (
         f"{_mark(found)}: {found['env']} scores {found['return']:.0f} after {found['seconds']:.0f} s"
     ),

@@ -1,10 +1,10 @@
 """Settings of glibc's allocator, for the command line alone. A library has no business making them."""
 
 import ctypes
-import os
 import platform
 
 from oribi.envs.backends.pool import registry
+from oribi.runtime.hardware.machine import usable_cores
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _keeping = False
@@ -14,7 +14,7 @@ def keep_freed_memory() -> None:
     """Has glibc reuse large blocks. Otherwise XLA's temporaries are mapped, and faulted in, anew on every call."""
     global _keeping
     # This works for all threads only if they share one arena, and on a larger machine they would queue for its lock.
-    if platform.libc_ver()[0] == "glibc" and len(os.sched_getaffinity(0)) <= 4:
+    if platform.libc_ver()[0] == "glibc" and usable_cores() <= 4:
         _keeping = True
         ctypes.CDLL(None).mallopt(_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**30)

@@ -27,8 +27,8 @@ class BenchSettings(Settings):
     """Devices to use. By default, all. On a CPU, asking for several simulates them."""
     seconds: Annotated[Positive, Field(le=3600)] = 5.0
     """Length of each measurement of speed."""
-    time_limit: Annotated[Positive, Field(le=1e6)] = 460.0
-    """Seconds after which it ends with what it has."""
+    time_limit: Annotated[Positive, Field(le=1e6)] | None = None
+    """Seconds after which it ends with what it has. By default, about 8 minutes on one device and 13 on eight."""
 
     @classmethod
     def _title(cls) -> str:
@@ -52,6 +52,8 @@ def run(words: list[str]) -> None:
         ):
             for finding in coming:
                 findings.append(finding)
+                if finding["kind"] == "hardware" and "error" in finding:  # The rest would measure the wrong device.
+                    raise RunFailed(finding["error"])
                 print(verdict.describe(finding), flush=True)
                 _write(file, findings, complete=False)
         finished = True

@@ -3,13 +3,17 @@
 import json
 import signal
 import subprocess
+import types
 from pathlib import Path
 
+import jax
 import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.bench import checks, verdict
+from oribi.experiments.bench import atari, checks, collecting, jax_envs, verdict
+from oribi.experiments.training import setup
+from oribi.runtime.hardware import cluster
 from oribi.runtime.learning import gradient
 from support import ORIBI
 
@@ -28,11 +32,60 @@ def test_it_ends_at_its_time_limit_and_says_what_is_missing(capsys):
     assert cli.run(["bench", "--json=no/such/folder.json"]) == 2
 
 
-def test_devices_that_do_not_sum_their_gradients_fail_the_check(monkeypatch, shared_code):
+def test_the_default_time_limit_grows_with_the_devices_that_are_found_and_the_seconds(monkeypatch):
+    def deadlines(devices, seconds=5, time_limit=None):
+        allowed = []
+
+        def run_group(group, command, seconds_left):
+            allowed.append(seconds_left)
+            return [{"kind": "hardware", "devices": devices}] if group == "checks" else []
+
+        monkeypatch.setattr(collecting, "_run_group", run_group)
+        list(collecting.collect("worker", seconds, None, time_limit))
+        return allowed
+
+    monkeypatch.setattr(collecting, "time", types.SimpleNamespace(monotonic=lambda: 0))
+    assert deadlines(1)[-1] < 8 * 60 and deadlines(8)[-1] < 13 * 60
+    assert deadlines(8, time_limit=100)[-1] == pytest.approx(100)
+    for devices, runs, seconds in [(1, 2, 5), (8, 5, 5), (8, 5, 60)]:
+        checked, measured, _ = deadlines(devices, seconds)
+        assert (measured - checked) / runs > 60 + 5 * 1.25 * seconds  # a minute to compile, and five measurements
+
+
+def test_every_check_uses_all_devices_and_has_the_cpu_to_compare_with(monkeypatch):
+    updates = {}
+    monkeypatch.setitem(jax.config._value_holders, "jax_platforms", types.SimpleNamespace(value="cuda"))
+    monkeypatch.setattr(jax.config, "update", updates.__setitem__)
+    monkeypatch.setattr(checks, "find_platform", lambda: types.SimpleNamespace(devices=range(8)))
+    _, *others = checks.probes(1, None)
+    assert updates == {"jax_platforms": "cuda,cpu"} and all(8 in measure.args for _, measure in others)
+    assert {subject.get("dtype") for subject, _ in others} == {"float32", "bfloat16", None}
+
+
+def test_under_srun_each_task_measures_its_own_node(monkeypatch):
+    class Alone(Exception):
+        pass
+
+    def join_hosts(settings, signal):
+        assert cluster.find_cluster(settings, {"SLURM_STEP_NUM_TASKS": "2"}) is None
+        raise Alone
+
+    monkeypatch.setattr(setup, "join_hosts", join_hosts)
+    for group in (checks, atari, jax_envs):
+        for subject, measure in group.probes(1, 1):
+            if subject["kind"] != "hardware":
+                with pytest.raises(Alone):
+                    measure()
+
+
+@pytest.mark.parametrize(
+    ("agent", "dtype"), [(oribi.PPO, "float32"), pytest.param(oribi.Impala, "bfloat16", marks=pytest.mark.thorough)]
+)
+def test_devices_that_do_not_sum_their_gradients_fail_the_check(agent, dtype, monkeypatch, shared_code):
     shared_code.stop_sharing(monkeypatch)
-    assert checks._compare_gradients(oribi.PPO, devices=2)["passed"]
+    assert checks._compare_gradients(agent, 2, dtype)["passed"]
     monkeypatch.setattr(gradient, "sum_over_devices", lambda tree: tree)
-    assert not checks._compare_gradients(oribi.PPO, devices=2)["passed"]
+    assert not checks._compare_gradients(agent, 2, dtype)["passed"]
 
 
 @pytest.mark.parametrize(
@@ -56,4 +109,4 @@ def test_the_whole_benchmark_passes(capsys):
     assert cli.run(["bench", "--seconds=0.2", "--json=found.json"]) == 0
     found = json.loads(Path("found.json").read_text())
     assert found["complete"] and found["hardware"]["versions"]["jax"] and found["flags"] in capsys.readouterr().out
-    assert [each["kind"] for each in found["findings"]] == ["gradient"] * 5 + ["learning", "atari", "jax", "jax"]
+    assert [each["kind"] for each in found["findings"]] == ["gradient"] * 6 + ["learning", "atari", "jax", "jax"]

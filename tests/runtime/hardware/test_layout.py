@@ -5,10 +5,8 @@ import fcntl
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 
-import jax
 import pytest
 
 import oribi
@@ -16,8 +14,7 @@ from oribi.envs.lookup import find_env
 from oribi.experiments import cli
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.run_folder import locked
-from oribi.experiments.training.hardware_advice import describe_unusable_gpus
-from oribi.runtime.hardware import machine
+from oribi.runtime.hardware import machine, platform
 from oribi.runtime.hardware.cluster import Cluster, find_cluster
 from support import AGENTS, experiment
 from toy_envs import Counter
@@ -26,6 +23,7 @@ from toy_envs import Counter
 def test_default_workers_follow_the_cores_that_the_process_may_use(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5, 6}, raising=False)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", Path("none"))
     assert [
         experiment(AGENTS["impala"], env, workers=None).layout.workers for env in (Counter, "Ant-v4", "CartPole-v1")
     ] == [
@@ -89,6 +87,56 @@ def test_memory_is_held_to_the_limit_of_any_enclosing_cgroup(controller, limit, 
     assert machine.available_memory() == 6000
 
 
+def give_cgroups(monkeypatch, own, files):
+    """A machine of 192 cores, with these lines in /proc/self/cgroup and these files under /sys/fs/cgroup."""
+    for name, text in (files | {"own": own}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", Path("own").absolute())
+    monkeypatch.setattr(machine, "_CGROUPS", Path.cwd())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(100, 292)), raising=False)
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 50000}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "1600000 100000"}, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 192),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "50000000 100000"}, 192),
+        ("0::/pod/box", {"pod/cpu.max": "400000 100000", "pod/box/cpu.max": "max 100000"}, 4),
+        ("0::/pod/box", {"pod/cpu.max": "400000 100000", "pod/box/cpu.max": "200000 100000"}, 2),
+        ("0::/pod/box", {"box/cpu.max": "400000 100000", "pod/box/cpu.max": "max 100000"}, 192),
+        ("3:cpu,cpuacct:/pod/box", version_1("cpu,cpuacct/pod", 400000) | version_1("cpu,cpuacct/pod/box", -1), 8),
+        ("3:cpuacct,cpu:/pod\n2:cpuset:/\n0::/", version_1("cpu/pod", 400000), 8),
+        ("3:cpu:/docker/id", version_1("cpu", 100000), 2),  # The container's group is mounted as the root.
+        ("3:cpu:/docker/id/job", version_1("cpu", 400000) | version_1("cpu/job", 100000), 2),
+        ("3:cpu:/", version_1("cpu", -1), 192),
+    ],
+)
+def test_cores_are_held_to_the_quota_of_any_enclosing_cgroup(own, files, cores, monkeypatch):
+    give_cgroups(monkeypatch, own, files)
+    assert machine.usable_cores() == len(machine.allowed_cores()) == cores
+    assert machine.allowed_cores() <= set(range(100, 292))
+
+
+def test_workers_and_xlas_threads_follow_a_quota(monkeypatch):
+    give_cgroups(monkeypatch, "0::/", {"cpu.max": "300000 100000"})
+    assert experiment(AGENTS["impala"], Counter, initialize=False, workers=None).layout.workers == 3
+    threads = []
+    for name in ("NPROC", "PJRT_NPROC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(platform, "has_started", lambda: False)
+    monkeypatch.setattr("jax.devices", lambda: threads.append(os.environ["PJRT_NPROC"]))
+    platform.find_platform()
+    assert threads == ["3"] and "PJRT_NPROC" not in os.environ
+
+
 def test_a_file_system_without_locks_is_no_obstacle(monkeypatch, tmp_path, caplog):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -99,15 +147,7 @@ def test_a_file_system_without_locks_is_no_obstacle(monkeypatch, tmp_path, caplo
             assert "has no locks" in caplog.text
 
 
-def test_a_run_says_when_it_cannot_use_a_gpu_or_would_leave_it_idle(monkeypatch, tmp_path, caplog, request):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: H100'\necho 'GPU 1: H100'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    assert describe_unusable_gpus() is None  # The tests ask for the CPU.
-    monkeypatch.setitem(jax.config._value_holders, "jax_platforms", types.SimpleNamespace(value=None))
-    experiment(AGENTS["impala"], Counter, initialize=False)
-    assert "has 2 NVIDIA GPU(s), but JAX cannot use them" in caplog.text and "sized for" not in caplog.text
-    request.getfixturevalue("accelerator")
+def test_a_run_says_when_it_would_leave_a_gpu_idle(accelerator, caplog):
     experiment(oribi.Impala(), "Pong-v5", initialize=False)
     assert "The preset atari is sized for a few CPU cores. Use preset=atari_gpu" in caplog.text
 
