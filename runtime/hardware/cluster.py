@@ -11,8 +11,8 @@ import jax
 from oribi.errors import OribiError, first_line
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.lifelines import Lifelines
+from oribi.runtime.hardware.platform import find_platform
 from oribi.runtime.settings import RuntimeSettings
-from oribi.waiting import call_watched
 
 _SECONDS_TO_SAVE = 120  # from `host_timeout` until JAX gives up on a host too, and aborts the others
 _lifelines: Lifelines | None = None  # They last as long as JAX's own connection.
@@ -47,7 +47,7 @@ def find_cluster(settings: RuntimeSettings, environment: dict[str, str]) -> Clus
         raise OribiError("Several hosts need all three of coordinator (host:port of rank 0), num_hosts and rank.")
     if rank >= count:
         raise OribiError(f"rank={rank} is not among the {count} hosts, which are numbered from 0.")
-    if not re.fullmatch(r".+:\d+", coordinator):
+    if not re.fullmatch(r".+:\d+", coordinator) or not 0 < int(coordinator.rpartition(":")[2]) < 2**16:
         raise OribiError(f"coordinator={coordinator!r} must be host:port, such as 127.0.0.1:29500.")
     return Cluster(coordinator, count, rank, device_ids)
 
@@ -57,10 +57,21 @@ def join_hosts(settings: RuntimeSettings, signal: Callable[[], int]) -> Hosts:
     global _lifelines
     cluster = find_cluster(settings, dict(os.environ))
     if cluster and not jax.distributed.is_initialized():
-        call_watched(lambda: _connect(cluster, settings.host_timeout))
-        leader, _, _ = cluster.coordinator.rpartition(":")
-        hosts = Hosts(cluster.num_hosts, cluster.rank, settings.host_timeout)
-        _lifelines = Lifelines(hosts, leader, listen_on=leader if cluster.is_on_loopback else "")
+        joining = Hosts(cluster.num_hosts, cluster.rank, settings.host_timeout)
+        try:
+            lifelines = Lifelines(joining, cluster.coordinator, cluster.is_on_loopback)
+        except OribiError as error:
+            raise OribiError(f"Cannot join the hosts at {cluster.coordinator}: {error}") from None
+        dataclasses.replace(joining, one_has_ended=lifelines.any_cut).together(
+            lambda: _connect(cluster, joining.timeout)
+        )
+        _lifelines = lifelines
+    find_platform()  # This starts JAX, which must come after the hosts have joined.
+    if settings.num_hosts not in (None, jax.process_count()):
+        raise OribiError(
+            f"num_hosts={settings.num_hosts}, but JAX in this process is connected to {jax.process_count()} host(s) "
+            "already, and cannot change that. Start a new process, or leave out num_hosts, coordinator and rank."
+        )
     hosts = Hosts(jax.process_count(), jax.process_index(), settings.host_timeout, signal)
     return dataclasses.replace(hosts, one_has_ended=_lifelines.any_cut) if _lifelines else hosts
 
@@ -75,6 +86,7 @@ def _connect(cluster: Cluster, host_timeout: float) -> None:
             cluster.rank,
             cluster.local_device_ids,
             cluster_detection_method="deactivate",
+            initialization_timeout=int(host_timeout) + _SECONDS_TO_SAVE,
             heartbeat_timeout_seconds=int(host_timeout) + _SECONDS_TO_SAVE,
             coordinator_bind_address=cluster.coordinator if cluster.is_on_loopback else None,
         )
