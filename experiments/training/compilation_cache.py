@@ -14,9 +14,10 @@ from oribi.runtime.hardware.layout import Layout
 
 
 def can_use_cache(layout: Layout) -> bool:
-    """Only rank 0 fills it, and hosts may hang if some start from cached code and others do not.
+    """Whether this run's hosts can use the compilation cache. All hosts call this together.
 
-    So several must all see the same entries. Under jax 0.12, CPU hosts hang even then. All hosts call this together.
+    Only rank 0 fills the cache, and hosts may hang if some start from cached code and others do not. So several must
+    all see the same entries. Under jax 0.12, CPU hosts hang even then.
     """
     if layout.hosts.count == 1:
         return True
@@ -33,7 +34,12 @@ def _configured() -> Iterator[None]:
     if jax.config.values["jax_compilation_cache_dir"]:  # The user has a cache already.
         yield
         return
-    ours = {"jax_compilation_cache_dir": str(_folder()), "jax_persistent_cache_min_compile_time_secs": 0.05}
+    ours = {
+        "jax_compilation_cache_dir": str(_folder()),
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+        # JAX goes on if it cannot write an entry, but XLA's autotuning cache would fail the compilation.
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
     before = {name: jax.config.values[name] for name in ours}
     _configure(ours)
     try:

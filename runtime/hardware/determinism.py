@@ -17,6 +17,8 @@ _was_read = False  # by XLA, which reads its flags once in a process
 def deterministic_kernels() -> Iterator[None]:
     """JAX is started at the end of the block, with the flag. That cannot be undone."""
     global _was_read
+    # XLA's autotuning cache ignores the flag, and would hand back kernels that an earlier run chose by their timing.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if _was_read or FLAG in os.environ.get("XLA_FLAGS", "") or (has_started() and jax.default_backend() != "gpu"):
         yield
         return
