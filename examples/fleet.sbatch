@@ -9,11 +9,14 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Ray does not start without a token. This makes ~/.ray/auth_token if there is none, and all nodes must see that file.
+ray get-auth-token --generate >/dev/null || exit
+
 # This script runs on the first node, which holds Ray's head and the learner. With no CPUs to offer, it gets no actors.
 head="$(hostname):6379"
 others=$((SLURM_JOB_NUM_NODES - 1))
 actors=$((others * SLURM_CPUS_PER_TASK))
-ray start --head --port 6379 --num-cpus 0 --include-dashboard false --disable-usage-stats
+ray start --head --port 6379 --num-cpus 0 --include-dashboard false --disable-usage-stats || exit
 srun --nodes "$others" --ntasks "$others" --exclude "$SLURMD_NODENAME" --cpus-per-task "$SLURM_CPUS_PER_TASK" \
     --no-kill --kill-on-bad-exit=0 ray start --address "$head" --num-cpus "$SLURM_CPUS_PER_TASK" --block &
 

@@ -14,12 +14,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from oribi.errors import OribiError, RunFailed, first_line
 from oribi.process import SharedChange, default_variable
 from oribi.waiting import call_watched
 
 _CONNECTING_SECONDS = 5.0
-_log = logging.getLogger("oribi")
 _wanted_address = ""  # of the run that opens the shared connection
 
 
@@ -38,6 +39,13 @@ def check_address(address: str | None) -> None:
             f"{named} names no running cluster. Give the host:port of its head, or 'auto', on one of its nodes. "
             "Oribi neither starts a cluster nor goes through Ray Client (ray://)."
         )
+    if address is not None and address != "auto" and _is_connected():
+        present = connected_ray().get_runtime_context().gcs_address
+        if address != present and not _endpoints(address) & _endpoints(present):
+            raise OribiError(
+                f"ray_address={address!r}, but this process is connected to Ray at {present} already. Leave out "
+                "ray_address to use that cluster, or first close its trainers and call ray.shutdown()."
+            )
 
 
 @contextlib.contextmanager
@@ -45,10 +53,6 @@ def connected(address: str | None) -> Iterator[None]:
     """A block in which Ray can be called. A connection that the user has made is used, and stays open."""
     global _wanted_address
     check_address(address)
-    if _is_connected() and address not in (None, "auto", _wanted_address):
-        present = connected_ray().get_runtime_context().gcs_address
-        if address != present:
-            _log.warning(f"This process is connected to Ray at {present} already. It is used in place of {address}.")
     _wanted_address = _resolve(address or "auto")
     with _shared_connection.held():
         yield
@@ -67,6 +71,18 @@ def _is_connected() -> bool:
 
 def _resolve(address: str) -> str:
     return (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address
+
+
+def _endpoints(address: str) -> set[tuple[str, int]]:
+    """The IP addresses and port that host:port stands for. A name of this machine stands for all of its addresses."""
+    host, _, port = address.rpartition(":")
+    try:
+        found = {str(each[4][0]) for each in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return set()
+    own = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+    is_here = any(ip in own or ip.startswith("127.") for ip in found)
+    return {(ip, int(port)) for ip in (own if is_here else found)}
 
 
 @contextlib.contextmanager

@@ -20,7 +20,6 @@ from oribi.runtime.acting.rollouts import Rollout
 from oribi.runtime.fleet.connection import check_address, connected, connected_ray
 from oribi.runtime.fleet.node.shipment import Shipment, to_bytes
 from oribi.runtime.fleet.node.user_code import gather_sources
-from oribi.runtime.fleet.node.versions import VersionCheck
 from oribi.runtime.fleet.parameters import ParameterStore
 from oribi.runtime.fleet.remote_envs import Launch, pickle_call
 from oribi.runtime.fleet.remote_rollout import RemoteRollout
@@ -66,7 +65,7 @@ class Fleet(ActorThreads):
         options["jax_disable_jit"] = not self._settings.jit
         threads = max(1, math.ceil(self._resources["CPU"]))
         shipment = connected_ray().put(Shipment(gather_sources(), options, threads, self._agent_and_recipes))
-        self._launch = Launch(self._resources, shipment, first_step, VersionCheck())
+        self._launch = Launch(self._resources, shipment, first_step)
         super().start(snapshot, first_step, calls)
         self._check_cluster()
 

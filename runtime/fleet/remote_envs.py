@@ -12,7 +12,7 @@ from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.acting.recipe import ActorRecipe
 from oribi.runtime.fleet.link import ActorLost, Link
 from oribi.runtime.fleet.node.shipment import from_bytes, to_bytes
-from oribi.runtime.fleet.node.versions import VersionCheck
+from oribi.runtime.fleet.node.versions import refuse_other_versions
 from oribi.specs import Spec
 
 SECONDS_TO_START = 120.0  # on top of `remote_timeout`, for imports, making the envs and compiling
@@ -26,7 +26,6 @@ class Launch:
     resources: dict[str, float]
     shipment: Any  # Ray's reference to the `Shipment`
     first_step: int
-    version_check: VersionCheck
 
 
 class RemoteEnvs(OpenEnvs):
@@ -95,7 +94,7 @@ class RemoteEnvs(OpenEnvs):
     def _open(self) -> None:
         launch, timeout = self._launch, self._recipe.settings.remote_timeout + SECONDS_TO_START
         self.node, versions = self.link.introduction()
-        launch.version_check.compare(self.node, versions)
+        refuse_other_versions(self.node, versions)
         which = self._recipe.number, launch.first_step, self.restarts
         try:
             self.link.ask(timeout, "open", launch.shipment, *which, list(self._calls.values()))

@@ -1,38 +1,29 @@
 """Whether a node runs the same software as the learner. Ray itself compares its own version and Python's."""
 
+import functools
 import importlib.metadata
-import logging
 
 import oribi
 from oribi.errors import OribiError
 
 Versions = dict[str, str]
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "pydantic", "cloudpickle")
-_log = logging.getLogger("oribi")
+_ACTING = ("jax", "jaxlib", "flax", "optax", "numpy", "pydantic", "cloudpickle")
+_SIMULATING = ("gymnasium", "envpool", "ale-py", "mujoco")
 
 
+@functools.cache
 def installed_versions() -> Versions:
-    """Those of Oribi and of the libraries that an actor uses. None of them is imported."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    return {"oribi": oribi.__version__} | {name: each.version if each else "none" for name, each in found.items()}
+    """The versions of Oribi and of the installed libraries that actors use. None of the libraries is imported."""
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _ACTING + _SIMULATING}
+    return {"oribi": oribi.__version__} | {name: each.version for name, each in found.items() if each}
 
 
-class VersionCheck:
-    """Another version of Oribi is refused. Any other difference is named once, for the first node that has it."""
+def refuse_other_versions(node: str, there: Versions) -> None:
+    """Raises if a node has another version of a library, with which its envs or its policy could differ unnoticed.
 
-    def __init__(self) -> None:
-        self._here = installed_versions()
-        self._first_node_with: dict[str, object] = {}
-
-    def compare(self, node: str, there: Versions) -> None:
-        """Hears what a node has. Any thread may call this."""
-        differences = ", ".join(
-            f"{name} {there.get(name)} (the learner has {version})"
-            for name, version in self._here.items()
-            if there.get(name) != version
-        )
-        if there["oribi"] != self._here["oribi"]:
-            raise OribiError(f"The node {node} has {differences}. Install the same version of Oribi on every node.")
-        this_call = object()
-        if differences and self._first_node_with.setdefault(differences, this_call) is this_call:
-            _log.warning(f"The node {node} has {differences}. Its actors may fail, or act differently.")
+    A library that only one side has is let pass, since an actor that needs it fails to import it.
+    """
+    here = installed_versions()
+    if differing := [name for name in here if there.get(name, here[name]) != here[name]]:
+        differences = ", ".join(f"{name} {there[name]} (the learner has {here[name]})" for name in differing)
+        raise OribiError(f"The node {node} has {differences}. Install the learner's versions on every node.")

@@ -231,7 +231,10 @@ def test_a_users_connection_is_used_and_each_version_is_put_once():
         assert_no_actor_is_left()
         versions = [flat(call.args[0]).tobytes() for call in put.call_args_list[1:]]
         assert len(set(versions)) == len(versions) >= run.metrics[-1]["updates"] - 1
-        with trainer(remote_actors=1) as running:
+        with pytest.raises(oribi.OribiError, match="Leave out ray_address"):
+            trainer(ray_address="127.0.0.1:9")
+        port = os.environ["RAY_ADDRESS"].rpartition(":")[2]
+        with trainer(remote_actors=1, ray_address=f"localhost:{port}") as running:
             running.call_envs("get_level")
             ray.shutdown()
             with pytest.raises(oribi.OribiError, match="connection to Ray was closed"):

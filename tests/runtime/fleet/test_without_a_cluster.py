@@ -2,13 +2,19 @@
 
 import importlib
 import importlib.util
+import os
+import re
+import socket
+import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import jax
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -17,10 +23,10 @@ from oribi.envs.spaces.describe import describe_spaces
 from oribi.runtime.fleet import connection
 from oribi.runtime.fleet.node.packing import pack, unpack
 from oribi.runtime.fleet.node.user_code import gather_sources, make_importable
-from oribi.runtime.fleet.node.versions import VersionCheck, installed_versions
+from oribi.runtime.fleet.node.versions import installed_versions, refuse_other_versions
 from oribi.runtime.fleet.room import count_places
 from oribi.steps import Trajectory
-from support import AGENTS, experiment
+from support import AGENTS, ROOT, experiment
 from toy_envs import Counter
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed.")
@@ -61,13 +67,52 @@ def test_a_users_modules_are_used_in_place_if_the_node_has_them_and_else_copied(
         del sys.modules[name]
 
 
-def test_a_version_that_differs_is_named_once_and_another_oribi_is_refused(caplog):
-    check, here = VersionCheck(), installed_versions()
-    for node, versions in [("a", here), ("b", here | {"jax": "0.1"}), ("c", here | {"jax": "0.1"})]:
-        check.compare(node, versions)
-    assert len(caplog.messages) == 1 and f"b has jax 0.1 (the learner has {jax.__version__})" in caplog.text
-    with pytest.raises(oribi.OribiError, match=r"d has oribi 0\.0\.1"):
-        check.compare("d", here | {"oribi": "0.0.1"})
+@pytest.mark.parametrize("library", ["oribi", "jax", "flax", "gymnasium", "numpy"])
+def test_a_node_with_another_version_of_a_library_is_refused(library):
+    here = installed_versions()
+    with pytest.raises(oribi.OribiError, match=re.escape(f"b has {library} 0.0.1 (the learner has {here[library]})")):
+        refuse_other_versions("b", here | {library: "0.0.1"})
+    refuse_other_versions("b", here)
+    refuse_other_versions("b", {name: version for name, version in here.items() if name != "envpool"})
+
+
+@needs_ray
+def test_an_address_other_than_that_of_the_open_connection_is_refused(monkeypatch):
+    """Ray reports the head by its IP address, however it was named. No name is looked up for real."""
+    addresses = {"head": "192.0.2.1", "other": "192.0.2.2", "localhost": "127.0.0.1"}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, _: [(0, 0, 0, "", (addresses.get(host, host), 0))])
+    monkeypatch.setitem(sys.modules, "ray", ray := mock.Mock(__spec__=importlib.util.find_spec("ray")))
+    ray.get_runtime_context().gcs_address = "192.0.2.1:6379"
+    for own_address, same, others in [
+        ("192.0.2.9", [None, "auto", "head:6379"], ["other:6379", "head:6380", "localhost:6379"]),
+        ("192.0.2.1", ["localhost:6379"], ["localhost:6380", "other:6379"]),
+    ]:
+        monkeypatch.setattr(psutil, "net_if_addrs", mock.Mock(return_value={"eth0": [mock.Mock(address=own_address)]}))
+        for address in same:
+            connection.check_address(address)
+        for address in others:
+            with pytest.raises(oribi.OribiError, match=r"connected to Ray at 192\.0\.2\.1:6379 already"):
+                connection.check_address(address)
+
+
+STAND_INS = {
+    "ray": 'case $1 in get-auth-token) touch token; echo secret;; *) test -e token && echo "ray $*";; esac',
+    "srun": "",
+    "oribi": "echo trained",
+}
+
+
+def test_the_documented_commands_make_a_token_before_they_start_ray():
+    """Like Ray, the stand-in starts nothing without a token, and prints the token that it makes."""
+    for name, text in STAND_INS.items():
+        Path(name).write_text(f"#!/bin/sh\n{text}\n")
+        Path(name).chmod(0o755)
+    job = {"PATH": f"{Path.cwd()}:{os.defpath}", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "2"}
+    in_the_manual = re.search(r"(?s)```text\n(.*?)```", (ROOT / "docs/fleets.md").read_text())[1]
+    for script in (in_the_manual, (ROOT / "examples/fleet.sbatch").read_text()):
+        printed = subprocess.run(["bash", "-c", script], env=job, capture_output=True, text=True, check=True).stdout
+        assert "ray start --head" in printed and "trained" in printed and "secret" not in printed
+        Path("token").unlink()
 
 
 def test_an_actor_needs_all_its_resources_on_one_node():
