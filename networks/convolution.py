@@ -19,16 +19,12 @@ _FOR_ANY_DEVICE = contextvars.ContextVar("for_any_device", default=False)
 
 @contextlib.contextmanager
 def for_any_device() -> Iterator[None]:
-    """A block in which these are traced as plain convolutions and pools, for other runtimes to make fast."""
+    """A block in which `Conv` and `max_pool` are traced as XLA's own operations, for other runtimes to make fast."""
     token = _FOR_ANY_DEVICE.set(True)
     try:
         yield
     finally:
         _FOR_ANY_DEVICE.reset(token)
-
-
-def _for_this_cpu() -> bool:
-    return jax.default_backend() == "cpu" and not _FOR_ANY_DEVICE.get()
 
 
 class Conv(nn.Module):
@@ -57,7 +53,8 @@ class Conv(nn.Module):
         shape = (self.kernel_size, self.kernel_size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape).astype(self.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
-        convolve = convolve_as_matmul if _for_this_cpu() else convolve_natively
+        is_for_this_cpu = jax.default_backend() == "cpu" and not _FOR_ANY_DEVICE.get()
+        convolve = convolve_as_matmul if is_for_this_cpu else convolve_natively
         return convolve(images.astype(self.dtype), kernel, self.stride, self.padding) + bias[None, None, None]
 
 
@@ -103,7 +100,7 @@ def convolve_as_matmul(images: jax.Array, kernel: jax.Array, stride: int, paddin
 
 
 def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME") -> jax.Array:
-    """`flax.linen.max_pool` with a square window. On a CPU its gradient is faster, because it needs no scatter.
+    """`flax.linen.max_pool` with a square window. Its gradient needs no scatter, on any device.
 
     Args:
         images: `[N, H, W, C]`.
@@ -115,7 +112,7 @@ def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME
         `[N, H', W', C]`.
     """
     chex.assert_rank(images, 4)
-    if not _for_this_cpu():
+    if _FOR_ANY_DEVICE.get():
         return nn.max_pool(images, (size, size), (stride, stride), padding)
     images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, -np.inf)
     images = _pool_axis(images, 1, height, size, stride)

@@ -8,6 +8,7 @@ from oribi.runtime.compiled.batching.lanes import Lanes
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.layout import Layout, lay_out
 from oribi.runtime.hardware.machine import usable_cores
+from oribi.runtime.hardware.placement import is_light
 from oribi.runtime.hardware.platform import find_platform
 from oribi.runtime.settings import RuntimeSettings
 
@@ -43,6 +44,8 @@ def lay_out_lanes(
         even = [n for n in range(2, lanes.count + 1) if lanes.count % n == 0 and batch_size // n % minibatches == 0]
         if not platform.accelerated:
             most = min(most, batch_size * agent.unroll_length // _FEWEST_STEPS_PER_CORE)
+        elif is_light(model, lanes.num_envs):
+            most = 1
         most = int(hosts.gather(most=most)["most"].min())
         devices = settings.devices or max([1, *(n for n in even if n <= most)])
         if devices not in (1, *even):

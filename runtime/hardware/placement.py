@@ -36,14 +36,15 @@ def place(
     This host's `num_envs` envs come in so many `objects`, none of which two actors can share. Unless the user says
     otherwise, actors get equal numbers of the `groups` into which the envs fall.
     """
-    learners, own = _divide_devices(settings, platform)
+    light = is_light(model, num_envs)
+    learners, own = _divide_devices(settings, platform, light)
     if settings.remote_actors:
         acting, usual_threads = [], 1
     elif own:
         acting, usual_threads = own, len(own) * (_FEWEST_ACTORS if platform.accelerated else 1)
     elif not platform.accelerated:
         acting, usual_threads = learners, 1
-    elif platform.cpu is not None and _is_light(model, num_envs):
+    elif platform.cpu is not None and light:
         acting, usual_threads = [], 1
     else:
         acting, usual_threads = learners, _even_threads(num_envs, groups)
@@ -77,9 +78,10 @@ def first_replica(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
 
-def _divide_devices(settings: RuntimeSettings, platform: Platform) -> tuple[list[Any], list[Any]]:
-    """Those that learn, and those that only act."""
-    learners = settings.devices or max(1, platform.usual_devices - settings.actor_devices)
+def _divide_devices(settings: RuntimeSettings, platform: Platform, light: bool) -> tuple[list[Any], list[Any]]:
+    """The devices that learn, and those that only act. A `light` network learns on one accelerator by default."""
+    usual = 1 if platform.accelerated and light else platform.usual_devices
+    learners = settings.devices or max(1, usual - settings.actor_devices)
     needed = learners + settings.actor_devices
     if needed > len(platform.devices):
         simulate = f"To simulate them, set JAX_NUM_CPU_DEVICES={needed} before starting."
@@ -91,8 +93,11 @@ def _divide_devices(settings: RuntimeSettings, platform: Platform) -> tuple[list
     return platform.devices[:learners], platform.devices[learners:needed]
 
 
-def _is_light(model: BuiltModel, num_envs: int) -> bool:
-    """Images never are, since a convolution uses each weight many times."""
+def is_light(model: BuiltModel, num_envs: int) -> bool:
+    """Whether a network does too little work on so many envs to repay copies to a GPU, or all-reduces between GPUs.
+
+    A network on images is never light, since a convolution uses each weight many times.
+    """
     sees_images = any(leaf.role == "image" for leaf in leaves(model.spec.observation))
     weights = sum(x.size for x in jax.tree.leaves(model.param_shapes["weights"]))
     return not sees_images and weights * num_envs <= _MOST_WORK_FOR_A_CPU

@@ -12,8 +12,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from jax_envs import WALK
 from oribi.agents.replay.buffer import ReplayBuffer
 from oribi.envs.source import env_seeds
+from oribi.networks import max_pool
 from oribi.runtime.hardware.placement import replica
 from oribi.runtime.hardware.platform import Platform
 from oribi.runtime.keys import Stream, host_stream
@@ -46,6 +48,21 @@ def test_where_actors_run_and_how_many_follows_from_the_work_and_not_the_devices
     assert layout(network=small_network(dense=(512, 512)), num_envs=64, devices=4) == (False, [0, 2])
     assert layout(network=PIXELS, env_kwargs=IMAGES, num_envs=512, devices=2) == (False, [0, 0, 1, 1])
     assert layout("a3c", PIXELS, env_kwargs=IMAGES, num_envs=2, pacing="free") == (False, [0])
+
+
+@pytest.mark.parametrize("env", [Sampler, WALK], ids=["actors", "compiled"])
+def test_a_light_network_takes_one_gpu_unless_more_are_asked_for(env):
+    def learners(dense, devices=None):
+        agent, network = AGENTS["impala"].replace(batch_size=64), small_network(dense=dense)
+        return len(experiment(agent, env, network, False, num_envs=64, devices=devices).layout.placement.learner)
+
+    assert (learners([64, 64]), learners([64, 64], devices=2), learners([512, 512])) == (1, 2, 4)
+
+
+def test_a_pools_gradient_has_no_scatter():
+    gradient = jax.jit(jax.grad(lambda images: max_pool(images, 3, 2).sum()))
+    program = jax.export.export(gradient, platforms=["cuda"])(jax.ShapeDtypeStruct((2, 84, 84, 16), "bfloat16"))
+    assert not re.search(r"stablehlo\.\w*scatter", program.mlir_module())
 
 
 @pytest.mark.parametrize(
