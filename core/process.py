@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+_keeps_import_folders = False
+
 
 class SharedChange:
     """A change that is made when its first holder comes, and undone when its last one leaves."""
@@ -32,6 +34,17 @@ class SharedChange:
                     self._undo.close()
 
 
+def import_from_working_directory_on_demand() -> None:
+    """For the command line: the working directory is on `sys.path` only from when a user's module is named.
+
+    That directory may hold a stranger's runs, and libraries import many optional modules, which it could supply.
+    """
+    global _keeps_import_folders
+    _keeps_import_folders = True
+    if not sys.flags.safe_path and sys.path[0] in ("", os.getcwd()):  # as under python -m
+        del sys.path[0]
+
+
 @contextlib.contextmanager
 def importing_from(*folders: str) -> Iterator[None]:
     """A block in which those folders are at the end of `sys.path`."""
@@ -39,7 +52,7 @@ def importing_from(*folders: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for folder in folders:
+        for folder in () if _keeps_import_folders else folders:
             # By identity, so that an equal entry of the user's own stays where it is.
             places = [index for index, entry in enumerate(sys.path) if entry is folder]
             if places:

@@ -154,6 +154,6 @@ def store(version):
 
 if __name__ == "__main__":
     import stored_runs  # The envs and modules are stored under this name, and not under __main__.
-    from oribi.experiments.storage.run_folder import FORMAT_VERSION
+    from oribi.experiments.storage.record import FORMAT_VERSION
 
     stored_runs.store(str(FORMAT_VERSION))

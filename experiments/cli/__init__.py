@@ -9,14 +9,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 import oribi
 from oribi.errors import OribiError, RunFailed, first_line, suggestion
 from oribi.experiments import signals
 from oribi.experiments.terminal import say
-from oribi.process import default_variable
+from oribi.process import default_variable, import_from_working_directory_on_demand
 
 # Each has a file here with its name, and in it a function `run(words)`.
 COMMANDS = {
@@ -102,11 +101,11 @@ def _explain(error: BaseException) -> tuple[int, str]:
 def prepare_process() -> None:
     """Settings for the whole process, which a library has no business making."""
     signals.exit_at_once_on_stop()
+    import_from_working_directory_on_demand()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
     # These take a while, and a Ctrl-C before the handlers are set would end in a traceback.
     from oribi.envs.backends.pool import registry
     from oribi.experiments.cli import allocator
-    from oribi.experiments.storage.run_folder import lies_in_a_run
 
     allocator.keep_freed_memory()
     registry.postpone_families()
@@ -116,8 +115,6 @@ def prepare_process() -> None:
     logging.getLogger("oribi").propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not cost a result.
-    # The user's modules may lie in the working directory. What lies in a run's folder is data, and is never imported.
-    sys.path[:] = [entry for entry in (*sys.path, os.getcwd()) if not lies_in_a_run(Path(entry).resolve())]
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.loading import Which
-from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, refuse_links
 from oribi.experiments.terminal import say
 
 _FOR_ONE_RUN = ("video", "env_kwargs", "wrappers", "backend", "atari_protocol")
@@ -56,11 +56,13 @@ def _evaluate_all(
         if name in settings:
             raise OribiError(f"{name} applies to a single run, but {root} holds {len(runs)}. Name one of them.")
     failed = 0
-    for folder in map(RunFolder, runs):
+    for path in runs:
+        folder = RunFolder(path)
         try:
+            refuse_links(root, path)
             stored = folder.read()
-            own_env = env if env == stored["env"]["name"] else None
-            own_agent = agent if agent and agent.__name__ == stored["algorithm"] else None
+            own_env = env if env == stored.env.name else None
+            own_agent = agent if agent and agent.__name__ == stored.algorithm else None
             _, step, games = evaluate_run(folder, own_env, which, settings, root, own_agent)
             store_evaluation(folder, step, which, games, settings)
         except OribiError as error:

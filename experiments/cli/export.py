@@ -20,7 +20,7 @@ def run(words: list[str]) -> None:
     env = values["env"]
     if env is None and not values["no_env"]:
         remedy = "Name it with --env module:Class, or check on random observations with --no-env."
-        env = trusted_env(folder.read()["env"]["name"], folder.path, remedy)
+        env = trusted_env(folder, folder.path, remedy)
     with compilation_cache.held():  # jax2onnx compiles for many seconds as it is imported.
         policy, step = open_policy(folder, which, folder.path, agent=agent)
         exported = export_to(destination, policy, env, values["greedy"])

@@ -1,20 +1,17 @@
 """The public way to evaluate a policy."""
 
 import contextlib
-import functools
 import logging
 from typing import Any, Unpack
 
 from oribi.envs.batched import EnvOptions
-from oribi.envs.lookup import find_env, list_tasks
-from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.arena import Arena
 from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.keywords import EvaluationKeywords
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.recording.recipes import Recipe
+from oribi.experiments.storage.training_env import TrainingEnv
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.policy import Policy, trained_model_of
@@ -39,14 +36,12 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
     if not isinstance(policy, Policy):
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)  # type: ignore[arg-type]
-    trained = trained_model_of(policy)
-    recipe = trained.env["recipe"]
-    return evaluate_with(recipe, trained, env, options)
+    return evaluate_model(trained_model_of(policy), env, options)
 
 
-def evaluate_with(recipe: Recipe, trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
-    """The same, for a model whose env was made by that recipe."""
-    with contextlib.closing(make_arena(recipe, trained, env, options)) as arena:
+def evaluate_model(trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
+    """`evaluate`, with settings that are validated already."""
+    with contextlib.closing(make_arena(trained, env, options)) as arena:
         games = arena.play(trained)
     for key, values in games.info.items():
         if not values:
@@ -54,37 +49,21 @@ def evaluate_with(recipe: Recipe, trained: TrainedModel, env: Any, options: Eval
     return games
 
 
-def make_arena(recipe: Recipe, trained: TrainedModel, env: Any, options: EvaluationSettings) -> Arena:
-    """The envs for such a model to play on. They open when they are first used."""
-    is_own_env = all(map(recipe.was_trained_on, list_tasks(env)))
-    source = _find_source(env, options, recipe, is_own_env).for_policy(trained.model.spec)
-    run = RunSettings(**{name: value for name, value in recipe.record["run"].items() if name in _LIMITS})
+def make_arena(trained: TrainedModel, env: Any, options: EvaluationSettings) -> Arena:
+    """The envs for a model to play on. They open when they are first used."""
+    training: TrainingEnv = trained.env
+    source, is_own_env = training.source_for(
+        env, options.env_kwargs, options.wrappers, options.backend, options.atari_protocol
+    )
+    source = source.for_policy(trained.model.spec)
+    run = RunSettings(**{name: value for name, value in training.record.run.items() if name in _LIMITS})
     workers = options.workers
     if workers is None:  # What has run in a worker once is known to be fit for it.
         has_run_in_workers = is_own_env and run.workers != 0 and not options.env_kwargs and options.wrappers is None
         workers = (source.default_workers if has_run_in_workers else source.evaluation_workers)(usable_cores())
     limits = EnvOptions(restart=run.max_restarts > 0, max_restarts=run.max_restarts, timeout=run.env_timeout)
     first_index = 0
-    if recipe.may_be_running(float(trained.clock.progress)):  # An index may stand for a port or a file.
+    if training.may_be_running(float(trained.clock.progress)):  # An index may stand for a port or a file.
         evaluating = run.evaluation_episodes * (len(trained.model.spec.tasks) or 1) if run.evaluate_every else 0
         first_index = run.num_envs + evaluating
     return Arena(source, options, limits, workers, first_index)
-
-
-def _find_source(env: Any, options: EvaluationSettings, recipe: Recipe, is_own_env: bool) -> EnvSource:
-    """All is as in training, unless the user says otherwise."""
-    trained_on, kwargs = recipe.record["env"], options.env_kwargs or {}
-    are_ids = all(isinstance(task, str) for task in list_tasks(env))
-    backend = options.backend or (trained_on["backend"] if is_own_env and are_ids else "auto")
-    if is_own_env and options.env_kwargs != {} and backend in (trained_on["backend"], "auto"):
-        bound = env.keywords if isinstance(env, functools.partial) else {}
-        kwargs = recipe.arguments({name: bound[name] for name in recipe.record["env_kwargs"] if name in bound} | kwargs)
-    elif options.env_kwargs is None and recipe.record["env_kwargs"]:
-        names = ", ".join(recipe.record["env_kwargs"])
-        _log.warning(
-            f"The policy was trained on {trained_on['name']} with env_kwargs for {names}, "
-            "which another env does not get. Pass env_kwargs, or an empty dict to say that it needs none."
-        )
-    wrappers = recipe.wrappers() if options.wrappers is None else options.wrappers
-    protocol, usual = options.atari_protocol, trained_on["atari_protocol"]
-    return find_env(env, kwargs, backend, protocol, usual_protocol=usual, wrappers=wrappers)

@@ -1,20 +1,18 @@
 """Evaluating stored runs on the envs that they name."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
-from oribi.experiments.evaluation.evaluate import evaluate_with
+from oribi.experiments.evaluation.evaluate import evaluate_model
 from oribi.experiments.evaluation.games import Evaluation, as_data
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.storage.loading import Which, open_policy
-from oribi.experiments.storage.recording.recipes import StoredRecipe
 from oribi.experiments.storage.run_folder import RunFolder, replacing
-from oribi.experiments.storage.trust import check_stored_env
-from oribi.process import importing_from
+from oribi.experiments.storage.training_env import StoredEnv
+from oribi.experiments.storage.trust import Trust
 from oribi.runtime.serving.policy import trained_model_of
 
 EVALUATION_FILE = "evaluation.json"
@@ -30,15 +28,9 @@ def evaluate_run(
     agent: type[Agent] | None = None,
 ) -> tuple[str, int, Evaluation]:
     """The env's name, the checkpoint's step and the games. Without `env` it is the run's own, if that is trusted."""
-    stored = folder.read()
-    if env is None:
-        env = trusted_env(stored["env"]["name"], untrusted)
+    env = env or trusted_env(folder, untrusted)
     policy, step = open_policy(folder, which, untrusted, agent=agent)
-    return (
-        env,
-        step,
-        evaluate_with(StoredRecipe(stored, untrusted), trained_model_of(policy), env, EvaluationSettings(**settings)),
-    )
+    return env, step, evaluate_model(trained_model_of(policy), env, EvaluationSettings(**settings))
 
 
 def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluation, settings: dict[str, Any]) -> None:
@@ -53,13 +45,11 @@ def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluati
         raise OribiError(f"Cannot write {folder.path / EVALUATION_FILE}: {error.strerror}.") from None
 
 
-def trusted_env(name: str, untrusted: Path, remedy: str = _NAME_THE_ENV) -> str:
-    """That name of a stored run's env, if the env may be made from it. No code is imported from `untrusted`."""
-    if "__main__:" in name or "<" in name:  # as in <locals> and <lambda>
-        raise OribiError(f"The run's env {name} was put together in a script. {remedy}")
+def trusted_env(folder: RunFolder, untrusted: Path, remedy: str = _NAME_THE_ENV) -> str:
+    """The name of a stored run's env, if that very env may be made from it. No code is imported from `untrusted`."""
+    record = folder.read()
     try:
-        with importing_from(os.getcwd()):
-            check_stored_env(name, untrusted)
+        StoredEnv(record, Trust.for_run(record, untrusted)).check_name()
     except OribiError as error:
-        raise OribiError(f"The run's env {name} is not made on the run's word alone: {error}. {remedy}") from None
-    return name
+        raise OribiError(f"The run's env {record.env.name} is not made from its record: {error}. {remedy}") from None
+    return record.env.name

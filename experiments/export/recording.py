@@ -20,7 +20,7 @@ STEPS, _ENVS = 100, 3
 def record_games(trained: TrainedModel, env: Any, greedy: bool) -> list[TimeStep]:
     """Encoded steps `[N]`, in order. Several tasks take turns."""
     spec, settings, steps = trained.model.spec, EvaluationSettings(episodes=_ENVS), []
-    with contextlib.closing(make_arena(trained.env["recipe"], trained, env, settings)) as arena:
+    with contextlib.closing(make_arena(trained, env, settings)) as arena:
         tasks = list(arena.envs(spec))
         for name, envs in tasks:
             index = spec.tasks.index(name) if name in spec.tasks else 0

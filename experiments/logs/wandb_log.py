@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from oribi.errors import OribiError
+from oribi.experiments.storage.record import Record
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.reporting import Listener, Report
 
@@ -24,7 +25,7 @@ def require_wandb() -> None:
 class WandbLog(Listener):
     """A resumed run goes on under the same id. The account and the mode come from wandb's own variables."""
 
-    def __init__(self, project: str, record: dict[str, Any], folder: Path | None) -> None:
+    def __init__(self, project: str, record: Record, folder: Path | None) -> None:
         import wandb
 
         run_id = uuid.uuid4().hex[:12]
@@ -32,12 +33,12 @@ class WandbLog(Listener):
             with contextlib.suppress(FileExistsError), (folder / ".wandb-id").open("x") as file:
                 file.write(run_id)
             run_id = (folder / ".wandb-id").read_text()
-        name = f"{record['algorithm']} {record['env']['name']} seed {record['run']['seed']}"
+        name = f"{record.algorithm} {record.env.name} seed {record.run['seed']}"
         try:
             self._run: Any = wandb.init(
                 project=project, name=name, id=run_id, resume="allow", dir=folder, reinit="create_new"
             )
-            self._run.config.update(record, allow_val_change=True)
+            self._run.config.update(record.to_json(), allow_val_change=True)
             # wandb's own step cannot go back, as a run does when it resumes from an earlier checkpoint.
             self._run.define_metric("*", step_metric="step")
         except wandb.Error as error:

@@ -175,5 +175,5 @@ def _title(task: Task, tasks: list[Task]) -> str:
     backends = {other.backend for other in tasks if other.env == task.env}
     backend = task.backend if len(backends) > 1 else ""
     protocol = f"{task.protocol} protocol" if task.protocol else ""
-    notes = [backend, protocol, task.env_kwargs]
+    notes = [backend, protocol, task.env_kwargs, task.variant]
     return f"{task.env} ({', '.join(filter(None, notes))})" if any(notes) else task.env

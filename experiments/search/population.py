@@ -73,7 +73,7 @@ class Population(Method):
             return schedules
         # A learning rate that is a schedule would switch off the annealing that the members had.
         stored = RunFolder(run_folder(self.search, trial, trial.seeds[0])).read()
-        return schedules | {"anneal_learning_rate": stored["agent"]["anneal_learning_rate"]}
+        return schedules | {"anneal_learning_rate": stored.agent["anneal_learning_rate"]}
 
     def _perturb(self, member: Trial, rng: np.random.Generator, at_least_one: bool) -> None:
         names = [name for name in self._ranges if rng.random() < _CHANCE_OF_A_CHANGE]

@@ -7,7 +7,7 @@ from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
-from oribi.experiments.storage.recording.env_arguments import decode_argument, describe_arguments
+from oribi.experiments.storage.recording.env_arguments import decode_argument, encode_argument
 from oribi.experiments.storage.run_folder import CHANGES_FILE, append, parse_report
 from oribi.runtime.acting.collector import EnvCall
 
@@ -21,8 +21,8 @@ def add_settings(run: Path, step: int, settings: dict[str, Any]) -> None:
 
 def add_call(run: Path, step: int, call: EnvCall) -> None:
     """Notes that a method of the envs was called."""
-    described = describe_arguments({"args": call.args, "kwargs": call.kwargs})
-    stored = {name: argument["value"] for name, argument in described.items() if "value" in argument}
+    encoded = {"args": encode_argument(call.args), "kwargs": encode_argument(call.kwargs)}
+    stored = {name: argument["value"] for name, argument in encoded.items() if argument}
     append(run / CHANGES_FILE, json.dumps({"step": step, "call": call.name, **stored}) + "\n")
 
 

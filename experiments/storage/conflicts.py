@@ -8,22 +8,23 @@ from typing import Any
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN
-from oribi.experiments.storage.recording.records import Record
+from oribi.experiments.storage.env_identity import env_differences
+from oribi.experiments.storage.record import Record
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 
 _MOST_CHARACTERS, _MOST_LINES = 120, 12
 
 
 def refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
-    """Raises if it cannot, and shows briefly how the two differ. A run that diverged may lower its learning rate."""
+    """Raises if the run cannot go on, and shows why. A run that diverged may lower its learning rate."""
     before, now = _decisive(stored, stored, wanted), _decisive(wanted, stored, wanted)
     # A setting that only one of them has is newer or older than the run, and has no value to disagree with.
     changed = [name for name in before if name in now and not _same(before[name], now[name])]
     if "learning_rate" in changed and _may_lower(before["learning_rate"], now["learning_rate"], folder):
         changed.remove("learning_rate")
     differences = [f"{name}: {_short(before[name])} there, {_short(now[name])} here" for name in changed]
-    differences += _changed_arguments(stored, wanted)
-    if not differences and stored["spaces"] != wanted["spaces"]:
+    differences = env_differences(stored, wanted) + differences
+    if not differences and _spaces(stored) != _spaces(wanted):
         differences = ["the env's spaces have changed"]
     if len(differences) > _MOST_LINES:
         differences[_MOST_LINES:] = [f"and {len(differences) - _MOST_LINES} more"]
@@ -35,13 +36,14 @@ def refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
 
 
 def _decisive(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
-    env = record["env"]
-    run = {"algorithm": record["algorithm"], "env": env["name"]}
-    run |= {name: env[name] for name in ("backend", "atari_protocol")}
-    run["wrappers"] = [f"{wrapper['name']} ({wrapper['digest'][:6]})" for wrapper in env.get("wrappers", ())]
-    run |= {name: record["run"][name] for name in FIXED_FOR_A_RUN}
-    agent = record["agent"] if stored["algorithm"] == wanted["algorithm"] else {}
-    return flatten({"agent": agent, "network": record["network"], "run": run}, wanted["agent"])
+    run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
+    agent = record.agent if stored.algorithm == wanted.algorithm else {}
+    return flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+
+
+def _spaces(record: Record) -> dict[str, Any]:
+    """Where the mask was found serves only messages, and older records lack it."""
+    return {name: value for name, value in record.spaces.items() if name != "mask_origin"}
 
 
 def _may_lower(before: Any, now: Any, folder: Path) -> bool:
@@ -54,23 +56,6 @@ def _highest(rate: Any) -> float:
         return max(float(value) for _, value in rate) if isinstance(rate, list) else float(rate)
     except (TypeError, ValueError):
         return math.nan
-
-
-def _changed_arguments(stored: Record, wanted: Record) -> list[str]:
-    differences = []
-    for name, value in wanted["env_kwargs"].items():
-        label = f"env_kwargs[{name!r}]"
-        if name not in stored["env_kwargs"]:
-            differences.append(f"{label}: absent there, {_short(value)} here")
-            continue
-        old, described = stored["env_kwargs"][name], stored.get("env_data", {}).get(name)
-        if described["digest"] == wanted["env_data"][name]["digest"] if described else _same(old, value):
-            continue
-        shown = _short(old), _short(value)
-        differences.append(
-            f"{label}: " + ("its data has changed" if len(set(shown)) == 1 else "{} there, {} here".format(*shown))
-        )
-    return differences
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -34,7 +34,7 @@ def settings_of_first_weights(settings: RunSettings) -> dict[str, Any]:
     if isinstance(given, Policy):
         network = dict(trained_model_of(given).model.network)
     elif isinstance(given, os.PathLike):
-        network = dict(Network()) | RunFolder(given).read()["network"]
+        network = dict(Network()) | RunFolder(given).read().network
     else:  # Plain params show no more than this.
         return {"normalize_layers": any(":torso:LayerNorm_0:" in name for name in _as_checkpoint(given).arrays)}
     return {name: network[name] for name in _MEANING_OF_WEIGHTS}

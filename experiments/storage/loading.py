@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import flax.traverse_util
 import jax
@@ -11,11 +11,13 @@ import numpy as np
 from oribi.agents import Agent
 from oribi.errors import OribiError, first_line
 from oribi.experiments.storage import changes
-from oribi.experiments.storage.recording import agent_records
-from oribi.experiments.storage.recording.recipes import StoredRecipe
-from oribi.experiments.storage.recording.records import Record, stored_network
+from oribi.experiments.storage.record import Record
+from oribi.experiments.storage.recording.agent_records import stored_agent
+from oribi.experiments.storage.recording.records import stored_network
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.training_env import StoredEnv
+from oribi.experiments.storage.trust import Trust
 from oribi.networks import Network, normalizer
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.needs import Needs
@@ -61,19 +63,20 @@ def open_policy(
 ) -> tuple[Policy, int]:
     """The policy and its checkpoint's step. No code is imported from inside `untrusted`."""
     stored = folder.read()
-    network, agent = stored_network(stored, network, untrusted), agent_records.stored_agent(stored, agent, untrusted)
+    trust = Trust.for_run(stored, untrusted)
+    network, agent = stored_network(stored, network, trust), stored_agent(stored, agent, trust)
     model = _build_model(stored, network, agent_at(agent, 0), folder)
     checkpoint = read_checkpoint(folder, which)
     step, whose = checkpoint.progress["step"], f"The run at {folder.path}"
     agent = agent.replace(**changes.changed_settings(changes.read_changes(folder.path, step), type(agent)))
     moments = checkpoint.fill({"rewards": jax.eval_shape(normalizer.initial_moments)}, whose)["rewards"]
-    scale = plain_reward_scale(bool(stored["agent"].get("normalize_rewards")), moments)
+    scale = plain_reward_scale(bool(stored.agent.get("normalize_rewards")), moments)
     trained = TrainedModel(
         Serving(model, agent_at(agent, step)),
         _params(checkpoint, model, whose),
-        Clock(np.float32(step), np.float32(step / max(stored["run"]["steps"], step, 1))),
-        scale if agent_records.knows_scale_of_values(stored) else None,
-        StoredRecipe(stored, untrusted).with_env(),
+        Clock(np.float32(step), np.float32(step / max(stored.run["steps"], step, 1))),
+        scale if stored.knows_value_scale else None,
+        StoredEnv(stored, trust),
     )
     return Policy(trained), step
 
@@ -97,8 +100,9 @@ def read_checkpoint(folder: RunFolder, which: Which) -> Checkpoint:
 def _build_model(stored: Record, network: Network, agent: Agent, folder: RunFolder) -> BuiltModel:
     network = network.replace(frozen=())  # It may name parts that a stand-in does not have.
     try:
-        needs: dict[str, Any] = stored.get("needs", {})
-        return BuiltModel(network, Spec.from_json(stored["spaces"]), stored["outputs"], Needs(**needs), agent.own_parts)
+        return BuiltModel(
+            network, Spec.from_json(stored.spaces), stored.outputs, Needs(**stored.needs), agent.own_parts
+        )
     except OribiError:
         raise
     except Exception as error:

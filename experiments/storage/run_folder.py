@@ -5,17 +5,20 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from oribi.errors import OribiError, RunFailed
-from oribi.experiments.storage.schema import check_record
+from oribi.experiments.storage.record import FORMAT_VERSION, Record, parse_record
 
-FORMAT_VERSION = 1
 SETTINGS_FILE, METRICS_FILE, EPISODES_FOLDER = "settings.json", "metrics.jsonl", "episodes"
 CHANGES_FILE = "changes.jsonl"
 PARTIAL = ".partial"
+# All that training writes in a run's folder, or in a sweep's, other than through `replacing`.
+_LOGS = (METRICS_FILE, CHANGES_FILE, EPISODES_FOLDER, "train.log", ".finished", ".wandb-id", ".lock")
+_FOLDERS = ("checkpoints", "replay", "tensorboard")
 _log = logging.getLogger("oribi")
 
 
@@ -24,7 +27,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # It may be a link.
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -33,11 +37,35 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def refuse_links(root: Path, path: Path) -> None:
+    """Raises if a symbolic link inside `root` would lead writes to `path` elsewhere. `root` itself may be a link."""
+    for place in (path, *path.parents):
+        if place != root and place.is_relative_to(root) and place.is_symlink():
+            raise OribiError(
+                f"{place} is a link, and Oribi writes nothing through a link inside {root}. "
+                "Remove it, or put a copy of what it points to in its place."
+            )
+
+
+def prepare_for_writing(folder: Path) -> None:
+    """Makes sure that training in a folder, which may come from anyone, changes no file outside it."""
+    refuse_links(folder, folder / "wandb")  # Weights & Biases keeps links of its own in there, and replaces them.
+    for name in (*_LOGS, *_FOLDERS):
+        refuse_links(folder, folder / name)
+        # Checkpoints are only ever written under new names, so what lies deeper than this is never opened for writing.
+        for path in (folder / name, *(folder / name).glob("*")):
+            refuse_links(folder, path)
+            if name in _LOGS and path.is_file() and path.stat().st_nlink > 1:  # A hard link shares its bytes.
+                with path.open("rb") as shared, replacing(path) as own:
+                    shutil.copyfileobj(shared, own)
+
+
 @contextlib.contextmanager
 def locked(folder: Path, owner: str) -> Iterator[None]:
-    """Makes the folder, and keeps a second trainer or sweep out of it."""
+    """Makes the folder, prepares it for writing, and keeps a second trainer or sweep out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        prepare_for_writing(folder)
         lock = (folder / ".lock").open("a")
     except OSError as error:
         raise OribiError(f"Cannot write to {folder}: {error.strerror}. Choose another out.") from None
@@ -94,10 +122,10 @@ def read_reports(run: Path) -> list[dict[str, Any]]:
 
 
 def lies_in_a_run(path: Path) -> bool:
-    """Whether it is a run's folder, or anywhere inside one."""
+    """Whether the path is a run's folder, or anywhere inside one."""
     for folder in (path, *path.parents):
-        with contextlib.suppress(OSError):
-            if b'"format_version"' in (folder / SETTINGS_FILE).read_bytes():
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            if "format_version" in json.loads((folder / SETTINGS_FILE).read_bytes()):
                 return True
     return False
 
@@ -123,7 +151,7 @@ class RunFolder:
         """Whether it has a record, sound or not."""
         return self._settings_file.is_file()
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> Record:
         """The run's record. Raises if there is none, or it cannot be used."""
         if not self.holds_a_run():
             inside = sorted(found.parent.name for found in self.path.glob("*/settings.json"))
@@ -135,12 +163,13 @@ class RunFolder:
             version = stored["format_version"]
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise OribiError(f"{self._settings_file} is damaged or not Oribi's: {error!r}.") from None
-        if version != FORMAT_VERSION:
-            raise OribiError(f"{self.path} is in format {version}, and this Oribi reads {FORMAT_VERSION}. Upgrade it.")
-        check_record(stored, self._settings_file)
-        return stored
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise OribiError(
+                f"{self.path} is in format {version}, and this Oribi reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        return parse_record(stored, self._settings_file)
 
-    def stored_run(self) -> dict[str, Any] | None:
+    def stored_run(self) -> Record | None:
         """The settings of the run to resume, or None if a new one may start here."""
         _check_name(self.path)
         if self._settings_file.exists():
@@ -154,7 +183,7 @@ class RunFolder:
             raise OribiError(f"{self.path} holds files that are not a run. Choose a new or empty folder for out.")
         return None
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: Record) -> None:
         """Replaces the record."""
         with replacing(self._settings_file) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+            file.write(json.dumps(record.to_json(), indent=2).encode() + b"\n")

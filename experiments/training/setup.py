@@ -19,13 +19,13 @@ from oribi.experiments.settings.owners import Config, given_names
 from oribi.experiments.settings.resolve import meet_needs, resolve
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.conflicts import refuse_conflicts
+from oribi.experiments.storage.env_identity import describe_env
 from oribi.experiments.storage.first_weights import settings_of_first_weights
+from oribi.experiments.storage.record import Record
 from oribi.experiments.storage.recording import records
-from oribi.experiments.storage.recording.env_arguments import stored_arguments
-from oribi.experiments.storage.recording.provenance import earlier_starts
-from oribi.experiments.storage.recording.recipes import LiveRecipe
-from oribi.experiments.storage.recording.records import Record
 from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.training_env import LiveEnv, StoredEnv, given_arguments
+from oribi.experiments.storage.trust import Trust
 from oribi.experiments.training.hardware_advice import warn_of_unused_hardware
 from oribi.networks import Network
 from oribi.networks.agreement import check_agreement
@@ -68,7 +68,7 @@ class Experiment:
     def trained_model(self) -> TrainedModel:
         """The run as it is now, to act with. Later training does not change it."""
         learner, clock = self.components.learner, self.components.steering.clock
-        env = LiveRecipe(self.record, self.source, self.running).with_env()
+        env = LiveEnv(self.record, self.source, self.running)
         return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), env)
 
 
@@ -89,10 +89,15 @@ def set_up_together(
     """The same for runs on a JAX env that differ only in their seeds, folders and float settings, and share a loop."""
     given = [_checked(Config(agent, Network() if network is None else network, settings)) for agent, settings in runs]
     stored = [RunFolder(each.run.out).stored_run() if each.run.out else None for each in given]
-    inherited = [records.inherited_settings(record) if record else None for record in stored]
+    inherited = [
+        records.inherited_settings(record, each.run) if record else None
+        for record, each in zip(stored, given, strict=True)
+    ]
     source = _find_source(env, given[0], stored[0])
+    env_record = describe_env(source)  # Making an env may change what its factory has captured.
     hosts = _claim_hardware(fill_in(given[0].run, inherited[0]["run"] if inherited[0] else {}), source, signal)
     source, spec = _examine(source, given[0].run, stored[0])
+    env_record["env"]["width"] = source.width
     of_first_weights = None if all(stored) else settings_of_first_weights(given[0].run)
     configs = [
         resolve(each, earlier, source, spec, of_first_weights) for each, earlier in zip(given, inherited, strict=True)
@@ -110,11 +115,11 @@ def set_up_together(
     experiments = []
     for own, config, earlier, components in zip(given, configs, stored, all_components, strict=True):
         config = config._replace(network=model.network)
-        ever_given = given_names(own).union(earlier.get("given", ()) if earlier else ())
-        record = records.describe_run(config, ever_given, source, serving, layout)
+        ever_given = given_names(own).union(earlier.given or () if earlier else ())
+        record = records.describe_run(config, ever_given, env_record, serving, layout)
         if own.run.out and earlier:
             refuse_conflicts(earlier, record, RunFolder(own.run.out).path)
-            record["starts"] = earlier_starts(earlier)
+            record = record.model_copy(update={"starts": earlier.starts})
         experiments.append(Experiment(config, source, model, layout, components, serving, memory_use, record))
     warn_of_idle_settings(given[0], experiments[0].config, spec, source.idle_settings(layout.workers))
     warn_of_unused_hardware(given[0], experiments[0].config, layout)
@@ -170,20 +175,25 @@ def _checked(given: Config) -> Config:
 def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
     """The backend and the Atari protocol decide the env's spaces, so they are settled before all other settings."""
     settings, usual_protocol = given.run, None
-    backend, kwargs = settings.backend, settings.env_kwargs
-    if stored:
+    backend: str = settings.backend
+    inherited = {}
+    if stored and settings.out:
+        earlier = StoredEnv(stored, Trust.for_run(stored, RunFolder(settings.out).path))
         tasks = list_tasks(env)
         are_names = all(isinstance(task, str) for task in tasks)
-        another_env = are_names and tasks != list_tasks(stored["env"]["name"])  # It is refused later, for that reason.
-        kwargs = kwargs if another_env else stored_arguments(stored, kwargs, exact=True)
-        usual_protocol = stored["env"]["atari_protocol"]
+        another_env = are_names and tasks != list_tasks(stored.env.name)  # It is refused later, for that reason.
+        inherited = {} if another_env else earlier.env_kwargs(without=given_arguments(env, settings.env_kwargs))
+        usual_protocol = stored.env.atari_protocol
         if backend == "auto" and are_names and not another_env:
-            backend = stored["env"]["backend"]
+            backend = stored.env.backend
     elif settings.preset:  # A preset that is chosen by the env's spaces cannot have a protocol.
         usual_protocol = presets.preset_table(settings.preset, type(given.agent)).get("atari_protocol")
+    kwargs = inherited | settings.env_kwargs
     source = find_env(
         env, kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol, wrappers=settings.wrappers
     )
+    if inherited:
+        earlier.check_arguments(inherited, source)
     if settings.evaluate_every and source.is_one_object:
         raise OribiError(
             f"evaluate_every needs envs of its own, but {source.name} is made already. Give a function that makes it."

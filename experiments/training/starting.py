@@ -22,6 +22,7 @@ from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
 from oribi.experiments.storage.saving.checkpointer import Checkpointer
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from oribi.experiments.storage.saving.resuming import resume
+from oribi.experiments.storage.trust import remember_own_run
 from oribi.experiments.training.compilation_cache import can_use_cache, compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment
@@ -87,7 +88,7 @@ def _repeat_changes(experiment: Experiment, folder: Path) -> list[EnvCall]:
     agent, step = experiment.config.agent, experiment.components.progress.steps
     made = changes.read_changes(folder, step)
     settings = changes.changed_settings(made, type(agent))
-    lowered = experiment.record["agent"]["learning_rate"] != RunFolder(folder).read()["agent"].get("learning_rate")
+    lowered = experiment.record.agent["learning_rate"] != RunFolder(folder).read().agent.get("learning_rate")
     if lowered and "learning_rate" in settings:  # A run that has diverged resumes with the rate that it is given.
         settings["learning_rate"] = agent.learning_rate
         if experiment.layout.hosts.leads:
@@ -99,11 +100,12 @@ def _repeat_changes(experiment: Experiment, folder: Path) -> list[EnvCall]:
 
 def _record_start(experiment: Experiment, folder: Path, resumed: bool) -> None:
     step = experiment.components.progress.steps
-    earlier = experiment.record.get("starts", []) if resumed else []
-    this_start = describe_start(step, experiment.config, experiment.source, experiment.model)
+    earlier = experiment.record.starts if resumed else []
+    this_start = describe_start(step, experiment.record, experiment.config, experiment.source, experiment.model)
     if earlier:
         warn_of_changes(earlier[-1], this_start)
-    RunFolder(folder).write(experiment.record | {"starts": [*earlier, this_start]})
+    RunFolder(folder).write(experiment.record.model_copy(update={"starts": [*earlier, this_start]}))
+    remember_own_run(experiment.record)
     Checkpoints(folder).tidy()
 
 
@@ -132,7 +134,7 @@ def _listeners(
     if settings.profile and hosts.leads:
         yield Profile(components)
     if hosts.leads:
-        yield Advice(f"Seed {settings.seed}", experiment.record["agent"], settings.steps, earlier_reports)
+        yield Advice(f"Seed {settings.seed}", experiment.record.agent, settings.steps, earlier_reports)
     yield SilenceWarnings(settings.steps, settings.info_keys, earlier_reports)
 
 

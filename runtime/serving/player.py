@@ -21,7 +21,7 @@ class TrainedModel(NamedTuple):
     params: Tree
     clock: Clock
     reward_scale: float | None  # the factor on the rewards that the agent learns from, if it is known
-    env: dict[str, Any]  # the name, backend and atari_protocol that it was trained with
+    env: Any  # the `TrainingEnv`, from which an evaluation makes the same env
 
     @property
     def model(self) -> BuiltModel:

@@ -12,7 +12,7 @@ import pytest
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.storage.run_folder import FORMAT_VERSION
+from oribi.experiments.storage.record import FORMAT_VERSION
 from oribi.runtime.compiled.member import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network

@@ -9,7 +9,7 @@ from oribi.errors import OribiError, suggestion
 from oribi.experiments.reports.reading import episodes
 from oribi.experiments.reports.reading.evaluations import StoredEvaluation, read_evaluation
 from oribi.experiments.reports.reading.metrics import Metrics, read_metrics
-from oribi.experiments.reports.reading.runs import StoredRun, read_run
+from oribi.experiments.reports.reading.runs import StoredRun, read_run, tell_variants_apart
 from oribi.experiments.reports.text import Notes, readable, show_some
 from oribi.experiments.storage.run_folder import METRICS_FILE
 
@@ -63,7 +63,7 @@ def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
             notes.add(f"{folder} is left out. {error}")
     if not runs:
         raise OribiError(f"There are no runs in {', '.join(map(str, paths))}{' that can be read' if folders else ''}.")
-    return runs
+    return tell_variants_apart(runs)
 
 
 def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -> list[Curve]:

@@ -8,8 +8,9 @@ import pydantic
 
 from oribi.errors import OribiError, first_line
 from oribi.experiments.reports.reading.metrics import LARGEST
-from oribi.experiments.reports.reading.runs import Step, describe_fault
+from oribi.experiments.reports.reading.runs import describe_fault
 from oribi.experiments.reports.text import show_pairs
+from oribi.experiments.storage.record import Step
 
 EVALUATION_FILE = "evaluation.json"
 

@@ -1,11 +1,13 @@
 """What a report takes from a run's settings.json."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import math
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import pydantic
 
@@ -15,6 +17,8 @@ from oribi.experiments.settings.named import AGENTS
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN, RunSettings
 from oribi.experiments.storage.changes import read_changes
+from oribi.experiments.storage.env_identity import EnvIdentity, identities
+from oribi.experiments.storage.record import Record, Start
 from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
@@ -22,63 +26,8 @@ from oribi.networks import Network
 _RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")
 # These may change from one start to the next, so they do not tell methods apart. They can still move a score.
 _CIRCUMSTANCES = ("actors", "devices", "actor_devices", "num_hosts", "evaluation_episodes")
+_SEED = re.compile(r"(^|[.'])seed('])?$")  # as in seed, args.seed and config['seed']
 _BUILT_IN_AGENTS = {kind.__name__: kind for kind in AGENTS.values()}
-
-Step = Annotated[int, pydantic.Field(ge=0, lt=2**62)]
-
-
-class Start(pydantic.BaseModel):
-    """One start of a run. What is missing is unknown."""
-
-    step: Step
-    steps: Step
-    learning_rate: float | list[tuple[float, float]]
-    versions: dict[str, str | None] = {}
-    code: dict[str, str | None] = {}
-
-
-class _Wrapper(pydantic.BaseModel):
-    name: str
-    digest: str
-
-
-class _Env(pydantic.BaseModel):
-    name: str
-    backend: str
-    atari_protocol: str | None
-    wrappers: list[_Wrapper] = []
-    width: Annotated[Step, pydantic.Field(ge=1)] = 1
-
-
-class _Spaces(pydantic.BaseModel):
-    tasks: list[str] = []
-
-
-class _Counts(pydantic.BaseModel):
-    seed: int
-    steps: Step
-    num_envs: Annotated[Step, pydantic.Field(ge=1)]
-
-
-class _Hardware(pydantic.BaseModel):
-    hosts: int
-    cores: int
-    devices: int
-    device: str
-
-
-class _Record(pydantic.BaseModel):
-    algorithm: Annotated[str, pydantic.Field(pattern=r"^\w+")]
-    agent: dict[str, Any]
-    network: dict[str, Any]
-    env: _Env
-    env_kwargs: dict[str, Any]
-    run: _Counts
-    spaces: _Spaces = _Spaces()
-    oribi_version: str | None = None
-    given: list[str] | None = None
-    hardware: _Hardware | None = None
-    starts: list[Start] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +37,8 @@ class Task:
     env: str
     backend: str
     protocol: str  # Atari's, or empty
-    env_kwargs: str  # as key=value pairs, with any wrappers among them
+    env_kwargs: str  # as key=value pairs, with a partial's arguments and any wrappers among them
+    variant: str = ""  # the captured values, such as a closure's, in which it differs from other tasks of the report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +56,7 @@ class StoredRun:
 
     folder: Path
     task: Task
+    captured: dict[str, Any] | None  # as in `EnvIdentity`, in the form in which they are shown
     algorithm: str  # the name of the agent's class
     seed: int
     steps: int
@@ -140,11 +91,8 @@ class StoredRun:
 def read_run(folder: Path) -> list[StoredRun]:
     """Built-in settings that are newer than the run count at their defaults. Raises if the record is odd."""
     try:
-        stored = RunFolder(folder).read()
-        record = _Record.model_validate(stored)
-        return _split_by_task(_stored_run(folder, record, _defaults(RunSettings) | stored["run"]), record)
-    except pydantic.ValidationError as error:
-        raise OribiError(f"Its settings.json {describe_fault(error)}") from None
+        record = RunFolder(folder).read()
+        return _split_by_task(_stored_run(folder, record), record)
     except (OSError, RecursionError) as error:
         raise OribiError(f"Its settings.json cannot be read: {first_line(error)}.") from None
 
@@ -156,8 +104,39 @@ def describe_fault(error: pydantic.ValidationError) -> str:
     return f"has no {key}." if fault["type"] == "missing" else f"has an odd {key or 'form'}: {fault['msg']}."
 
 
-def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun:
-    env, hardware = record.env, "unknown"
+def tell_variants_apart(runs: list[StoredRun]) -> list[StoredRun]:
+    """Splits each task by the captured values in which its runs differ. A value that is named `seed` is not one."""
+    by_task: dict[Task, list[dict[str, Any]]] = collections.defaultdict(list)
+    for run in runs:
+        by_task[run.task] += [] if run.captured is None else [run.captured]
+    differing = {task: _differing_names(known) for task, known in by_task.items()}
+
+    def with_variant(run: StoredRun) -> StoredRun:
+        own = {name: value for name, value in (run.captured or {}).items() if name in differing[run.task]}
+        return dataclasses.replace(run, task=dataclasses.replace(run.task, variant=show_pairs(own)))
+
+    return list(map(with_variant, runs))
+
+
+def _differing_names(tables: list[dict[str, Any]]) -> set[str]:
+    names = {name for table in tables for name in table}
+    return {name for name in names if len({show_value(table.get(name)) for table in tables}) > 1}
+
+
+def _describe_env(env: EnvIdentity) -> dict[str, Any]:
+    """The `task` and `captured` of a run on that env."""
+    shown = {name: argument.shown for name, argument in env.arguments.items()}
+    if env.wrappers:  # The digest tells apart the arguments that are bound to a wrapper.
+        shown["wrappers"] = [f"{one.name.rpartition(':')[2]}-{one.digest[:4]}" for one in env.wrappers]
+    task = Task(readable(env.name), readable(env.backend), readable(env.atari_protocol or ""), show_pairs(shown))
+    captured = env.captured and {
+        name.strip("<>"): argument.shown for name, argument in env.captured.items() if not _SEED.search(name)
+    }
+    return {"task": task, "captured": captured}
+
+
+def _stored_run(folder: Path, record: Record) -> StoredRun:
+    run, hardware = _defaults(RunSettings) | record.run, "unknown"
     if record.hardware:
         hardware = "{hosts} host(s) with {cores} core(s) and {devices} x {device}".format(**dict(record.hardware))
     agent = _defaults(_BUILT_IN_AGENTS.get(record.algorithm)) | record.agent
@@ -166,51 +145,43 @@ def _stored_run(folder: Path, record: _Record, run: dict[str, Any]) -> StoredRun
         "network": _defaults(Network) | record.network,
         "run": {name: run[name] for name in _RUN_SETTINGS_OF_A_METHOD},
     }
-    # The digest tells apart the arguments that are bound to a wrapper.
-    wrappers = (
-        {"wrappers": [f"{one.name.rpartition(':')[2]}-{one.digest[:4]}" for one in env.wrappers]}
-        if env.wrappers
-        else {}
-    )
     if run.get("observe_as"):
         settings["run"]["observe_as"] = run["observe_as"]
-    only_start = Start(step=0, steps=record.run.steps, learning_rate=0, versions={"oribi": record.oribi_version})
     return StoredRun(
         folder=folder,
-        task=Task(
-            readable(env.name),
-            readable(env.backend),
-            readable(env.atari_protocol or ""),
-            show_pairs(record.env_kwargs | wrappers),
-        ),
+        **_describe_env(identities(record)[0]),
         algorithm=readable(record.algorithm),
-        seed=record.run.seed,
-        steps=record.run.steps,
-        num_envs=record.run.num_envs,
+        seed=run["seed"],
+        steps=run["steps"],
+        num_envs=run["num_envs"],
         settings=flatten(settings, agent),
         circumstances=flatten({"run": {name: run[name] for name in _CIRCUMSTANCES}}, agent),
         given=None if record.given is None else frozenset(record.given),
         hardware=readable(hardware),
-        starts=record.starts or [only_start],
+        starts=record.starts,
         steered=_describe_changes(read_changes(folder, math.inf)),
     )
 
 
-def _split_by_task(run: StoredRun, record: _Record) -> list[StoredRun]:
+def _split_by_task(run: StoredRun, record: Record) -> list[StoredRun]:
     """The other tasks are part of the method, so it stays apart from runs on one task and on other sets of them."""
-    names, width = record.spaces.tasks, record.env.width
+    names, width, envs = record.spaces.get("tasks"), record.env.width, list(map(_describe_env, identities(record)))
     if not names:
         return [run]
-    together = f"{len(names)}-{digest(names)[:4]}"
+    if len(names) != len(envs):
+        raise OribiError(f"Its settings.json names {len(envs)} envs, but {len(names)} tasks.")
+    own_arguments = [env["task"].env_kwargs for env in envs if any(task.arguments for task in record.env.tasks)]
+    together = f"{len(names)}-{digest(names + own_arguments)[:4]}"
     return [
         dataclasses.replace(
             run,
-            task=dataclasses.replace(run.task, env=readable(name)),
+            task=dataclasses.replace(env["task"], env=readable(name)),
+            captured=env["captured"],
             settings=run.settings | {"tasks": together},
             given=(run.given or frozenset()) | {"tasks"},
             share=Share(name, position, width * len(range(position, run.num_envs // width, len(names)))),
         )
-        for position, name in enumerate(names)
+        for position, (name, env) in enumerate(zip(names, envs, strict=True))
     ]
 
 

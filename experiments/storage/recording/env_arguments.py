@@ -1,15 +1,15 @@
-"""A run's `env_kwargs`, stored so that they come back with their types, or are known not to."""
+"""Arguments of envs and wrappers as JSON, from which they come back with their types."""
 
 import base64
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.recording.digests import digest
-from oribi.experiments.storage.recording.module_records import is_complete
 
+UNSTORABLE = "unstorable"  # marks the place of something that is not data
 MOST_ARRAY_BYTES = 2**20
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
@@ -18,40 +18,31 @@ class _NotData(Exception):
     """The value cannot be stored."""
 
 
-def describe_arguments(kwargs: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The record's `env_data`: each argument's `digest`, and its `value` unless that cannot be stored."""
-    described: dict[str, dict[str, Any]] = {name: {"digest": digest(value)} for name, value in kwargs.items()}
-    for name, value in kwargs.items():
-        try:
-            described[name]["value"] = _encode(value)
-        except _NotData:
-            continue
-    return described
+def is_complete(stored: Any) -> bool:
+    """Whether nothing in a stored value had to be left out because it was not data."""
+    return f'"{UNSTORABLE}":' not in json.dumps(stored)
 
 
-def stored_arguments(stored: dict[str, Any], given: dict[str, Any], *, exact: bool) -> dict[str, Any]:
-    """The given `env_kwargs`, and the run's own for those that were left out.
+def plain_json(value: Any) -> Any:
+    """A value as JSON for people to read. Types are lost, and what is not data is marked as unstorable."""
 
-    Unless they must be `exact`, an argument whose type was not stored may come back as plain JSON.
-    """
-    kwargs, missing = dict(given), []
-    for name, plain in stored["env_kwargs"].items():
-        if name in given:
-            continue
-        described = stored.get("env_data", {}).get(name)
-        # Some of envpool's options name a program for it to start.
-        chooses_a_program = stored["env"]["backend"] == "envpool" and name.endswith("_path")
-        if chooses_a_program:
-            missing.append(name)
-        elif described and "value" in described:
-            kwargs[name] = decode_argument(name, described["value"])
-        elif is_complete(plain) and not (exact and described):
-            kwargs[name] = plain
-        else:
-            missing.append(name)
-    if missing:
-        raise OribiError(f"The run cannot supply these env_kwargs by itself: {', '.join(missing)}. Pass them again.")
-    return kwargs
+    def plain(part: Any) -> Any:
+        if isinstance(part, np.ndarray | np.generic) and part.nbytes <= MOST_ARRAY_BYTES:
+            return part.tolist()
+        return str(part) if isinstance(part, Path) else {UNSTORABLE: type(part).__qualname__}
+
+    try:
+        return json.loads(json.dumps(value, default=plain, skipkeys=True))
+    except ValueError as error:  # as for a list that contains itself
+        raise OribiError(f"The settings cannot be stored: {error}.") from None
+
+
+def encode_argument(value: Any) -> dict[str, Any]:
+    """The encoded argument under the key "value", or an empty dict if it is not plain data."""
+    try:
+        return {"value": _encode(value)}
+    except (_NotData, RecursionError):
+        return {}
 
 
 def _encode(value: Any) -> Any:
@@ -74,7 +65,7 @@ def decode_argument(name: str, stored: Any) -> Any:
     try:
         return _decode(stored)
     except (KeyError, TypeError, ValueError) as error:
-        raise OribiError(f"The run's env_kwargs[{name!r}] is damaged: {error!r}. Pass it again.") from None
+        raise OribiError(f"The run's stored argument {name!r} is damaged: {error!r}. Pass it again.") from None
 
 
 def _decode(stored: Any) -> Any:

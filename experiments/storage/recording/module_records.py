@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import flax.core
@@ -13,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.trust import import_named_by_run
+from oribi.experiments.storage.recording.env_arguments import UNSTORABLE
+from oribi.experiments.storage.trust import Trust
 
-UNSTORABLE = "unstorable"
 _NNX_MODULE = "flax.nnx.module.Module"  # by name, because NNX is slow to import
 _FUNCTIONS = {name: getattr(nn, name) for name in ("relu", "tanh", "sigmoid", "elu", "gelu", "silu", "leaky_relu")}
 _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16", "int32")}
@@ -47,21 +44,15 @@ def describe_value(value: Any) -> Any:
     return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__)}
 
 
-def is_complete(stored: Any) -> bool:
-    """Whether nothing in it had to be left out because it was not data."""
-    return f'"{UNSTORABLE}":' not in json.dumps(stored)
-
-
-def rebuild_value(stored: Any, untrusted: Path) -> Any:
-    """The inverse of `describe_value`. It raises at anything unstorable, and imports nothing from `untrusted`."""
-    rebuild = functools.partial(rebuild_value, untrusted=untrusted)
+def rebuild_value(stored: Any, trust: Trust) -> Any:
+    """The inverse of `describe_value`. It raises at anything that is unstorable or not trusted."""
+    rebuild = functools.partial(rebuild_value, trust=trust)
     match stored:
         case {"module": str(path), "fields": dict(fields)}:
-            return _module_class(path, untrusted, _is_linen_class)(
-                **{name: rebuild(field) for name, field in fields.items()}
-            )
+            kind = trust.find_class(path, _is_linen_class, "a Flax module class")
+            return kind(**{name: rebuild(field) for name, field in fields.items()})
         case {"nnx": str(path)}:
-            return _module_class(path, untrusted, _is_nnx_class)
+            return trust.find_class(path, _is_nnx_class, "a Flax module class")
         case {"tuple": parts}:
             return tuple(map(rebuild, parts))
         case {"list": parts}:
@@ -83,14 +74,3 @@ def _is_linen_class(value: Any) -> bool:
 
 def _is_nnx_class(value: Any) -> bool:
     return isinstance(value, type) and any(f"{x.__module__}.{x.__name__}" == _NNX_MODULE for x in value.__mro__)
-
-
-def _module_class(path: str, untrusted: Path, is_module_class: Callable[[Any], bool]) -> Any:
-    module_name, _, name = path.partition(":")
-    try:
-        found = functools.reduce(getattr, name.split("."), import_named_by_run(module_name, untrusted))
-    except AttributeError:
-        raise OribiError(f"{path} cannot be imported") from None
-    if not is_module_class(found):
-        raise OribiError(f"{path} is not a Flax module class")
-    return found

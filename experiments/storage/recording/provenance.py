@@ -7,7 +7,6 @@ import logging
 import platform
 import sys
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import flax.linen as nn
@@ -15,48 +14,44 @@ import flax.linen as nn
 import oribi
 from oribi.envs.source import EnvSource
 from oribi.experiments.settings.owners import Config
+from oribi.experiments.storage.env_identity import CODE, identities
+from oribi.experiments.storage.record import Record, Start
+from oribi.experiments.storage.recording.captures import instructions
 from oribi.experiments.storage.recording.digests import digest
 from oribi.networks.built_model import BuiltModel
 
-Start = dict[str, Any]
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "orbax-checkpoint")
 _NOT_THE_USERS = ("oribi", "flax", "gymnasium", "pydantic", *sys.stdlib_module_names)  # Their versions are recorded.
 _log = logging.getLogger("oribi")
 
 
-def describe_start(step: int, config: Config, source: EnvSource, model: BuiltModel) -> Start:
+def describe_start(step: int, record: Record, config: Config, source: EnvSource, model: BuiltModel) -> Start:
     """An entry of the record's `starts`."""
     modules = [config.network.torso, config.network.memory, model.tower.head]
-    return {
-        "step": step,
-        "steps": config.run.steps,
-        "learning_rate": config.agent.learning_rate,
-        "command": sys.orig_argv,
-        "versions": {"oribi": oribi.__version__, "python": platform.python_version()} | library_versions(),
-        "code": {
+    functions = [task.captured[CODE].digest for task in identities(record) if task.captured and CODE in task.captured]
+    return Start(
+        step=step,
+        steps=config.run.steps,
+        learning_rate=record.agent["learning_rate"],
+        command=sys.orig_argv,
+        versions={"oribi": oribi.__version__, "python": platform.python_version(), **library_versions()},
+        code={
             "agent": _hash_code(
                 [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())]
             ),
             "network": _hash_code([type(module) for part in modules for module in _modules_in(part)]),
             "env": _hash_code([*source.code(), *source.wrappers]),
+            "env function": digest(functions) if functions else None,
         },
-    }
-
-
-def earlier_starts(stored: dict[str, Any]) -> list[Start]:
-    """Those of a stored run. One from before they were recorded gets a single start, with what is known of it."""
-    first = {"step": 0, "steps": stored["run"]["steps"], "learning_rate": stored["agent"].get("learning_rate")}
-    return stored.get("starts") or [first]
+    )
 
 
 def warn_of_changes(before: Start, now: Start) -> None:
     """Says if the code or a library is not what the run last used."""
-    changed = [
-        f"the {part}'s code" for part, old in before.get("code", {}).items() if now["code"].get(part, old) != old
-    ]
-    for library, old in before.get("versions", {}).items():
-        if now["versions"].get(library, old) != old:
-            changed.append(f"{library} ({old} then, {now['versions'][library]} now)")
+    changed = [f"the {part}'s code" for part, old in before.code.items() if now.code.get(part, old) != old]
+    for library, old in before.versions.items():
+        if now.versions.get(library, old) != old:
+            changed.append(f"{library} ({old} then, {now.versions[library]} now)")
     if changed:
         _log.warning(f"The run goes on, but these have changed since it last started: {', '.join(changed)}.")
 
@@ -97,12 +92,5 @@ def _code_of(thing: Any) -> list[Any]:
             found.append(Path(file).read_bytes().splitlines())  # by lines, so that line endings do not count
         else:
             members = vars(owner).values() if inspect.isclass(owner) else [owner]
-            found += [
-                _instructions(inspect.unwrap(member).__code__) for member in members if inspect.isfunction(member)
-            ]
+            found += [instructions(inspect.unwrap(member).__code__) for member in members if inspect.isfunction(member)]
     return found
-
-
-def _instructions(code: CodeType) -> list[Any]:
-    constants = [_instructions(value) if isinstance(value, CodeType) else value for value in code.co_consts]
-    return [code.co_code, code.co_names, constants]

@@ -50,7 +50,7 @@ def test_a_stored_run_is_evaluated_and_resumed_under_its_wrappers(stored, capsys
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("builtins:print", "Python's own library"), ("gymnasium:make", "neither a wrapper class")]
+    ("name", "reason"), [("builtins:print", "Python's own library"), ("gymnasium.envs:make", "neither code of")]
 )
 def test_a_stored_run_cannot_name_just_anything_as_a_wrapper(stored, name, reason, capsys):
     shutil.copytree(stored[1], "run")

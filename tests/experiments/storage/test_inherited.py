@@ -38,7 +38,7 @@ def test_every_setting_that_is_left_out_is_kept_unless_it_describes_the_machine(
     resumed = set_up(oribi.Impala(), Takes, None, RunSettings(out="run", workers=0))
     assert_equal(resumed.source.kwargs, kwargs)
     assert (type(resumed.source.kwargs["size"]), resumed.source.kwargs["prices"].dtype) == (tuple, np.float32)
-    differing = {name for name, value in resumed.record["run"].items() if value != record()["run"][name]}
+    differing = {name for name, value in resumed.record.run.items() if value != record()["run"][name]}
     assert differing == {"actors", "devices"} < set(OF_THE_MACHINE)
 
 
@@ -57,7 +57,7 @@ def test_changed_data_is_refused_briefly_and_what_cannot_be_stored_is_asked_for(
     train("impala", Takes, 20, out="run", env_kwargs={"prices": prices, "market": Market(prices)})
     assert resume(prices=prices.copy(), market=Market(prices.copy())).source.kwargs["prices"][7] == 7
     changed = np.where(prices == 40_000, 0, prices)
-    with pytest.raises(oribi.OribiError, match=r"(?s)\['prices'\]: its data has changed.*\['market'\]") as refusal:
+    with pytest.raises(oribi.OribiError, match=r"(?s)prices: 'data-\w+' there.*market: 'Market-\w+' there") as refusal:
         resume(prices=changed, market=Market(changed))
     assert len(str(refusal.value)) < 500
     with pytest.raises(oribi.OribiError, match=r"by itself: market\. Pass them again"):
