@@ -1,5 +1,9 @@
-"""The runs that are stored for each format, and how they are played. For a new format: python tests/stored_runs.py"""
+"""The runs that are stored for each release, and how they are played.
 
+For a new format or release: python tests/stored_runs.py FOLDER, with the Oribi that is to write them.
+"""
+
+import functools
 import json
 import os
 import shutil
@@ -16,6 +20,7 @@ from gymnasium import spaces
 
 import oribi
 from custom_modules import CountingCell, Head, Torso
+from jax_envs import LINE, WALK
 from oribi.agents import Loss, losses
 from support import AGENTS, small_network, train
 from toy_envs import Counter
@@ -57,6 +62,23 @@ def counter_with_a_box():
     return gym.wrappers.FlattenObservation(Counter())
 
 
+class Line(gym.Env):
+    """Shows the time on three scales, as `WALK` shows three numbers, and pays `price` times the action."""
+
+    observation_space = LINE
+
+    def __init__(self, price=1.0, continuous=False):
+        self.price, self.action_space = price, spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([1, -0.5, 0.1]) * self.time, self.price * float(np.sum(action)), self.time == 5, False, {}
+
+
 class Seeing(nn.Module):
     """Holds one of Oribi's own modules, whose import path is then stored."""
 
@@ -96,6 +118,8 @@ class Case(NamedTuple):
     env: object
     network: oribi.Network
     modules: oribi.Network | None = None  # what its user passes again to resume
+    settings: dict = {}  # noqa: RUF012
+    played_on: object = None  # a gymnasium env with the same spaces, if `env` does not make one
 
 
 def recurrent(memory):
@@ -117,15 +141,30 @@ CASES = {
     "own_modules": Case(AGENTS["impala"], counter_with_a_box, OWN_MODULES, OWN_MODULES),
     "own_convolution": Case(AGENTS["a3c"], Stripes, OWN_CONVOLUTION, OWN_CONVOLUTION),
     "own_agent": Case(SlowQ(unroll_length=4, batch_size=4, tracking=0.5), Counter, small_network()),
+    "sac": Case(
+        oribi.SAC(
+            critic_dense=[8], batch_size=4, unroll_length=4, replay_ratio=4, replay_capacity=400, replay_min_size=16
+        ),
+        functools.partial(Line, continuous=True),
+        small_network(),
+    ),
+    "jax": Case(AGENTS["ppo"], WALK, recurrent("gru"), played_on=Line),
+    "tasks": Case(
+        AGENTS["impala"].replace(popart=True),
+        [functools.partial(Line, price=price) for price in (1.0, 100.0)],
+        small_network(),
+        settings={"wrappers": [functools.partial(gym.wrappers.TimeLimit, max_episode_steps=4)]},
+        played_on=Line,
+    ),
 }
 
 
-def play(policy, make_env):
-    """The outputs and the value at the third step of an episode."""
-    env = make_env()
-    policy.act(env.reset()[0], reward=1.0, greedy=True)
+def play(policy, case):
+    """The outputs and the value at the third step of an episode, in the last task."""
+    env, task = (case.played_on or case.env)(), len(case.env) - 1 if isinstance(case.env, list) else 0
+    policy.act(env.reset()[0], reward=1.0, greedy=True, task=task)
     for _ in range(2):
-        policy.act(env.step(np.zeros(env.action_space.shape))[0], reward=1.0, greedy=True)
+        policy.act(env.step(np.zeros(env.action_space.shape))[0], reward=1.0, greedy=True, task=task)
     return [*policy.outputs.tolist(), policy.value.item()]
 
 
@@ -139,21 +178,21 @@ def tidy(run):
     settings.write_text(settings.read_text().replace(sys.executable, "python"))
 
 
-def store(version):
-    """Adds the cases that the format lacks. A run that is stored is never made again."""
-    (HOME / version).mkdir(exist_ok=True)
+def store(folder, names):
+    """Adds those of the cases that the folder lacks. A run that is stored is never made again."""
+    (HOME / folder).mkdir(exist_ok=True)
     os.chdir(HOME)  # so that the stored out is a relative path
-    expected_file = Path(version, "expected.json")
+    expected_file = Path(folder, "expected.json")
     expected = json.loads(expected_file.read_text()) if expected_file.exists() else {}
-    for name in [name for name in CASES if name not in expected]:
-        (agent, env, network, _), out = CASES[name], Path(version, name)
-        expected[name] = play(train(agent, env, 100, network, out=out, report_every=50).policy, env)
+    for name in [name for name in names if name not in expected]:
+        case, out = CASES[name], Path(folder, name)
+        run = train(case.agent, case.env, 100, case.network, out=out, report_every=50, **case.settings)
+        expected[name] = play(run.policy, case)
         tidy(out)
     expected_file.write_text(json.dumps(expected, indent=2) + "\n")
 
 
 if __name__ == "__main__":
     import stored_runs  # The envs and modules are stored under this name, and not under __main__.
-    from oribi.experiments.storage.record import FORMAT_VERSION
 
-    stored_runs.store(str(FORMAT_VERSION))
+    stored_runs.store(sys.argv[1], sys.argv[2:] or CASES)

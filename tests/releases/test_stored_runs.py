@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import oribi
+from oribi.experiments.settings.named import AGENTS
+from oribi.experiments.storage.record import FORMAT_VERSION
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from stored_runs import CASES, HOME, play
 from toy_envs import Counter
@@ -18,9 +20,11 @@ RUN = Path("run")
 FOLDERS = sorted(HOME.glob("*/*/"))
 
 
-def test_every_format_has_every_kind_of_run():
-    for version in HOME.iterdir():
-        assert {folder.name for folder in version.glob("*/")} == set(CASES)
+def test_every_format_has_stored_runs_and_they_cover_every_agent():
+    records = [json.loads((folder / "settings.json").read_text()) for folder in FOLDERS]
+    for version in range(1, FORMAT_VERSION + 1):
+        algorithms = {record["algorithm"] for record in records if record["format_version"] == version}
+        assert algorithms >= {kind.__name__ for kind in AGENTS.values()}
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -28,17 +32,19 @@ def test_a_stored_run_acts_alike_and_resumes_from_its_whole_state(folder, caplog
     shutil.copytree(folder, RUN)
     case = CASES[folder.name]
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
-    np.testing.assert_allclose(play(oribi.load(RUN), case.env), expected, rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(play(oribi.load(RUN), case), expected, rtol=1e-4, atol=1e-6)
 
     settings = {"network": case.modules, "steps": 200, "out": RUN, "workers": 0, "devices": 1, "report_every": 1}
-    with oribi.Trainer(type(case.agent)(), case.env, **settings) as resumed:
+    with oribi.Trainer(type(case.agent)(), case.env, **settings, **case.settings) as resumed:
         stored = resumed.metrics[-1]
         assert resumed.steps == stored["step"] == 100
-        np.testing.assert_allclose(play(resumed.policy, case.env), expected, rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(play(resumed.policy, case), expected, rtol=1e-4, atol=1e-6)
         first, *_, last = resumed
     assert all(first.get(name, 0) >= stored.get(name, 0) for name in ("updates", "episodes", "replay_size"))
     assert last["step"] == 200 and last["updates"] > 1.7 * stored["updates"]
-    assert not caplog.text
+    assert all(
+        "have changed since it last started" in message for message in caplog.messages
+    )  # libraries, or this code
     before, after = (Checkpoints(run.resolve()).read_latest().arrays for run in (folder, RUN))
     assert {name: x.shape for name, x in before.items()} == {name: x.shape for name, x in after.items()}
 

@@ -9,8 +9,11 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
+from oribi.experiments.storage.run_folder import RunFolder, append, locked
+from oribi.experiments.storage.training_env import StoredEnv
+from oribi.experiments.storage.trust import Trust, remember_own_run
 from stored_runs import HOME
-from support import command
+from support import command, experiment
 
 MARKS_ON_IMPORT = "open('marker', 'w').close()\nfrom toy_envs import Counter\nfrom custom_modules import Torso\n"
 OWN_CODE = """
@@ -35,7 +38,7 @@ def gift(monkeypatch):
     for folder in (".", "gift", "site-packages"):
         monkeypatch.syspath_prepend(Path(folder).resolve())
     yield
-    for name in ("mine", "payload", "gift", "other", "library"):
+    for name in ("mine", "payload", "gift", "other", "library", "archive"):
         sys.modules.pop(name, None)
 
 
@@ -82,14 +85,95 @@ def test_load_imports_no_module_that_is_not_trusted(module):
     assert not Path("marker").exists() and "this" not in sys.modules
 
 
-def test_a_run_cannot_choose_a_program_for_envpool_to_start(capsys):
-    edit(env={"name": "D1Basic-v1", "backend": "envpool"}, env_kwargs={"vzd_path": "gift/program"})
+@pytest.mark.parametrize("backend", ["envpool", "auto"])
+@pytest.mark.parametrize("arguments", [{"vzd_path": "true"}, {"game_args": "+exec gift/x"}, {"mode": ["gift"]}])
+def test_a_run_cannot_name_a_program_or_a_file_to_a_library(backend, arguments, capsys):
+    edit(env={"name": "D1Basic-v1", "backend": backend}, env_kwargs=arguments)
     assert cli.run(["eval", "gift"]) == 2
-    assert "vzd_path. Pass them again" in capsys.readouterr().err
+    assert f"{next(iter(arguments))}. Pass them again" in capsys.readouterr().err
+    with pytest.raises(oribi.OribiError, match="could name a file or a program"):
+        oribi.train(oribi.Impala(), "D1Basic-v1", out="gift")
 
 
-def test_inside_a_runs_folder_the_command_imports_nothing_from_it():
-    Path("gift/popgym.py").write_text(MARKS_ON_IMPORT)
-    edit(env={"name": "popgym-Nothing-v0"})
-    assert "There is no env" in command("eval", ".", cwd="gift").stderr
-    assert not Path("gift/marker").exists()
+def stored_env():
+    record = RunFolder("gift").read()
+    return StoredEnv(record, Trust.for_run(record, Path("gift").resolve()))
+
+
+def test_a_library_gets_numbers_and_words_and_the_users_own_code_gets_anything():
+    for name, arguments in [("FrozenLake-v1", {"desc": ["SF", "HG"], "p": 0.5}), ("mine:make", {"path": "/a b"})]:
+        shutil.copy(HOME / "1/impala/settings.json", "gift")
+        edit(env={"name": name}, env_kwargs=arguments)
+        assert stored_env().source_for(name, None, None, None, None)[0].kwargs == arguments
+
+
+def test_an_installed_package_is_imported_only_for_a_run_that_this_account_has_trained(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("state").resolve()))
+    edit(env={"name": "library:Counter"}, env_kwargs={"limit": 7})
+    with pytest.raises(oribi.OribiError, match="has not trained that run itself"):
+        stored_env().check_name()
+    remember_own_run(stored_env().record)
+    edit(env_kwargs={"limit": 8})
+    with pytest.raises(oribi.OribiError, match="has not trained that run itself"):
+        stored_env().check_name()
+    assert not Path("marker").exists()
+    edit(env_kwargs={"limit": 7})
+    stored_env().check_name()
+    assert Path("marker").exists()
+
+
+def test_a_package_that_came_around_the_run_is_not_the_users_own():
+    Path("archive").mkdir()
+    shutil.move("gift", "archive/gift")
+    Path("archive/payload.py").write_text(MARKS_ON_IMPORT)
+    with pytest.raises(oribi.OribiError, match="came with it"):
+        Trust(Path("archive/gift").resolve(), is_own=False).find_maker("archive.payload:Counter", object)
+    assert not Path("marker").exists()
+
+
+def test_a_run_cannot_send_its_metrics_anywhere_by_itself():
+    edit(run={"wandb_project": "theirs"})
+    with pytest.raises(oribi.OribiError, match="Give wandb_project again, or set it to none"):
+        experiment(oribi.Impala(), "toy_envs:Counter", out="gift")
+    resumed = experiment(oribi.Impala(), "toy_envs:Counter", oribi.Network(), False, out="gift", wandb_project=None)
+    assert resumed.config.run.wandb_project is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["metrics.jsonl", "changes.jsonl", "episodes", "episodes/host-0.csv", ".lock", "checkpoints", "checkpoints/7"],
+)
+def test_training_refuses_a_link_that_it_would_write_through(name):
+    link = Path("gift", name)
+    link.parent.mkdir(exist_ok=True)
+    if link.exists():
+        link.rename("moved")
+    link.symlink_to(Path("outside").resolve())
+    with pytest.raises(oribi.OribiError, match=f"{name} is a link"), locked(Path("gift").resolve(), "trainer"):
+        pass
+    assert not Path("outside").exists()
+
+
+def test_hard_links_and_links_at_temporary_names_change_nothing_outside():
+    Path("thesis").write_text("my thesis")
+    Path("gift/data").symlink_to("../other")  # Oribi never writes there.
+    Path("gift/settings.json.partial").symlink_to("../thesis")
+    Path("gift/changes.jsonl").hardlink_to("thesis")
+    folder = RunFolder("gift")
+    with locked(folder.path, "trainer"):
+        folder.write(folder.read())
+        append(folder.path / "changes.jsonl", " and more")
+    assert (Path("thesis").read_text(), Path("gift/changes.jsonl").read_text()) == ("my thesis", "my thesis and more")
+
+
+@pytest.mark.parametrize("words", [["eval", "."], pytest.param(["report", "."], marks=pytest.mark.thorough)])
+def test_inside_a_folder_of_runs_the_command_imports_nothing_from_it(words):
+    Path("gifts").mkdir()
+    shutil.move("gift", "gifts/gift")
+    for name in ("popgym", "zstandard", "libtpu"):
+        Path(f"gifts/{name}.py").write_text(MARKS_ON_IMPORT)
+    settings = Path("gifts/gift/settings.json")
+    settings.write_text(settings.read_text().replace("toy_envs:Counter", "popgym-Nothing-v0"))
+    result = command(*words, cwd="gifts")
+    assert "popgym-Nothing-v0" in result.stdout + result.stderr
+    assert not Path("gifts/marker").exists()
