@@ -1,6 +1,5 @@
 """A trained policy, in the env's own spaces."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -115,11 +114,9 @@ class Policy:
         leading = pure.leading_axes(self._spec.observation, observation)
         leading = leading if len(leading) == 1 else ()
         rows = leading[0] if leading else 1
-        if self._spec.mask_is_optional and action_mask is None:
-            warnings.warn(f"Pass action_mask: this policy was trained with {self._spec.mask_origin}.", stacklevel=2)
-            action_mask = self._spec.blank_step(*leading).action_mask
         if self._spec.mask_source == "info" and action_mask is None:
-            raise OribiError(f"This policy was trained with masks. Pass action_mask=info[{MASK_KEY!r}].")
+            origin = self._spec.mask_origin or f"info[{MASK_KEY!r}]"
+            raise OribiError(f"This policy was trained with the mask in {origin}. Pass action_mask at every step.")
         if self._spec.mask_source != "info" and action_mask is not None:
             raise OribiError("This policy's env gave no mask in its info, so leave out action_mask.")
         if np.size(reward) not in (1, rows):

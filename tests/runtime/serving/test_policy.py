@@ -62,7 +62,7 @@ def test_a_policy_names_what_is_wrong_with_a_call():
         policy.act({"state": 1}, action_mask=[0, 1, 0, 0])
 
 
-def test_a_policy_whose_mask_came_from_a_method_warns_if_it_is_given_none_and_its_run_resumes():
+def test_a_policy_whose_mask_came_from_a_method_refuses_to_act_without_it_and_its_run_resumes():
     class Asked(Sampler):
         def action_masks(self):
             return [False, True, False]
@@ -70,5 +70,5 @@ def test_a_policy_whose_mask_came_from_a_method_warns_if_it_is_given_none_and_it
     train("impala", Asked, 20, out="run")
     for policy in (train("impala", Asked, 40, out="run").policy, oribi.load("run")):
         assert policy.act([0, 0], action_mask=[0, 1, 0]) == 1
-        with pytest.warns(UserWarning, match=r"Pass action_mask.*action_masks"):
-            assert policy.act([0, 0]) in range(3)
+        with pytest.raises(oribi.OribiError, match=r"action_masks.*Pass action_mask"):
+            policy.act([0, 0])
