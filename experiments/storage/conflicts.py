@@ -8,11 +8,29 @@ from typing import Any
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import flatten
 from oribi.experiments.settings.run import FIXED_FOR_A_RUN
-from oribi.experiments.storage.env_identity import env_differences
+from oribi.experiments.storage.env_identity import env_differences, has_this_python
 from oribi.experiments.storage.record import Record
+from oribi.experiments.storage.recording.env_arguments import UNSTORABLE
+from oribi.experiments.storage.recording.provenance import library_versions
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 
 _MOST_CHARACTERS, _MOST_LINES = 120, 12
+_FIRST_WEIGHTS = ("init_from", "init_checkpoint", "init_partial")
+
+
+def continued_record(stored: Record, wanted: Record, folder: Path) -> Record:
+    """The record with which a stored run goes on, with its earlier starts and the source of its first weights."""
+    refuse_conflicts(stored, wanted, folder)
+    run = wanted.run
+    if Checkpoints(folder).steps():  # Without one, the run begins again from the weights that it is given now.
+        first = {name: stored.run[name] for name in _FIRST_WEIGHTS if name in stored.run}
+        if run["init_from"] and (changed := [name for name in first if not _same(first[name], run[name])]):
+            raise OribiError(
+                f"{folder} has begun already, with {changed[0]}={_short(first[changed[0]])}, so it cannot start from "
+                "other weights. Leave out init_from to resume it, or choose another out."
+            )
+        run = run | first
+    return wanted.model_copy(update={"starts": stored.starts, "run": run})
 
 
 def refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
@@ -38,7 +56,17 @@ def refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
 def _decisive(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
     run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
     agent = record.agent if stored.algorithm == wanted.algorithm else {}
-    return flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+    settings = flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+    # The digest of an object, such as an initialiser, follows the insides of the libraries that it comes from.
+    versions = stored.starts[-1].versions
+    is_comparable = has_this_python(stored) and library_versions().items() <= versions.items()
+    return settings if is_comparable and stored.format_version > 1 else _without_digests(settings)
+
+
+def _without_digests(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {UNSTORABLE: None} if UNSTORABLE in value else {key: _without_digests(x) for key, x in value.items()}
+    return list(map(_without_digests, value)) if isinstance(value, list) else value
 
 
 def _spaces(record: Record) -> dict[str, Any]:

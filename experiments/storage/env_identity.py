@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import platform
 from collections.abc import Iterable
@@ -38,6 +39,12 @@ class EnvIdentity:
     captured: dict[str, Argument] | None
 
 
+def named_tasks(record: Record) -> list[tuple[str, TaskRecord]]:
+    """Each of a run's tasks with its name. An older record has only the names."""
+    known = itertools.chain(record.env.tasks, itertools.repeat(TaskRecord()))
+    return list(zip(list_tasks(record.env.name), known, strict=False))
+
+
 def identities(record: Record) -> list[EnvIdentity]:
     """The identity of each of a run's tasks."""
     env, found = record.env, []
@@ -45,8 +52,7 @@ def identities(record: Record) -> list[EnvIdentity]:
         name: argument.model_copy(update={"shown": _shown(record.env_kwargs[name], argument.digest)})
         for name, argument in record.env_data.items()
     }
-    for position, name in enumerate(list_tasks(env.name)):
-        task = env.tasks[position] if position < len(env.tasks) else TaskRecord()
+    for name, task in named_tasks(record):
         captured = None if task.captured is None else _merge(task.captured, env.captured)
         found.append(
             EnvIdentity(name, env.backend, env.atari_protocol, task.arguments | kwargs, env.wrappers, captured)
@@ -119,11 +125,15 @@ def captured_differences(stored: Record, old: dict[str, Argument] | None, new: d
     """A line for each captured value that is not as in a stored run, as far as that can be known."""
     if old is None or new is None:
         return []
-    python = stored.starts[-1].versions.get("python") if stored.starts else None
-    is_same_python = not python or python.split(".")[:2] == list(platform.python_version_tuple()[:2])
-    ignored = (CODE,) if is_same_python else (CODE, LAMBDAS)  # Each version of Python has its own instructions.
+    ignored = (CODE,) if has_this_python(stored) else (CODE, LAMBDAS)
     # A variable that only one of them reads comes with a change to the code.
     return differences(old, new, [name for name in old if name in new and name not in ignored])
+
+
+def has_this_python(stored: Record) -> bool:
+    """Whether a run's digests of instructions compare with this process's. Each version of Python has its own."""
+    python = stored.starts[-1].versions.get("python") if stored.starts else None
+    return not python or python.split(".")[:2] == list(platform.python_version_tuple()[:2])
 
 
 def _outline(record: Record) -> dict[str, Any]:

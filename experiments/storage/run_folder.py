@@ -18,7 +18,7 @@ CHANGES_FILE = "changes.jsonl"
 PARTIAL = ".partial"
 # All that training writes in a run's folder, or in a sweep's, other than through `replacing`.
 _LOGS = (METRICS_FILE, CHANGES_FILE, EPISODES_FOLDER, "train.log", ".finished", ".wandb-id", ".lock")
-_FOLDERS = ("checkpoints", "replay", "tensorboard")
+_FOLDERS = ("checkpoints", "replay", "env_states", "tensorboard")
 _log = logging.getLogger("oribi")
 
 

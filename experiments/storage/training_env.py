@@ -14,7 +14,7 @@ from oribi.envs.lookup import find_env, list_tasks
 from oribi.envs.source import EnvSource
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError
-from oribi.experiments.storage.env_identity import captured_differences, describe_task, differences
+from oribi.experiments.storage.env_identity import captured_differences, describe_task, differences, named_tasks
 from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord
 from oribi.experiments.storage.recording.captures import Captures, bound_arguments
 from oribi.experiments.storage.recording.env_arguments import decode_argument
@@ -84,21 +84,21 @@ class TrainingEnv(abc.ABC):
 
     def position_of(self, task: EnvSource) -> int | None:
         """The position of the task of training that a single env is, or None if it is none of them."""
-        positions = self._positions_of(task.name if task.maker is None or ":" not in task.name else task.maker, task)
-        own = describe_task(task).arguments
+        positions, own = self._positions_of_source(task), describe_task(task).arguments
         same = [each for each in positions if not _differ(self._tasks[each][1].arguments, own)]
         return next(iter(same or (positions if len(positions) == 1 else [])), None)
 
-    @property
+    @functools.cached_property
     def _tasks(self) -> list[tuple[str, TaskRecord]]:
-        names, known = list_tasks(self.record.env.name), self.record.env.tasks
-        return [(name, known[number] if number < len(known) else TaskRecord()) for number, name in enumerate(names)]
+        return named_tasks(self.record)
 
-    def _positions_of(self, task: Any, source: EnvSource | None = None) -> list[int]:
-        """The tasks of training that have the same maker, whatever arguments were bound to it."""
+    def _positions_of(self, task: Any) -> list[int]:
+        """The tasks of training that have the same name or maker, whatever arguments were bound to it."""
         if isinstance(task, str):
             return [position for position, (name, _) in enumerate(self._tasks) if name == task]
-        source = source or find_env(task, {})
+        return self._positions_of_source(find_env(task, {}))
+
+    def _positions_of_source(self, source: EnvSource) -> list[int]:
         captured = describe_task(source).captured
         return [
             position
@@ -154,10 +154,10 @@ class LiveEnv(TrainingEnv):
     def _makers(self) -> list[Any]:
         return [task.maker for task in self.source.tasks.values() or [self.source]]
 
-    def _positions_of(self, task: Any, source: EnvSource | None = None) -> list[int]:
+    def _positions_of_source(self, source: EnvSource) -> list[int]:
         """A maker is still itself when training has changed what it captured."""
-        same = [position for position, maker in enumerate(self._makers) if maker is task]
-        return same or super()._positions_of(task, source)
+        same = [position for position, maker in enumerate(self._makers) if maker is source.maker is not None]
+        return same or super()._positions_of_source(source)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ from oribi.envs.backends.jax.source import is_jax_env
 from oribi.envs.introspection import layers
 from oribi.envs.wrappers import name_of
 from oribi.experiments.storage.recording.digests import digest
+from oribi.experiments.storage.recording.env_arguments import UNSTORABLE
 from oribi.experiments.storage.trust import is_installed
 
 _LARGEST_HASHED_ARRAY = 2**26  # in bytes. Of a larger one, evenly spaced rows stand for the whole.
@@ -106,6 +107,13 @@ class Captures:
         self.code += [[instructions(method.__code__), method.__defaults__] for method in methods]
         self.code += [_constants_among(attributes), _constants_among(_values_read(methods, _script_globals))]
         return _values_read(methods, _closure)
+
+
+def describe_object(value: Any) -> dict[str, Any]:
+    """What a record holds in place of a setting that is not data: its name, and a digest that tells it from others."""
+    captures = Captures()
+    own = digest([captures.digest(value), captures.lambdas])
+    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__), "digest": own}
 
 
 def bound_arguments(maker: Any) -> dict[str, Any]:

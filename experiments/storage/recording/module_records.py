@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.recording.env_arguments import UNSTORABLE
+from oribi.experiments.storage.recording.captures import describe_object
 from oribi.experiments.storage.trust import Trust
 
 _NNX_MODULE = "flax.nnx.module.Module"  # by name, because NNX is slow to import
@@ -41,7 +41,7 @@ def describe_value(value: Any) -> Any:
     for kind, known in (("function", _FUNCTIONS), ("dtype", _DTYPES)):
         if name := next((name for name, candidate in known.items() if candidate is value), None):
             return {kind: name}
-    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__)}
+    return describe_object(value)
 
 
 def rebuild_value(stored: Any, trust: Trust) -> Any:

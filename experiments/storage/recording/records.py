@@ -11,6 +11,7 @@ from oribi.experiments.settings.owners import Config
 from oribi.experiments.settings.run import OF_THE_MACHINE, RunSettings
 from oribi.experiments.storage.record import FORMAT_VERSION, Record
 from oribi.experiments.storage.recording.agent_records import name_agent
+from oribi.experiments.storage.recording.captures import describe_object
 from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.storage.recording.env_arguments import UNSTORABLE, is_complete, plain_json
 from oribi.experiments.storage.recording.module_records import describe_value, rebuild_value
@@ -42,7 +43,7 @@ def describe_run(config: Config, given: set[str], env: dict[str, Any], serving: 
         "outputs": model.outputs,
         "needs": {"width": model.needs.width, "further_outputs": model.needs.further_outputs},
         "policy_agent": name_agent(serving.agent),
-        "agent": dict(config.agent),
+        "agent": {name: x if is_complete(plain_json(x)) else describe_object(x) for name, x in config.agent},
         "network": dict(network) | {name: describe_value(part) for name, part in modules.items()},
         **env,
         "run": run | {"init_from": _describe_init_from(config.run.init_from)},

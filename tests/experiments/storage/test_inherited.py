@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -62,6 +63,33 @@ def test_changed_data_is_refused_briefly_and_what_cannot_be_stored_is_asked_for(
     assert len(str(refusal.value)) < 500
     with pytest.raises(oribi.OribiError, match=r"by itself: market\. Pass them again"):
         resume()
+
+
+def test_a_resumed_run_keeps_the_source_of_its_first_weights_and_takes_no_other():
+    weights = [train("impala", Counter, 1, seed=seed).policy.params for seed in (1, 2)]
+    train("impala", Counter, 20, out="run", init_from=weights[0])
+    source = record()["run"]["init_from"]
+    with pytest.raises(oribi.OribiError, match="Leave out init_from to resume it"):
+        train("impala", Counter, 40, out="run", init_from=weights[1])
+    assert train("impala", Counter, 40, out="run").steps == 40
+    assert record()["run"]["init_from"] == source is not None
+
+
+class Scaling(nn.Module):
+    function: object
+
+    def __call__(self, observation):
+        return self.function(observation["count"])
+
+
+def test_a_module_whose_function_has_changed_is_refused():
+    def network(factor):
+        return oribi.Network(torso=Scaling(lambda x: factor * x))
+
+    train("impala", Counter, 20, network(2.0), out="run")
+    experiment(AGENTS["impala"], Counter, network(2.0), initialize=False, out="run")
+    with pytest.raises(oribi.OribiError, match=r"other settings:\n  torso: "):
+        experiment(AGENTS["impala"], Counter, network(3.0), initialize=False, out="run")
 
 
 class Table:
