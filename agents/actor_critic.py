@@ -1,17 +1,33 @@
 """What IMPALA, A3C and PPO share."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from oribi.agents.agent import Agent
-from oribi.agents.data import Loss
+from oribi.agents.data import Batch, Loss
 from oribi.agents.losses import ActorCriticLoss
+from oribi.networks import Prediction
 from oribi.settings import Fraction, NonNegative
 from oribi.trees import Tree
 
 _ADVANTAGE_MEMORY = 0.8  # the share of the running moments that each update keeps
+
+PredictionLoss = Callable[[Prediction, Batch], Loss]  # from the network's prediction for all steps of a batch
+
+
+@dataclasses.dataclass(frozen=True)
+class _SummarizedLoss(Loss):
+    """An actor-critic's `Loss`. Its metrics feed the agent's state, so `dataclasses.replace` only ever adds to them."""
+
+    earlier_metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", self.earlier_metrics | self.metrics)
+        object.__setattr__(self, "earlier_metrics", self.metrics)
 
 
 class ActorCritic(Agent):
@@ -19,6 +35,9 @@ class ActorCritic(Agent):
 
     Advantages are normalised by moments from earlier batches. No unroll's loss then depends on another's, so
     a batch can be split over devices and chunks in any way.
+
+    A subclass may add entries to the state. A scalar that has the name of a metric follows that metric's running mean,
+    as the advantages' moments do. `next_state` leaves any other entry as it is.
     """
 
     value_weight: NonNegative = 0.5
@@ -36,7 +55,12 @@ class ActorCritic(Agent):
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         # The first few updates take a plain mean, so that the initial moments are soon forgotten.
         keep = jnp.minimum(_ADVANTAGE_MEMORY, 1 - 1 / updates)
-        return {name: keep * moment + (1 - keep) * metrics.get(name, moment) for name, moment in state.items()}
+        keeps = {name: keep for name, x in state.items() if name in metrics and getattr(x, "shape", None) == ()}
+        if "advantage_square" in keeps:
+            # Advantages that are all 0, as before a first reward, say nothing of the size that later ones will have.
+            keep = jnp.where(metrics["advantage_square"] == 0, 1.0, keep)
+            keeps |= dict.fromkeys(keeps.keys() & {"advantage", "advantage_square"}, keep)
+        return state | {name: keep * state[name] + (1 - keep) * metrics[name] for name, keep in keeps.items()}
 
     def loss_options(self, state: Tree) -> dict[str, Any]:
         """The keywords that `impala_loss`, `a3c_loss` and `ppo_loss` have in common.
@@ -60,7 +84,12 @@ class ActorCritic(Agent):
         """
         metrics |= {"policy_loss": terms.policy, "value_loss": terms.value, "entropy": terms.entropy}
         metrics |= {"advantage": terms.advantages, "advantage_square": terms.advantages**2}
-        return Loss(terms.total, metrics, values=values, targets=terms.targets)
+        return _SummarizedLoss(terms.total, metrics, values=values, targets=terms.targets)
+
+
+def with_metrics(loss: Loss, metrics: dict[str, jax.Array]) -> Loss:
+    """The loss with further metrics."""
+    return dataclasses.replace(loss, metrics=loss.metrics | metrics)
 
 
 def ratios_and_kl(log_probs: jax.Array, other_log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -84,10 +84,10 @@ class Agent(AgentSettings):
         return prediction.q_values.max(-1) if self.outputs() in Q_OUTPUTS else prediction.value
 
     def unscaled_value(self, value: jax.Array) -> jax.Array:
-        """Such a value as a sum of `batch.rewards`, for an agent that learns it on another scale.
+        """A value as a sum of `batch.rewards`, for an agent that learns its values on another scale.
 
         Args:
-            value: from `learned_value`.
+            value: `[N]`, from `learned_value` or `Loss.targets`.
         """
         return value
 

@@ -8,8 +8,11 @@ import dataclasses
 
 import jax
 
+from oribi.errors import OribiError
 from oribi.steps import TimeStep
 from oribi.trees import Tree
+
+REWARD_SQUARE = "_learner/reward_square"  # a metric that the learner adds to those of every loss
 
 
 @jax.tree_util.register_dataclass
@@ -112,3 +115,18 @@ class Replay:
     priority_exponent: float = 0.0
     importance_exponent: float = 0.0
     batches_at_once: int = 1
+
+
+def mask_name(metric: str) -> str:
+    """The name of an optional boolean metric, which limits the mean of `metric` to the steps that it marks."""
+    return f"_mask/{metric}"
+
+
+def required_extra(batch: Batch, name: str, method: str) -> jax.Array:
+    """An array of `batch.extras` that a built-in agent's `method` records, and that a subclass may have left out."""
+    if name not in batch.extras:
+        raise OribiError(
+            f"The agent needs batch.extras[{name!r}], but its {method} does not return that. "
+            f"Add your extras to those of super().{method}(...)."
+        )
+    return batch.extras[name]

@@ -1,9 +1,10 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic that corrects for stale actors with V-trace.
 
-With replay it is LASER (Schmitt et al. 2020, "Off-Policy Actor-Critic with Shared Experience Replay").
+`Impala._vtrace_loss` is the paper's loss. Each variant is a function around it, in `laser`, `popart` or `leaning`.
 """
 
-import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import optax
 import pydantic
 
-from oribi.agents import leaning, losses, popart
-from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
-from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.agents import laser, leaning, losses, popart
+from oribi.agents.actor_critic import ActorCritic, PredictionLoss, ratios_and_kl
+from oribi.agents.data import Batch, Context, Loss, Replay, required_extra
 from oribi.networks import Model, Prediction
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
@@ -43,13 +44,11 @@ class Impala(ActorCritic):
     lean_steps: PositiveCount | None = None
     """After this many steps with no reward, favour each discrete action in turn for as long, until the first."""
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.field_validator("replay_fraction", mode="wrap")
     @classmethod
-    def _none_for_zero(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _none_for_zero(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
         """Compiled code can ask whether a float setting is None, but not whether it is 0."""
-        is_zero = str(settings.get("replay_fraction")) in ("0", "0.0")
-        is_this_setting = cls.model_fields["replay_fraction"].default is None  # A subclass may have its own.
-        return settings | {"replay_fraction": None} if is_zero and is_this_setting else settings
+        return None if value is None else validate(value) or None
 
     def passes(self) -> tuple[int, int]:
         return self.epochs, self.minibatches
@@ -77,29 +76,28 @@ class Impala(ActorCritic):
         return values * deviations
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
+        loss: PredictionLoss = functools.partial(self._vtrace_loss, state)
+        if self.popart:
+            loss = functools.partial(popart.normalized_loss, loss)
+        if self.replay_fraction is not None:
+            loss = functools.partial(laser.trusted_loss, loss, self.rho_bar, self.trust_region)
+        if self.lean_steps and not model.spaces.continuous_size:
+            turns_passed = context.steps // self.lean_steps
+            loss = functools.partial(leaning.leaning_loss, loss, state, turns_passed, self.value_weight)
         prediction, _ = model.unroll(params, batch.steps, batch.memory)
+        return loss(prediction, batch)
+
+    def _vtrace_loss(self, state: Tree, prediction: Prediction, batch: Batch) -> Loss:
         policy = prediction[:-1].policy
-        log_probs = policy.log_prob(batch.actions)
-        ratios, kl = ratios_and_kl(log_probs, batch.extras["log_prob"])
-        metrics = {"importance_ratio": ratios, "importance_ratio_deviation": jnp.abs(ratios - 1), "kl": kl}
-        metrics["clip_fraction"] = ratios > 1.001 * self.rho_bar  # Rounding alone would put half of fresh data over 1.
-
-        values, rewards, valid = prediction.value, batch.rewards, batch.valid
-        if self.popart:  # V-trace is linear, so its targets and advantages come out on each task's scale too.
-            values, deviations = popart.values_and_deviations(prediction)
-            rewards = rewards / deviations[:-1]
-        if "outputs" in batch.extras and self.replay_fraction is not None:
-            metrics["trusted"] = self._is_trusted(prediction[:-1], batch.extras["outputs"])
-            valid &= metrics["trusted"]  # Traces stop at such a step, and bootstrap from its value.
-
+        log_probs, actor_log_probs = policy.log_prob(batch.actions), required_extra(batch, "log_prob", "act")
         terms = losses.impala_loss(
             log_probs,
-            batch.extras["log_prob"],
+            actor_log_probs,
             policy.entropy(),
-            values,
-            rewards,
+            prediction.value,
+            batch.rewards,
             batch.discounts,
-            valid=valid,
+            valid=batch.valid,
             lambda_=self.trace_decay,
             advantage_lambda=self.trace_decay,
             rho_bar=self.rho_bar,
@@ -107,24 +105,25 @@ class Impala(ActorCritic):
             clip=self.clip,
             **self.loss_options(state),
         )
-        if self.popart:
-            targets = terms.targets * deviations[:-1]
-            metrics |= popart.target_metrics(targets, prediction.task[:-1], model.spaces.num_tasks)
-        if self.lean_steps and not model.spaces.continuous_size:
-            terms = leaning.lean(terms, prediction[:-1], state, context.steps // self.lean_steps, self.value_weight)
-            metrics |= leaning.reward_metrics(batch.rewards)
-        return self.summarize(terms, values[:-1], **metrics)
+        ratios, kl = ratios_and_kl(log_probs, actor_log_probs)
+        clipped = jnp.abs(ratios - 1) > (jnp.inf if self.clip is None else self.clip)
+        return self.summarize(
+            terms,
+            prediction.value[:-1],
+            kl=kl,
+            importance_ratio=ratios,
+            importance_ratio_deviation=jnp.abs(ratios - 1),
+            rho_clip_fraction=ratios > 1.001 * self.rho_bar,  # Rounding alone would put half of fresh data over 1.
+            clip_fraction=clipped,
+            clip_removed_fraction=clipped & (terms.policy == 0) & (terms.advantages != 0),
+        )
 
     def initial_state(self, params: Tree) -> Tree:
         return super().initial_state(params) | (leaning.initial_state() if self.lean_steps else {})
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        moments = super().next_state(state, params, metrics, updates)
-        return moments | (leaning.next_state(state, metrics) if self.lean_steps else {})
+        averaged = super().next_state(state, params, metrics, updates)
+        return averaged | (leaning.next_state(state, metrics) if self.lean_steps else {})
 
     def next_params(self, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         return popart.next_params(params, metrics) if self.popart else params
-
-    def _is_trusted(self, prediction: Prediction, actors_outputs: jax.Array) -> jax.Array:
-        policy, behaviour = prediction.policy, dataclasses.replace(prediction, outputs=actors_outputs).policy
-        return policy.kl(policy.implied_by(behaviour, self.rho_bar)) < self.trust_region

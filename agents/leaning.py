@@ -10,7 +10,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from oribi.agents.losses import ActorCriticLoss
+from oribi.agents.actor_critic import PredictionLoss, with_metrics
+from oribi.agents.data import REWARD_SQUARE, Batch, Loss
 from oribi.networks import Prediction
 from oribi.trees import Tree
 
@@ -18,26 +19,30 @@ _FAVOURED_LOGIT = 3.0  # That action is then 20 times as likely as any other.
 
 
 def initial_state() -> Tree:
-    """Its part of the agent's state, which is above 0 once any reward has been seen."""
+    """Leaning's entry in the agent's state, which is above 0 once any reward has been seen."""
     return {"rewarded": jnp.zeros(())}
 
 
-def reward_metrics(rewards: jax.Array) -> dict[str, jax.Array]:
-    """The array from whose mean `next_state` learns of a reward."""
-    return {"rewarded": rewards != 0}
-
-
 def next_state(state: Tree, metrics: dict[str, jax.Array]) -> Tree:
-    """Its part of the state after an update."""
-    return {"rewarded": jnp.maximum(state["rewarded"], metrics.get("rewarded", 0))}
+    """Leaning's entry in the agent's state after an update."""
+    return {"rewarded": jnp.maximum(state["rewarded"], metrics[REWARD_SQUARE] > 0)}
 
 
-def lean(
-    terms: ActorCriticLoss, prediction: Prediction, state: Tree, turns_passed: jax.Array, value_weight: float
-) -> ActorCriticLoss:
-    """The terms with the policy's loss replaced by a lean, from the second turn until the first reward."""
-    total = _divergence_from_favouring(prediction, turns_passed - 1) + value_weight * terms.value
-    return terms._replace(total=jnp.where((turns_passed > 0) & (state["rewarded"] == 0), total, terms.total))
+def leaning_loss(
+    inner: PredictionLoss,
+    state: Tree,
+    turns_passed: jax.Array,
+    value_weight: float,
+    prediction: Prediction,
+    batch: Batch,
+) -> Loss:
+    """The inner loss, whose policy term gives way to a lean from the second turn until the first reward."""
+    loss = inner(prediction, batch)
+    leans = (turns_passed > 0) & (state["rewarded"] == 0)
+    divergence = _divergence_from_favouring(prediction[:-1], turns_passed - 1)
+    per_step = jnp.where(leans, divergence + value_weight * loss.metrics["value_loss"], loss.per_step)
+    metrics = {"policy_loss": jnp.where(leans, divergence, loss.metrics["policy_loss"]), "rewarded": batch.rewards != 0}
+    return with_metrics(dataclasses.replace(loss, per_step=per_step), metrics)
 
 
 def _divergence_from_favouring(prediction: Prediction, turn: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from oribi.agents import losses
 from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
-from oribi.agents.data import Batch, Context, Loss
+from oribi.agents.data import Batch, Context, Loss, required_extra
 from oribi.networks import Model
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
 from oribi.trees import Tree
@@ -30,7 +30,7 @@ class PPO(ActorCritic):
         # V-trace corrects for a stale actor, and is GAE for a fresh one. The clip is centred on the current policy.
         prediction, _ = model.unroll(params, batch.steps, batch.memory)
         log_probs = prediction[:-1].policy.log_prob(batch.actions)
-        log_ratios = log_probs - batch.extras["log_prob"]
+        log_ratios = log_probs - required_extra(batch, "log_prob", "act")
         returns = losses.vtrace(
             prediction.value,
             batch.rewards,
@@ -51,19 +51,21 @@ class PPO(ActorCritic):
         prediction, _ = model.unroll(params, batch[:-1].steps, batch.memory)
         policy = prediction.policy
         log_probs = policy.log_prob(batch.actions)
+        names = "old_log_prob", "targets", "advantages", "advantage_weights"
+        old_log_probs, targets, advantages, weights = (required_extra(batch, name, "prepare") for name in names)
         terms = losses.ppo_loss(
             log_probs,
-            batch.extras["old_log_prob"],
+            old_log_probs,
             policy.entropy(),
             prediction.value,
-            batch.extras["targets"],
-            batch.extras["advantages"],
+            targets,
+            advantages,
             valid=batch.valid,
             clip=self.clip,
-            advantage_weights=batch.extras.get("advantage_weights"),  # A subclass's `prepare` may give none.
+            advantage_weights=weights,
             **self.loss_options(state),
         )
-        ratios, _ = ratios_and_kl(log_probs, batch.extras["old_log_prob"])
-        _, kl = ratios_and_kl(log_probs, batch.extras.get("log_prob", batch.extras["old_log_prob"]))
+        ratios, _ = ratios_and_kl(log_probs, old_log_probs)
+        _, kl = ratios_and_kl(log_probs, required_extra(batch, "log_prob", "act"))
         clipped = jnp.abs(ratios - 1) > self.clip
         return self.summarize(terms, prediction.value, importance_ratio=ratios, clip_fraction=clipped, kl=kl)

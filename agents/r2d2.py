@@ -10,7 +10,7 @@ import pydantic
 
 from oribi.agents import losses
 from oribi.agents.agent import Agent
-from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.agents.data import Batch, Context, Loss, Replay, required_extra
 from oribi.networks import Model, Network, Prediction
 from oribi.networks.needs import Needs, Spaces
 from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
@@ -93,7 +93,7 @@ class R2D2(Agent):
             return None
         # The actor's own values stand in for both networks. It kept two for each step, and they serve as the Q-values
         # of two actions, of which the first was taken. It kept none for the sequence's last step.
-        q = jnp.stack([batch.extras["q_taken"], batch.extras["q_best"]], axis=-1)[self.burn_in :]
+        q = jnp.stack([required_extra(batch, name, "act") for name in ("q_taken", "q_best")], axis=-1)[self.burn_in :]
         batch = batch[self.burn_in : -1]
         first_action = jnp.zeros(batch.valid.shape, jnp.int32)
         terms = self._q_loss(losses.r2d2_loss, q, q, first_action, batch)
@@ -132,7 +132,7 @@ class R2D2(Agent):
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         due = updates % self.target_period == 0
-        return {"target": jax.tree.map(lambda new, old: jnp.where(due, new, old), params, state["target"])}
+        return state | {"target": jax.tree.map(lambda new, old: jnp.where(due, new, old), params, state["target"])}
 
     def _mean_q_values(self, prediction: Prediction) -> jax.Array:
         if not (self.quantiles and self.value_rescaling):

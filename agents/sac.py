@@ -123,18 +123,16 @@ class SAC(Agent):
         return _behind_the_critics(params)
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        return optax.incremental_update(_behind_the_critics(params), state, self.target_rate)
+        return state | optax.incremental_update(_behind_the_critics(params), _targets(state), self.target_rate)
 
 
 def _draw_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array, jax.Array]:
     """Actions and their log probabilities, from noise that does not depend on how the batch is split."""
-    _, unrolls = prediction.value.shape
-    keys = jax.random.split(context.key, unrolls) if context.unroll_keys is None else context.unroll_keys
 
     def draw(outputs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         return dataclasses.replace(prediction, outputs=outputs).policy.sample_and_log_prob(key)
 
-    return jax.vmap(draw, in_axes=(1, 0), out_axes=1)(prediction.outputs, keys)
+    return jax.vmap(draw, in_axes=(1, 0), out_axes=1)(prediction.outputs, context.unroll_keys)
 
 
 def _critics_input(prediction: Prediction) -> jax.Array:
@@ -150,5 +148,10 @@ def _behind_the_critics(params: Tree) -> Tree:
     return {"weights": towers, "parts": {"critics": params["parts"]["critics"]}}
 
 
+def _targets(state: Tree) -> Tree:
+    """The slow copy of the critics' weights, without any entries that a subclass has added to the state."""
+    return {group: state[group] for group in ("weights", "parts")}
+
+
 def _with_targets(params: Tree, state: Tree) -> Tree:
-    return params | {group: params[group] | slow for group, slow in state.items()}
+    return params | {group: params[group] | slow for group, slow in _targets(state).items()}

@@ -36,14 +36,15 @@ class Model(abc.ABC):
             The prediction `[T, B, ...]`, and the memory after the last step.
         """
 
+    @abc.abstractmethod
     def parts(self, params: Tree) -> dict[str, Any]:
         """The agent's own parts by name: a function for each `Module`, and the arrays for each plain parameter.
 
         Args:
             params: as for `unroll`. Only its "parts" are read.
         """
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def stop_gradient(self, params: Tree, *names: str) -> Tree:
         """The same parameters, with no gradient into the weights of some parts. It still flows through them.
 
@@ -52,4 +53,3 @@ class Model(abc.ABC):
             *names: "torso", "memory", "head" or those of the agent's own parts. With `separate_value`, also "policy"
                 and "value" for a whole side, or "value.torso" and the like.
         """
-        raise NotImplementedError

@@ -47,3 +47,13 @@ class Everything(oribi.Agent):
         per_step += ((now.further_outputs["next_action"] - batch.actions) ** 2).sum(-1)
         per_step += now.value**2 - now.policy.log_prob(batch.actions) + parts["slow"]["a"].sum()
         return Loss(per_step, {"scale": parts["scale"], "step": -jnp.ones(()), "loss": jnp.zeros(())})
+
+
+def subclass(parent, **methods):
+    """A class named Mine with those methods. Each gets `super()` as its second argument."""
+
+    def bound(method):
+        return lambda self, *arguments, **keywords: method(self, super(kind, self), *arguments, **keywords)
+
+    kind = type("Mine", (parent,), {"__module__": __name__} | {name: bound(each) for name, each in methods.items()})
+    return kind

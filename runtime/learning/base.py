@@ -48,8 +48,9 @@ class BaseLearner(Component, abc.ABC):
         return State(numbers, arrays._asdict())
 
     def set_state(self, stored: StoredState) -> None:
-        self._adopt(LearnerState(**stored.read_arrays(self.state_shapes._asdict())))
+        state = LearnerState(**stored.read_arrays(self.state_shapes._asdict()))
         self.updates, self._health = int(stored.numbers["updates"]), Health(int(stored.numbers["skipped_updates"]))
+        self._adopt(state)
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         means, self._means = self._means.means(), MetricMeans()

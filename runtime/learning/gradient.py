@@ -1,5 +1,6 @@
 """The gradient of an agent's loss over all devices, as a pure function of one device's share of a minibatch."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,9 @@ from oribi.agents.settings import make_batch
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.learning import chunks
-from oribi.runtime.learning.metrics import COUNT, Metrics, moment_terms
+from oribi.runtime.learning.metrics import COUNT, Metrics, per_transition
 from oribi.runtime.learning.state import AXIS, LearnerState, sum_over_devices
 from oribi.runtime.learning.statistics import reward_scale
-from oribi.runtime.monitoring.names import reported_name
 from oribi.steps import Trajectory
 from oribi.trees import Tree
 
@@ -23,7 +23,7 @@ class Gradient(NamedTuple):
 
     trainable: Tree  # laid out as by `BuiltModel.trainable`
     metrics: dict[str, jax.Array]
-    transitions: jax.Array  # how many those are
+    transitions: jax.Array  # the number of valid transitions
     priorities: jax.Array | None  # [B], for this device's unrolls
 
 
@@ -51,9 +51,8 @@ def mean_gradient(
         valid = batch.valid[-agent.unroll_length :]  # Any steps before these are a burn-in.
         _check_shapes(agent, loss, valid.shape)
         weighted = loss.per_step * jax.lax.dynamic_slice_in_dim(importance_weights, start, chunk_size)[None]
-        own = {reported_name(name): jnp.broadcast_to(x, valid.shape) for name, x in loss.metrics.items()}
-        terms = moment_terms(loss, batch.rewards[-agent.unroll_length :])
-        measures = Metrics.stack(own | {"loss": weighted} | terms | {COUNT: valid})
+        terms = per_transition(agent, dataclasses.replace(loss, per_step=weighted), batch)
+        measures = Metrics.stack(terms | {COUNT: valid})
         sums = Metrics(measures.names, jnp.where(valid[None], measures.values, 0.0).sum((1, 2)))
         return jnp.where(valid, weighted, 0.0).sum(), (sums, loss.priorities)
 
@@ -74,9 +73,9 @@ def _check_shapes(agent: Agent, loss: Loss, shape: tuple[int, ...]) -> None:
     name = type(agent).__name__
     if not isinstance(loss, Loss):
         raise OribiError(f"{name}.loss returned a {type(loss).__name__}. Return oribi.agents.Loss(per_step).")
-    per_transition = {"per_step": loss.per_step, "values": loss.values, "targets": loss.targets}
-    per_transition |= {name: metric for name, metric in loss.metrics.items() if jnp.ndim(metric)}
-    needed = [(part, array, shape) for part, array in per_transition.items()]
+    arrays = {"per_step": loss.per_step, "values": loss.values, "targets": loss.targets}
+    arrays |= {name: metric for name, metric in loss.metrics.items() if jnp.ndim(metric)}
+    needed = [(part, array, shape) for part, array in arrays.items()]
     for part, array, expected in [*needed, ("priorities", loss.priorities, shape[1:])]:
         if array is not None and jnp.shape(array) != expected:
             raise OribiError(

@@ -72,7 +72,7 @@ class Learner(BaseLearner):
             return
         arguments = self._arguments(self._state, self._blank(self._state), self._first_clock)
         self._state, _, _ = self._hosts.together(lambda: jax.block_until_ready(self._learn(*arguments)))
-        self._settled = self._state
+        self._settled = self._state, self.updates
 
     def observe(self, unroll: Unroll) -> None:
         """Notes an unroll as it arrives."""
@@ -108,11 +108,12 @@ class Learner(BaseLearner):
         if last or self._hosts.count > 1:
             self._wait_for_previous()
             self._wait_for_statistics()
-            self._settled = self._state
+            self._settled = self._state, self.updates
             self._health.check()
 
     def abandon_round(self) -> None:
-        self._state, self._in_flight, self._statistics_in_flight = self._settled, None, None
+        self._state, self.updates = self._settled
+        self._in_flight = self._statistics_in_flight = None
 
     def snapshot(self, clock: Clock) -> Snapshot:
         """What actors need. Later updates do not change it."""
@@ -124,7 +125,7 @@ class Learner(BaseLearner):
 
     def _adopt(self, state: LearnerState) -> None:
         self._state = self._devices.replicate(state)
-        self._settled = self._state
+        self._settled = self._state, self.updates
 
     def _worth_keeping(self) -> LearnerState:
         self._wait_for_previous()

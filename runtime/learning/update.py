@@ -10,10 +10,9 @@ from oribi.networks.building.part import describe_shapes
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.learning.dormancy import dormant_units
 from oribi.runtime.learning.gradient import Gradient
-from oribi.runtime.learning.metrics import COUNT, FINITE, Metrics
+from oribi.runtime.learning.metrics import COUNT, FINITE, Metrics, for_the_agent
 from oribi.runtime.learning.optimizers import Optimizers
 from oribi.runtime.learning.state import LearnerState
-from oribi.runtime.monitoring.names import agents_name
 from oribi.trees import Tree
 
 
@@ -24,7 +23,7 @@ def apply_gradient(
     optimizers, states = Optimizers(agent, model, context), (state.optimizer, state.part_optimizers)
     trainable, states = optimizers.update(model.trainable(state.params), gradient.trainable, states)
     updates = state.updates + 1
-    metrics = {agents_name(name): mean for name, mean in gradient.metrics.items()} | {"loss": gradient.metrics["loss"]}
+    metrics = for_the_agent(gradient.metrics)
     params = agent.next_params(model.constrain(model.with_trainable(state.params, trainable)), metrics, updates)
     _check_unchanged_shapes(agent, "next_params", params, state.params)
     agent_state = agent.next_state(state.agent, params, metrics, updates)

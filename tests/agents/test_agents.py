@@ -151,7 +151,7 @@ def test_on_stale_data_ppos_baseline_adds_nothing_to_the_expected_gradient():
     @jax.grad
     def gradient(params, shift):
         state = {"advantage": shift, "advantage_square": shift**2 + 1}
-        extras = jax.lax.stop_gradient(agent.prepare(model, params, state, batch))
+        extras = stale | jax.lax.stop_gradient(agent.prepare(model, params, state, batch))
         losses = agent.loss(model, params, state, dataclasses.replace(batch, extras=extras), CONTEXT).per_step
         return (actor * losses).sum()
 

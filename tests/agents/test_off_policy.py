@@ -58,7 +58,8 @@ def test_sacs_policy_loss_trains_nothing_of_the_critics_and_their_loss_nothing_o
     state, batch = learner_state(built), make_batch(SAC, collect_batch(built, 4))
 
     def term(params, policy_weight, value_weight):
-        metrics = SAC.loss(built.model, params, state["agent"], batch, Context(0.0, 0.0, jax.random.key(0))).metrics
+        context = Context(0.0, 0.0, jax.random.key(0), unroll_keys=jax.random.split(jax.random.key(0), 4))
+        metrics = SAC.loss(built.model, params, state["agent"], batch, context).metrics
         return (policy_weight * metrics["policy_loss"] + value_weight * metrics["value_loss"]).sum()
 
     differentiate = jax.jit(jax.grad(term))
@@ -134,6 +135,7 @@ def test_a_step_outside_the_trust_region_counts_as_if_the_unroll_were_cut_there(
 
 
 def test_no_replay_is_plain_impala_and_a_whole_batch_of_it_is_refused():
-    assert oribi.Impala(replay_fraction=0).replay() is None
+    for zero in (0, 0.0, -0.0, "0", "0.00", "0e0", np.float32(0)):
+        assert oribi.Impala(replay_fraction=zero).replay() is None
     with pytest.raises(oribi.OribiError, match="less than 1"):
         oribi.Impala(replay_fraction=1)

@@ -43,6 +43,20 @@ def test_the_moments_follow_each_tasks_targets_and_the_values_stay_what_they_wer
     assert_allclose(moments["deviation"], [seen[..., :2].std(), seen[..., 2:].std(), 1], rtol=1e-4)
 
 
+def moments_after(*batches):
+    """The mean and the deviation of one task after each batch of targets."""
+    moments = {"updates": np.zeros(1), "mean": np.zeros(1), "deviation": np.ones(1)}
+    params = {"parts": {"task_values": {"kernel": np.zeros((1, 1)), "bias": np.zeros(1)}, "task_moments": moments}}
+    for targets in np.float32(batches):
+        params = popart.next_params(params, jax.tree.map(np.mean, popart.target_metrics(targets, np.zeros(2), 1)))
+        yield [params["parts"]["task_moments"][name].item() for name in ("mean", "deviation")]
+
+
+def test_a_tasks_scale_stays_one_until_its_first_reward_and_is_never_one_of_rounding_errors():
+    assert_allclose(list(moments_after([0, 0], [0, 0], [0, 6])), [[0, 1], [0, 1], [3, 3]])
+    assert_allclose(list(moments_after([-50, -50])), [[-50, 0.5]])
+
+
 class Noisy(gym.Env):
     """Shows its task and one of four cues, and pays `scale` for the cue's action, with as much noise."""
 

@@ -57,7 +57,7 @@ def test_one_call_prepares_once_and_then_descends_on_each_minibatch_in_turn():
     agent, model, state = built.config.agent, built.model, LearnerState(**learner_state(built))
     trajectory = collect_batch(built, 5)
     extras = jax.jit(lambda: agent.prepare(model, state.params, state.agent, make_batch(agent, trajectory)))()
-    prepared = trajectories.pad(trajectory._replace(extras=jax.device_get(extras)), 6)
+    prepared = trajectories.pad(trajectory._replace(extras=trajectory.extras | jax.device_get(extras)), 6)
 
     @jax.jit
     @jax.grad
