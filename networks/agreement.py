@@ -45,7 +45,7 @@ def check_agreement(model: BuiltModel) -> None:
     if not (suspects or own_suspects):
         return
     rng = np.random.default_rng(0)
-    params = _random_params(model, rng)
+    params = random_params(model, rng)
     if suspects:
         _check_network(model, params, suspects, rng)
     for part in own_suspects:
@@ -60,10 +60,11 @@ def _check_network(model: BuiltModel, params: Tree, suspects: list[Part], rng: n
     def compare(found: dict[str, Tree], times: slice, tolerance: float, fault: str) -> None:
         for part in suspects:
             watched = jax.tree.map(lambda x: np.asarray(x)[times, 0], (expected[part.role], found[part.role]))
-            if _differ(watched[0], watched[1], tolerance):
+            if differ(watched[0], watched[1], tolerance):
                 raise part.refusal(fault)
 
-    steps, others = _random_steps(model.spec, rng), _random_steps(model.spec, rng)
+    steps, others = (random_steps(model.spec, rng, _LENGTH, _ENVS) for _ in range(2))
+    steps.first[_RESTART, 0] = others.first[_RESTART, 0] = True
     at_once = functools.partial(jax.jit(functools.partial(_at_once, model)), params)
     expected = at_once(steps)
     is_watched, is_later = np.arange(_ENVS)[None] == 0, np.arange(_LENGTH)[:, None] >= _RESTART
@@ -90,7 +91,7 @@ def _check_own_module(part: Part, weights: Tree, examples: tuple[Tree, ...], rng
     apply = jax.jit(part.apply)
     results = apply(weights, *inputs), apply(weights, *jax.tree.map(keep_first_row, inputs, others))
     first_rows = [[np.asarray(x)[0] for x in jax.tree.leaves(result) if x.shape[:1] == (rows,)] for result in results]
-    if _differ(first_rows[0], first_rows[1], _SAME_PROGRAM):
+    if differ(first_rows[0], first_rows[1], _SAME_PROGRAM):
         raise part.refusal(_MIXES_ROWS)
 
 
@@ -113,7 +114,8 @@ def _by_role(prediction: Prediction) -> dict[str, Tree]:
     return {"torso": prediction.torso_features, "memory": prediction.features, "head": head}
 
 
-def _differ(first: Tree, second: Tree, tolerance: float) -> bool:
+def differ(first: Tree, second: Tree, tolerance: float) -> bool:
+    """Whether any two arrays differ by more than that share of the first one's largest finite value."""
     for pair in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         x, y = (np.nan_to_num(np.asarray(each, np.float64), posinf=0, neginf=0) for each in pair)
         if np.abs(x - y).max(initial=0) > tolerance * np.abs(x).max(initial=0):
@@ -121,8 +123,8 @@ def _differ(first: Tree, second: Tree, tolerance: float) -> bool:
     return False
 
 
-def _random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
-    """Not the initial ones, in which a layer of zeros would hide what lies before it."""
+def random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
+    """Random parameters for a check. In the initial ones, a layer of zeros would hide what lies before it."""
 
     def draw(x: jax.ShapeDtypeStruct) -> np.ndarray:
         fan_in = math.prod(x.shape[:-1]) or 1
@@ -135,18 +137,19 @@ def _random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
     return places.nest({place: jax.tree.map(ones if places.is_constant(place) else draw, x) for place, x in pieces})
 
 
-def _random_steps(spec: Spec, rng: np.random.Generator) -> TimeStep:
+def random_steps(spec: Spec, rng: np.random.Generator, length: int, envs: int) -> TimeStep:
+    """The first steps `[length, envs]` of an episode in each env, with random observations and rewards."""
+
     def draw(leaf: Leaf) -> np.ndarray:
-        shape = (_LENGTH, _ENVS, *leaf.shape)
+        shape = (length, envs, *leaf.shape)
         if leaf.kind != "box":
             return rng.integers(leaf.counts if leaf.kind == "discrete" else 100, size=shape)
         reach = 2.0 if leaf.encoded_dtype == np.float32 else 255.0
         centre = np.clip(0, leaf.low, leaf.high)
         return rng.uniform(np.maximum(leaf.low, centre - reach), np.minimum(leaf.high, centre + reach), shape)
 
-    steps = spec.blank_step(_LENGTH, _ENVS)
+    steps = spec.blank_step(length, envs)
     steps.first[1:] = False
-    steps.first[_RESTART, 0] = True
     observation = map_tree(lambda leaf: draw(leaf).astype(leaf.encoded_dtype), spec.observation)
     return steps._replace(observation=observation, reward=rng.standard_normal(steps.reward.shape, np.float32))
 
