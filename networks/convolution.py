@@ -55,7 +55,10 @@ class Conv(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         is_for_this_cpu = jax.default_backend() == "cpu" and not _FOR_ANY_DEVICE.get()
         convolve = convolve_as_matmul if is_for_this_cpu else convolve_natively
-        return convolve(images.astype(self.dtype), kernel, self.stride, self.padding) + bias[None, None, None]
+        outputs = convolve(images.astype(self.dtype), kernel, self.stride, self.padding)
+        # The bias's gradient is a sum over all pixels, most of which an accumulator in bfloat16 would round away.
+        wide = jnp.promote_types(self.dtype, jnp.float32)
+        return (outputs.astype(wide) + bias.astype(wide)[None, None, None]).astype(self.dtype)
 
 
 def convolve_natively(images: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:

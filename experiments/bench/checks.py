@@ -23,15 +23,16 @@ from oribi.runtime.learning.learner import Learner
 from oribi.runtime.monitoring.progress import Clock
 
 # As shares of the gradient's length. A GPU multiplies float32 matrices with 10 bits of precision, and bfloat16 has 7.
-_TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
+_TOLERANCES = {"float32": 0.02, "bfloat16": 0.1}
 _SOLVED = 475
 _SIZES: Finding = {"unroll_length": 8, "batch_size": 8}
+_ONE_UPDATE: Finding = {"epochs": 1, "minibatches": 1}  # Over several, clipping would amplify any rounding.
 _PIXELS: tuple[str, Finding] = "Pong-v5", {"convolutions": [(8, 8, 4), (8, 4, 2)], "dense": [32]}
 _AS_IN_ATARI_GPU: Finding = {"torso": "deep", "compute_dtype": "bfloat16", "dense": [32]}
 _CASES: dict[type[Agent], tuple[str, Finding, Finding]] = {
-    oribi.Impala: (*_PIXELS, {}),
+    oribi.Impala: (*_PIXELS, _ONE_UPDATE),
     oribi.A3C: ("CartPole-v1", {"memory": "gru", "memory_size": 16}, {}),
-    oribi.PPO: ("Pendulum-v1", {}, {"epochs": 1, "minibatches": 1}),
+    oribi.PPO: ("Pendulum-v1", {}, _ONE_UPDATE),
     oribi.R2D2: (_PIXELS[0], _PIXELS[1] | {"memory": "lstm", "memory_size": 16}, {"replay_min_size": 64}),
     oribi.SAC: ("Pendulum-v1", {}, {"replay_min_size": 64}),
 }

@@ -15,7 +15,7 @@ import oribi
 from jax_envs import WALK
 from oribi.agents.replay.buffer import ReplayBuffer
 from oribi.envs.source import env_seeds
-from oribi.networks import max_pool
+from oribi.networks import Conv, max_pool
 from oribi.runtime.hardware.placement import replica
 from oribi.runtime.hardware.platform import Platform
 from oribi.runtime.keys import Stream, host_stream
@@ -57,6 +57,14 @@ def test_a_light_network_takes_one_gpu_unless_more_are_asked_for(env):
         return len(experiment(agent, env, network, False, num_envs=64, devices=devices).layout.placement.learner)
 
     assert (learners([64, 64]), learners([64, 64], devices=2), learners([512, 512])) == (1, 2, 4)
+
+
+def test_a_convolutions_gradient_in_bfloat16_counts_every_pixel():
+    images = np.ones((16, 42, 42, 1), np.float32)
+    layer = Conv(2, 1, dtype="bfloat16")
+    gradient = jax.jit(jax.grad(lambda params, x: (layer.apply(params, x) * x).sum()))
+    for leaf in jax.tree.leaves(gradient(layer.init(jax.random.key(0), images[:1]), images)):
+        assert_allclose(leaf, images.size, rtol=0.01)
 
 
 def test_a_pools_gradient_has_no_scatter():
