@@ -78,7 +78,8 @@ class R2D2(Agent):
 
     def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
         q = self._mean_q_values(prediction)
-        action = prediction.epsilon_greedy(context.key, self._epsilon(context), q)
+        scores = q if self.quantiles and self.value_rescaling else None  # Otherwise they are the plain Q-values.
+        action = prediction.epsilon_greedy(context.key, self._epsilon(context), scores)
         taken = jnp.take_along_axis(q, prediction.action_index(action)[:, None], axis=-1)[:, 0]
         return action, {"q_taken": taken, "q_best": q.max(-1)}
 

@@ -128,6 +128,7 @@ class SAC(Agent):
 
 def _draw_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array, jax.Array]:
     """Actions and their log probabilities, from noise that does not depend on how the batch is split."""
+    assert context.unroll_keys is not None
 
     def draw(outputs: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         return dataclasses.replace(prediction, outputs=outputs).policy.sample_and_log_prob(key)

@@ -55,8 +55,9 @@ class AgentSettings(Settings):
 
 def usual_optimizer(agent: AgentSettings, progress: jax.Array, minibatches: int) -> optax.GradientTransformation:
     """The optimiser that the settings describe, at that share of the run."""
-    annealed = jnp.minimum((1 - progress) / (1 - agent.learning_rate_hold), 1.0)
-    rate: Any = agent.learning_rate * (annealed if agent.anneal_learning_rate else 1.0)
+    rate: Any = agent.learning_rate
+    if agent.anneal_learning_rate:
+        rate = rate * jnp.minimum((1 - progress) / (1 - agent.learning_rate_hold), 1.0)
     # The learner hands over the gradient of a minibatch's mean.
     unrolls = agent.batch_size / minibatches
     scale = {"mean": 1, "sum_over_time": agent.unroll_length, "sum": agent.unroll_length * unrolls}
