@@ -62,6 +62,8 @@ def test_additions_change_nothing_of_what_the_parent_learns(name):
     assert state["params"]["parts"].pop("knob") > 0 and metrics["mine"] == 2
     if isinstance(parent, oribi.agents.ActorCritic):  # Its state needs its metrics, so the subclass's only add to them.
         assert metrics.keys() > parents_metrics.keys()
+    if name == "r2d2":  # Its target network is a copy of all parameters.
+        del state["agent"]["target"]["parts"]
     for entry in ("anchor", "turns", "loss"):
         assert (flat(state["agent"].pop(entry)) == flat(first["agent"][entry])).all()
     for group in ("params", "agent"):
