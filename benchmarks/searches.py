@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 from oribi.errors import RunFailed
-from oribi.experiments.cli.workers import search_worker
-from oribi.experiments.search import loop, report, study
+from oribi.experiments.cli.search import run_search
+from oribi.experiments.cli.workers import sweep_worker
+from oribi.experiments.search import loop, study
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.search.trials import load_trials
 
@@ -21,7 +22,7 @@ def train_here(jobs):
     for job in jobs:
         try:
             if not job.is_finished():
-                search_worker.train(job)
+                sweep_worker.train(job)
         except RunFailed as error:
             print(f"{job.folder} failed: {error}")
 
@@ -45,27 +46,22 @@ def tpe_within_the_budget(out):
     count = max(budget, len(load_trials(method.search)))
     while True:
         method = make_method(out, trials=count)
-        spare = int(budget - runs_spent(loop.run_trials(method, train_here), stages))
+        spare = int(budget - runs_spent(loop.run_trials(method, train_here, on_save=lambda trials: None), stages))
         if not spare:
             return method
         count += min(spare, method.search.settings.trials_at_once)
 
 
-def describe(method):
-    trials = loop.run_trials(method, train_here)
-    winner = loop.find_winner(method, trials)
-    report.write_best(method.search, winner)
-    fresh_scores = loop.train_again(method.search, winner, train_here)
-    report.write_report(method, trials, winner, fresh_scores)
-    drawn = sum(trial.parent is None for trial in trials)
-    return f"{method.search.root}, {drawn} draws: {report.summary(method.search, winner, fresh_scores)}"
+def finish(method):
+    run_search(method.search, train_here)
+    drawn = sum(trial.parent is None for trial in load_trials(method.search))
+    print(f"{method.search.root} has made {drawn} draws.")
 
 
 if __name__ == "__main__":
     root = Path(sys.argv[1] if sys.argv[1:] else "runs/searches")
     study.keep_quiet()
     # Envs start anew with each stage, so even the trials that nothing compares have the same stages.
-    results = [describe(make_method(root / "random", method="random", prune=False))]
-    results.append(describe(tpe_within_the_budget(root / "tpe")))
-    results.append(describe(make_method(root / "population", method="population")))
-    print(*results, sep="\n")
+    finish(make_method(root / "random", method="random", prune=False))
+    finish(tpe_within_the_budget(root / "tpe"))
+    finish(make_method(root / "population", method="population", factor=2))

@@ -15,7 +15,7 @@ import oribi
 from oribi.envs.backends.pool.envs import PoolEnvs
 from oribi.experiments import cli
 from oribi.experiments.cli import search, sweep
-from oribi.experiments.cli.workers import search_worker, sweep_worker
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.evaluation import evaluator
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.training.trainer import Trainer
@@ -93,7 +93,7 @@ def test_the_code_of_a_page_runs(page, monkeypatch):
     monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)  # So short a run does not repay compiling its unroll.
     # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
     monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))
-    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [search_worker.train(job) for job in jobs])
+    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [sweep_worker.train(job) for job in jobs])
     monkeypatch.setattr(search, "read_search", with_few_trials)
     monkeypatch.syspath_prepend(Path.cwd())
     names = {}

@@ -2,13 +2,16 @@
 
 import functools
 
+from oribi.errors import RunFailed
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.cli.workers import search_worker
 from oribi.experiments.extras import require_extra
-from oribi.experiments.search.search_file import read_search
+from oribi.experiments.search.search_file import Search, read_search, refuse_idle_settings
+from oribi.experiments.search.stages import TrainAll, train_jobs
+from oribi.experiments.search.trials import load_trials
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.run_folder import locked
 from oribi.experiments.sweeps.scheduler import run_all
+from oribi.experiments.sweeps.slots import leaving_gpus_alone
 from oribi.settings import PositiveCount, Settings
 
 
@@ -30,19 +33,31 @@ def run(words: list[str]) -> None:
     parser.add_argument("--out", help="The search's folder. By default, the file's out, or runs/NAME for NAME.toml.")
     values = parser.read(words, {"search": SearchFlags})
     file, out = values.pop("file"), values.pop("out")
-    train_all = functools.partial(run_all, at_a_time=SearchFlags(**values).jobs, worker=search_worker.__name__)
-    search = read_search(file, out)
+    train_all = functools.partial(run_all, at_a_time=SearchFlags(**values).jobs)
+    with leaving_gpus_alone():
+        run_search(read_search(file, out), train_all)
+
+
+def run_search(search: Search, train_all: TrainAll) -> None:
+    """Trains the trials and then the winner's fresh seeds. The report follows them, whatever ends the search."""
     require_extra("search", "oribi search", "optuna", "tomli_w")
     from oribi.experiments.search import loop, report, study
 
     study.keep_quiet()
     method = loop.METHODS[search.settings.method](search)
     report.refuse_to_replace(search)
+    if not load_trials(search):
+        refuse_idle_settings(search)
     with locked(search.root, "search"):
-        trials = loop.run_trials(method, train_all)
+        trials = loop.run_trials(method, train_all, on_save=functools.partial(report.write_report, method))
         winner = loop.find_winner(method, trials)
-        report.write_best(search, winner)
-        fresh_scores = loop.train_again(search, winner, train_all)
-        report.write_report(method, trials, winner, fresh_scores)
-    print(report.summary(search, winner, fresh_scores))
+        if not winner:
+            raise RunFailed(f"No trial in {search.root} has finished. For a new search, choose another out.")
+        try:
+            train_jobs(search, list(winner.fresh_jobs.values()), train_all)
+        finally:
+            report.write_report(method, trials, with_figure=True)
+    print(*report.findings(search, trials, winner), sep="\n")
     print(f"The report is {search.root / report.PAGE_FILE}. To train it again: {report.command_to_repeat(search)}")
+    if None in loop.fresh_scores(search, winner).values():
+        raise RunFailed("The winner has failed on a fresh seed. The same command tries it again.")

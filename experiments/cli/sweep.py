@@ -1,15 +1,16 @@
 """`oribi sweep`."""
 
 import shlex
+from pathlib import Path
 
 from oribi.envs.suites import SUITES
 from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.run_folder import locked
-from oribi.experiments.sweeps.jobs import Job
-from oribi.experiments.sweeps.scheduler import run_all
+from oribi.experiments.sweeps.jobs import Job, prepare_folders, refuse_edits
+from oribi.experiments.sweeps.scheduler import run_all, run_one
+from oribi.experiments.sweeps.slots import leaving_gpus_alone
 from oribi.experiments.sweeps.sweep_file import read_sweep
 from oribi.experiments.terminal import say
 from oribi.settings import Count, PositiveCount, Settings
@@ -38,18 +39,30 @@ def run(words: list[str]) -> None:
     values = parser.read(words, {"sweep": SweepSettings})
     file, out, only_list = (values.pop(name) for name in ("file", "out", "list"))
     settings = SweepSettings(**values)
-    root, jobs = read_sweep(file, out)
+    with leaving_gpus_alone():
+        root, jobs = read_sweep(file, out)
     if settings.index is not None and settings.index >= len(jobs):
         raise OribiError(f"{file} has {len(jobs)} runs, so --index goes from 0 to {len(jobs) - 1}.")
     if only_list:
         for index, job in enumerate(jobs):
             print(f"{index:<4} {_state(job):<9} {shlex.join(['oribi', 'train', *job.all_words()])}")
     elif settings.index is not None:
-        sweep_worker.train(jobs[settings.index])
+        if _check_unfinished(root, [jobs[settings.index]]):
+            raise SystemExit(run_one(jobs[settings.index]))
+        say(f"{jobs[settings.index].folder} is finished.")
     else:
         with locked(root, "sweep"):
-            run_all(jobs, settings.jobs, worker=sweep_worker.__name__)
+            _check_unfinished(root, jobs)
+            run_all(jobs, settings.jobs)
         say(f"All {len(jobs)} runs are finished. Next: oribi report {shlex.quote(str(root))}")
+
+
+def _check_unfinished(root: Path, jobs: list[Job]) -> list[Job]:
+    """Returns the jobs that are left to train. Raises if their folders cannot go on as the file says."""
+    unfinished = [job for job in jobs if not job.is_finished()]
+    prepare_folders(root, unfinished)
+    refuse_edits(unfinished)
+    return unfinished
 
 
 def _state(job: Job) -> str:

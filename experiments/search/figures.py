@@ -31,7 +31,7 @@ def draw_scores(search: Search, trials: list[Trial]) -> Figure:
     return figure
 
 
-def draw_histories(search: Search, trials: list[Trial], winner: Trial) -> Figure:
+def draw_histories(search: Search, trials: list[Trial], winner: Trial | None) -> Figure:
     """For each setting, its values over the steps of each trial."""
     figure, all_axes = panels(list(search.varied), _LINES)
     winners_style, others_style = _LINES.values()

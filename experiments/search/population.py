@@ -43,6 +43,11 @@ class Population(Method):
     def resume(self, trials: list[Trial]) -> None:
         if (members := sum(trial.parent is None for trial in trials)) != self.search.settings.trials:
             raise OribiError(f"The population in {self.search.root} has trials = {members}, which cannot change.")
+        if not any(trial.state in ("training", "finished") for trial in trials):  # All failed, so none was replaced.
+            last_stage = max(len(trial.scores) for trial in trials)
+            for trial in trials:
+                if trial.state == "failed" and len(trial.scores) == last_stage:
+                    trial.state = "training"
 
     def begin_more(self, trials: list[Trial]) -> None:
         seeds = self.search.seeds
@@ -73,7 +78,7 @@ class Population(Method):
             return schedules
         # A learning rate that is a schedule would switch off the annealing that the members had.
         stored = RunFolder(run_folder(self.search, trial, trial.seeds[0])).read()
-        return schedules | {"anneal_learning_rate": stored.agent["anneal_learning_rate"]}
+        return schedules | {"anneal_learning_rate": stored.agent.get("anneal_learning_rate") is True}
 
     def _perturb(self, member: Trial, rng: np.random.Generator, at_least_one: bool) -> None:
         names = [name for name in self._ranges if rng.random() < _CHANCE_OF_A_CHANGE]
@@ -98,7 +103,7 @@ class Population(Method):
 
     def _is_valid(self, values: Values) -> bool:
         with contextlib.suppress(OribiError):
-            self.search.words(values, seed=0)
+            self.search.job(values, seed=0)
             return True
         return False
 

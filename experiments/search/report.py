@@ -1,25 +1,31 @@
 """What a search leaves in its folder: the winner's settings, a page, a figure and a table."""
 
 import functools
+import os
 import re
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tomli_w
+from matplotlib.figure import Figure
 
-from oribi.errors import OribiError
+from oribi.errors import OribiError, first_line
 from oribi.experiments.reports import statistics
-from oribi.experiments.reports.text import show_number, show_value
+from oribi.experiments.reports.text import readable, show_number, show_some, show_value
 from oribi.experiments.reports.writing.figures import save_figure
 from oribi.experiments.reports.writing.files import write_csv
 from oribi.experiments.reports.writing.page import escape, markdown_table, show_estimate
 from oribi.experiments.search import figures, study
-from oribi.experiments.search.loop import Winner
+from oribi.experiments.search.loop import Winner, find_winner, fresh_scores
 from oribi.experiments.search.method import Method
 from oribi.experiments.search.search_file import Search
-from oribi.experiments.search.trials import TRIALS_FILE, Trial, merit
+from oribi.experiments.search.stages import has_lost_its_runs
+from oribi.experiments.search.trials import TRIALS_FILE, TRIALS_FOLDER, WINNER_FOLDER, Trial, merit
 from oribi.experiments.storage.run_folder import replacing
+from oribi.experiments.sweeps.jobs import LOG
+from oribi.experiments.terminal import say
 
 BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE = "best.toml", "search.md", "search.png", "trials.csv"
 _FEWEST_TRIALS_TO_COMPARE = 8
@@ -28,80 +34,115 @@ _PAIR_OVER_FOUR_LINES = re.compile(r"\[\n +(\d+),\n +(\S+),\n +\]")  # as tomli_
 
 def refuse_to_replace(search: Search) -> None:
     """Raises if the folder has files of these names that no search has written."""
-    for name in (BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE):
-        if (search.root / name).exists() and not (search.root / TRIALS_FILE).exists():
+    for name in (BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE, TRIALS_FOLDER, WINNER_FOLDER):
+        if os.path.lexists(search.root / name) and not (search.root / TRIALS_FILE).exists():
             raise OribiError(
                 f"{search.root / name} is not part of a search, and would be replaced. Choose another out."
             )
 
 
-def write_best(search: Search, winner: Winner) -> None:
-    """The settings file that `oribi train --config` takes."""
-    text = tomli_w.dumps({"env": search.env} | search.fixed | winner.values)
-    text = _PAIR_OVER_FOUR_LINES.sub(r"[\1, \2]", text)
-    with replacing(search.root / BEST_FILE) as file:
-        file.write(f"# The winner of a search, for oribi train AGENT --config FILE.\n{text}".encode())
-
-
-def summary(search: Search, winner: Winner, fresh_scores: dict[int, float]) -> str:
-    """The winner's scores in words."""
-    metric, trial = search.settings.metric, winner.trial
+def summary(search: Search, winner: Winner) -> str:
+    """The winner's scores in words. A mean over the fresh seeds is given only if all of them have a score."""
+    metric, trial, scores = search.settings.metric, winner.trial, fresh_scores(search, winner)
     text = f"Trial {trial.number} won, with a last {metric} of {show_number(trial.scores[-1])} in the search."
-    if not fresh_scores:
+    if not scores:
         return f"{text} That is likely too high, and fresh_seeds would correct it."
-    estimate = statistics.estimate(statistics.mean, [np.array(list(fresh_scores.values()))])
-    return f"{text} On {len(fresh_scores)} fresh seed(s) its mean is {show_estimate(estimate)}."
+    each = ", ".join(f"{show_number(score)} with seed {seed}" for seed, score in scores.items() if score is not None)
+    each = f" The fresh seeds scored {each}." if each else ""
+    if missing := [seed for seed, score in scores.items() if score is None]:
+        log = winner.fresh_jobs[missing[0]].folder.relative_to(search.root) / LOG
+        return (
+            f"{text} That is likely too high. There is no mean on fresh seeds, because {len(missing)} of "
+            f"{len(scores)} failed or did not finish: seed {show_some(missing)}. See {log}.{each}"
+        )
+    estimate = statistics.estimate(statistics.mean, [np.array(list(scores.values()))])
+    text += f" On {len(scores)} fresh seed(s) its mean is {show_estimate(estimate)}."
+    return f"{text} In brackets is the mean's 95% bootstrap interval.{each}" if len(scores) > 1 else text
 
 
 def command_to_repeat(search: Search) -> str:
-    """The one that trains with the winner's settings."""
+    """The command that trains with the winner's settings."""
     return shlex.join(["oribi", "train", search.agent, f"--config={search.root / BEST_FILE}"])
 
 
-def write_report(method: Method, trials: list[Trial], winner: Winner, fresh_scores: dict[int, float]) -> None:
-    """Replaces any earlier one."""
-    search = method.search
+def write_report(method: Method, trials: list[Trial], with_figure: bool = False) -> None:
+    """Replaces best.toml, the table, the page and the figure with what holds for the trials so far."""
+    search, winner = method.search, find_winner(method, trials)
+    for name in (BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE):
+        (search.root / name).unlink(missing_ok=True)  # It may be a link, and it must not outlast its trials.
     rows = [_row(search, trial) for trial in sorted(trials, key=lambda trial: merit(search, trial), reverse=True)]
-    parts = [f"# Search: {escape(search.agent)} on {escape(search.env)}", escape(summary(search, winner, fresh_scores))]
-    if len(fresh_scores) > 1:
-        each = ", ".join(map(show_number, fresh_scores.values()))
-        parts.append(f"The fresh seeds scored {each}. In brackets is the mean's 95% bootstrap interval.")
-    parts.append(f"Its settings are in [{BEST_FILE}]({BEST_FILE}).")
+    write_csv(search.root / _TABLE_FILE, iter(rows))
+    if winner:
+        _write_best(search, winner)
+    parts = [f"# Search: {escape(search.agent)} on {escape(readable(search.env))}"]
+    parts += [escape(readable(text)) for text in findings(search, trials, winner)]
+    if winner:
+        parts.append(f"The settings of trial {winner.trial.number} are in [{BEST_FILE}]({BEST_FILE}).")
     if method.compares_settings:
         parts += ["## Which settings mattered", *_importances(search, trials)]
         draw = functools.partial(figures.draw_scores, search, trials)
     else:
         parts.append("## How the settings changed")
-        draw = functools.partial(figures.draw_histories, search, trials, winner.trial)
-    table = markdown_table([{name: _shown(value) for name, value in row.items()} for row in rows])
-    parts += [f"![A panel for each setting]({_FIGURE_FILE})", "## Trials, best first", table]
+        draw = functools.partial(figures.draw_histories, search, trials, winner.trial if winner else None)
+    parts.append(_save_figure(search, draw) if with_figure else "The figure is drawn when the search ends.")
+    parts += ["## Trials, best first", markdown_table([{name: _shown(x) for name, x in row.items()} for row in rows])]
+    with replacing(search.root / PAGE_FILE) as file:
+        file.write(("\n\n".join(parts) + "\n").encode())
 
-    (search.root / PAGE_FILE).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    write_csv(search.root / _TABLE_FILE, iter(rows))
-    save_figure(draw, search.root / _FIGURE_FILE)
+
+def _write_best(search: Search, winner: Winner) -> None:
+    text = tomli_w.dumps({"env": search.env} | search.fixed | winner.values)
+    text = _PAIR_OVER_FOUR_LINES.sub(r"[\1, \2]", text)
+    with replacing(search.root / BEST_FILE) as file:
+        file.write(f"# Trial {winner.trial.number} of a search, for oribi train AGENT --config FILE.\n{text}".encode())
+
+
+def findings(search: Search, trials: list[Trial], winner: Winner | None) -> list[str]:
+    """Paragraphs that say who won, and what is unfinished, has failed or is lost."""
+    if any(trial.state == "training" for trial in trials):
+        lead = f" Of the trials that have finished, trial {winner.trial.number} leads." if winner else ""
+        paragraphs = [f"The search is unfinished, and the same command goes on.{lead}"]
+    else:
+        paragraphs = [summary(search, winner) if winner else "No trial has finished."]
+    if failed := [trial.number for trial in trials if trial.state == "failed"]:
+        paragraphs.append(f"These trials failed: {show_some(failed, 20)}. See {TRIALS_FOLDER}/N/seedS/{LOG}.")
+    if lost := [trial.number for trial in trials if has_lost_its_runs(search, trial)]:
+        paragraphs.append(
+            f"The runs of these trials were removed or changed after they were scored: {show_some(lost, 20)}. "
+            f"Their scores are those that {TRIALS_FILE} has kept."
+        )
+    return paragraphs
+
+
+def _save_figure(search: Search, draw: Callable[[], Figure]) -> str:
+    """Returns the line of the page that shows the figure, or that says why there is none."""
+    try:
+        save_figure(draw, search.root / _FIGURE_FILE)
+    except Exception as error:  # The page and the table matter more.
+        say(failure := f"The figure could not be drawn: {readable(first_line(error))}")
+        return escape(failure)
+    return f"![A panel for each setting]({_FIGURE_FILE})"
 
 
 def _importances(search: Search, trials: list[Trial]) -> list[str]:
-    if len(trials) < _FEWEST_TRIALS_TO_COMPARE:
+    ended = [trial for trial in trials if trial.state != "training"]
+    if len(ended) < _FEWEST_TRIALS_TO_COMPARE:
         return [f"It takes at least {_FEWEST_TRIALS_TO_COMPARE} trials to tell."]
-    shares = study.importances(search, trials)
+    if not (shares := study.importances(search, ended)):
+        return ["Too many trials have the same score to tell."]
     return [
         "A setting's share is large if the best quarter of the trials agree on it more than all trials do. It holds "
-        f"for these ranges alone, and is a rough guide from {len(trials)} trials.",
+        f"for these ranges alone, and is a rough guide from {len(ended)} trials.",
         markdown_table([{"setting": name, "share": f"{share:.0%}"} for name, share in shares.items()]),
     ]
 
 
 def _row(search: Search, trial: Trial) -> dict[str, Any]:
     score = trial.scores[-1] if trial.scores else None
-    values = {name: x if isinstance(x, int | float) else show_value(x) for name, x in trial.latest_values.items()}
-    return {
-        "trial": trial.number,
-        "state": trial.state,
-        "step": trial.step,
-        "score": score,
-        "copy_of": trial.parent,
-        **values,
+    row = {"trial": trial.number, "state": trial.state, "step": trial.step, "score": score, "copy_of": trial.parent}
+    return row | {
+        f"setting/{name}" if name in row else name: value if isinstance(value, int | float) else show_value(value)
+        for name, value in trial.latest_values.items()
     }
 
 

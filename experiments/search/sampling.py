@@ -1,5 +1,6 @@
 """Methods whose trials keep their settings: a few are drawn at a time, and those that fall behind are pruned."""
 
+from oribi.errors import OribiError
 from oribi.experiments.search import study
 from oribi.experiments.search.method import Method
 from oribi.experiments.search.search_file import Values
@@ -10,6 +11,11 @@ class RandomSearch(Method):
     """Draws from anywhere in the ranges."""
 
     def resume(self, trials: list[Trial]) -> None:
+        if len(trials) > self.search.settings.trials:
+            raise OribiError(
+                f"The search in {self.search.root} has drawn {len(trials)} trials already. "
+                f"Set trials = {len(trials)} or more, or choose another out."
+            )
         for trial in trials:
             if trial.state == "failed":  # The cause may have been the machine's.
                 trial.state = "training"

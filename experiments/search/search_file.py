@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from oribi.errors import OribiError
-from oribi.experiments.search.ranges import Variation, extremes, read_variation
+from oribi.experiments.search.ranges import Range, Variation, extremes, read_variation
 from oribi.experiments.search.settings import MAY_CHANGE, SearchSettings
 from oribi.experiments.settings.groups import by_full_name, settings_of
-from oribi.experiments.settings.named import groups_for
+from oribi.experiments.settings.named import build_config, groups_for
+from oribi.experiments.settings.owners import Config
 from oribi.experiments.sweeps.axes import read_axes
+from oribi.experiments.sweeps.jobs import Job
 from oribi.experiments.sweeps.sweep_file import list_jobs, reading
 
 Values = dict[str, Any]  # of settings, by their full names and as a TOML file has them
@@ -30,11 +32,11 @@ class Search:
     varied: dict[str, Variation]
     settings: SearchSettings
 
-    def words(self, values: Values, seed: int) -> list[str]:
-        """What follows `oribi train` for a run with those values. Raises if they are not valid."""
+    def job(self, values: Values, seed: int) -> Job:
+        """The sweep's job for a run with those values. Raises if they are not valid."""
         table = {"agents": [self.agent], "envs": [self.env], "seeds": [seed], **self.fixed, **values}
         (job,) = list_jobs(self.root, table)
-        return job.words
+        return job
 
     def definition(self) -> dict[str, Any]:
         """As JSON, all that must stay the same for trials to compare."""
@@ -58,8 +60,26 @@ def read_search(path: str, out: str | None = None) -> Search:
         fixed, varied = _fixed_and_varied(top, agents[0])
         settings = SearchSettings(**{name.replace("-", "_"): value for name, value in _table(top, "search").items()})
         search = Search(root, agents[0], envs[0], seeds, fixed, varied, settings)
-        _check_extremes(search)
+        _valid_extremes(search)
         return search
+
+
+def refuse_idle_settings(search: Search) -> None:
+    """Raises if the file of a new search has a setting that could not act."""
+    settings, is_a_population = search.settings, search.settings.method == "population"
+    has_a_logarithmic_range = any(isinstance(each, Range) and each.log for each in search.varied.values())
+    for name, is_idle, reason in (
+        ("factor", not (is_a_population and has_a_logarithmic_range), "without a population and a range with log"),
+        ("trials_at_once", is_a_population, "in a population"),
+        ("prune", is_a_population and settings.prune, "in a population"),
+    ):
+        if is_idle and name in settings.model_fields_set:
+            raise OribiError(f"{name} has no effect {reason}. Remove it from [search].")
+    corners = [_config(search, values) for values in _valid_extremes(search)]
+    for config in corners:
+        stage = config.run.steps // settings.stages
+        if "steps" in config.run.model_fields_set and (config.run.report_every or 0) > stage:
+            raise OribiError(f"A stage ends at a report. Lower report_every to {stage} or less, or use fewer stages.")
 
 
 def _table(top: dict[str, Any], key: str) -> dict[str, Any]:
@@ -84,12 +104,23 @@ def _fixed_and_varied(top: dict[str, Any], agent: str) -> tuple[Values, dict[str
     return fixed, {name: read_variation(name, entries[name], known[name]) for name in sorted(entries)}
 
 
-def _check_extremes(search: Search) -> None:
-    """One setting may limit another, so a value need only go with the others' first values, or with their last."""
+def _config(search: Search, values: Values) -> Config:
+    groups = groups_for(search.agent)
+    return build_config(by_full_name(search.fixed | values, groups), groups)
+
+
+def _valid_extremes(search: Search) -> list[Values]:
+    """A valid choice of values for each end of each range, and for each listed choice. Raises if one has none.
+
+    One setting may limit another, so a value need only go with the others' first values, or with their last.
+    """
     first, last = ({name: extremes(each)[end] for name, each in search.varied.items()} for end in (0, -1))
+    found = []
     for name, variation in search.varied.items():
         for value in extremes(variation):
             try:
-                search.words(first | {name: value}, search.seeds[0])
+                search.job(values := first | {name: value}, search.seeds[0])
             except OribiError:
-                search.words(last | {name: value}, search.seeds[0])
+                search.job(values := last | {name: value}, search.seeds[0])
+            found.append(values)
+    return found

@@ -1,5 +1,6 @@
 """All that is asked of Optuna. Each question gets a new study of the trials so far, so Optuna stores nothing."""
 
+import bisect
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,20 @@ def is_behind(search: Search, trials: list[Trial], trial: Trial) -> bool:
 
 
 def importances(search: Search, trials: list[Trial]) -> dict[str, float]:
-    """Each setting's share in telling the best trials from the rest, by PED-ANOVA (Watanabe et al. 2023)."""
-    distributions = _distributions(search)
-    best_first = sorted(trials, key=lambda trial: merit(search, trial), reverse=True)
-    # Ranks stand in for scores, so that pruned and failed trials count too.
+    """Each setting's share in telling the best trials from the rest, by PED-ANOVA (Watanabe et al. 2023).
+
+    The result is empty if ties put all trials among the best.
+    """
+    distributions, merits = _distributions(search), [merit(search, trial) for trial in trials]
+    # Ranks stand in for scores, so that pruned and failed trials count too. Trials that tie share a rank.
+    rising = sorted(merits)
+    ranks = [len(trials) - bisect.bisect_right(rising, each) for each in merits]
     ranked = [
         optuna.trial.create_trial(params=_params(search, trial), distributions=distributions, value=rank)
-        for rank, trial in enumerate(best_first)
+        for rank, trial in zip(ranks, trials, strict=True)
     ]
+    if max(ranks) < _GOOD_SHARE * len(trials):
+        return {}
     study = optuna.create_study(direction="minimize")
     study.add_trials(ranked)
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_GOOD_SHARE)

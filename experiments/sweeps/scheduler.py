@@ -1,25 +1,28 @@
 """Runs side by side, each in a process with its own share of the cores and GPUs."""
 
 import collections
-import json
-import os
+import contextlib
+import pickle
 import subprocess
 import sys
 import time
+from typing import IO
 
 from oribi.errors import RunFailed
 from oribi.experiments.signals import EXIT_FAILED, EXIT_REFUSED, StopSignals, stop_for
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.sweeps.jobs import LOG, TOGETHER, Job, append_to_log, bundle
-from oribi.experiments.sweeps.slots import Slot, find_gpus, share_out
+from oribi.experiments.sweeps.jobs import LOG, Job, append_to_log, bundle
+from oribi.experiments.sweeps.slots import Slot, share_out
 from oribi.experiments.terminal import say
 from oribi.runtime.hardware.machine import allowed_cores
+from oribi.runtime.hardware.platform import find_gpus
 
+_WORKER = "oribi.experiments.cli.workers.sweep_worker"
 _POLL_SECONDS = 0.05
 
 
-def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
-    """Trains the jobs that are not finished, each in a process of the module `worker`. Raises if any fails."""
+def run_all(jobs: list[Job], at_a_time: int | None) -> None:
+    """Trains the jobs that are not finished in worker processes. Raises if any fails."""
     waiting = collections.deque(bundle([job for job in jobs if not job.is_finished()]))
     if not waiting:
         return
@@ -34,7 +37,7 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
             while (waiting or running) and not signals.received:
                 if waiting and free:
                     together, slot = waiting.popleft(), free.pop()
-                    running[_start(together, slot, worker)] = together, slot
+                    running[_start_with_a_log(together, slot)] = together, slot
                     continue
                 time.sleep(_POLL_SECONDS)
                 for process in [process for process in running if process.poll() is not None]:
@@ -45,6 +48,8 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
                         done, failed = done + 1, failed + (not job.is_finished())
                         say(f"[{done}/{len(jobs)}] {_outcome(job, process.returncode)}")
         finally:
+            if running:
+                say(f"Saving {len(running)} run(s).")
             _stop(list(running))
     if signals.received:
         raise stop_for(signals.received)
@@ -52,31 +57,50 @@ def run_all(jobs: list[Job], at_a_time: int | None, worker: str) -> None:
         raise RunFailed(f"{failed} of {len(jobs)} runs failed. The same command tries them again.")
 
 
-def _start(together: list[Job], slot: Slot, worker: str) -> subprocess.Popen[bytes]:
-    """Several jobs go to the worker as one, whose words are `TOGETHER` and then each job as JSON."""
-    job, *others = together
-    words = [TOGETHER, *(json.dumps([str(each.folder), each.words]) for each in together)] if others else job.words
-    command = [sys.executable, "-m", worker, ",".join(map(str, slot.cores)), str(job.folder), *words]
+def run_one(job: Job) -> int:
+    """Trains a job in a worker that has this process's cores, GPUs and output. Returns the worker's exit code."""
+    with StopSignals() as signals, signals.deferred():
+        process = _start([job], Slot(sorted(allowed_cores()), [], 1), log=None)
+        try:
+            while process.poll() is None and not signals.received:
+                time.sleep(_POLL_SECONDS)
+        finally:
+            _stop([process])
+    if signals.received:
+        raise stop_for(signals.received)
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode  # as a shell reports a signal
+
+
+def _start_with_a_log(together: list[Job], slot: Slot) -> subprocess.Popen[bytes]:
+    first, *others = together
     try:
-        job.folder.mkdir(parents=True, exist_ok=True)
+        first.folder.mkdir(parents=True, exist_ok=True)
         for other in others:
-            append_to_log(other, f"It trains in one program with others, which writes to {job.folder / LOG}.")
-        with (job.folder / LOG).open("ab") as log:
-            return subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | slot.environment(),
-                start_new_session=True,  # The terminal's Ctrl-C would otherwise come on top of our request to stop.
-            )
+            append_to_log(other, f"It trains in one process with others, which writes to {first.folder / LOG}.")
+        with (first.folder / LOG).open("ab") as log:
+            return _start(together, slot, log)
     except OSError as error:
-        raise RunFailed(f"Cannot start the run in {job.folder}: {error.strerror}.") from None
+        raise RunFailed(f"Cannot start the run in {first.folder}: {error.strerror}.") from None
+
+
+def _start(together: list[Job], slot: Slot, log: IO[bytes] | None) -> subprocess.Popen[bytes]:
+    arguments = together[0].all_words() if len(together) == 1 else []
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", _WORKER, ",".join(map(str, slot.cores)), *arguments],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=slot.environment(),
+        start_new_session=True,  # The terminal's Ctrl-C would otherwise come on top of our request to stop.
+    )
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # A worker that has died is reported by its exit code.
+        process.stdin.write(pickle.dumps(together))
+    return process
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    if processes:
-        say(f"Saving {len(processes)} run(s).")
     for process in processes:
         assert process.stdin
         process.stdin.close()

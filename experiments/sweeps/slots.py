@@ -1,16 +1,16 @@
 """Sharing a machine's cores and GPUs among runs."""
 
+import contextlib
 import dataclasses
 import math
 import os
-import subprocess
-import sys
+from collections.abc import Iterator
 from typing import Any
 
-from oribi.errors import OribiError
+import jax
 
-_COUNT_GPUS = "import jax; print(sum(device.platform == 'gpu' for device in jax.local_devices()))"
-_NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX would take three quarters of a GPU's memory.
+_MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both names at once.
+_SHARED_MEMORY = 0.9  # of a GPU, for all runs on it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,16 @@ class Slot:
     runs_per_gpu: int
 
     def environment(self) -> dict[str, str]:
-        """The variables that hold a process to these GPUs."""
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
-        return variables | (_NO_PREALLOCATION if self.runs_per_gpu > 1 else {})
+        """The environment variables of a process that is held to these GPUs, and to its share of their memory."""
+        variables = dict(os.environ)
+        variables.pop("SLURM_STEP_NUM_TASKS", None)  # The runs would wait for SLURM's other tasks, as for hosts.
+        if self.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        if self.runs_per_gpu > 1:
+            variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+            if not any(map(variables.get, _MEMORY_FRACTIONS)):  # Each run plans its replay and batches by this limit.
+                variables[_MEMORY_FRACTIONS[0]] = f"{_SHARED_MEMORY / self.runs_per_gpu:.4f}"
+        return variables
 
 
 def share_out(cores: list[int], gpus: list[str], count: int) -> list[Slot]:
@@ -42,11 +49,15 @@ def share_out(cores: list[int], gpus: list[str], count: int) -> list[Slot]:
     return [Slot(share(cores, slot), share(gpus, slot), runs_per_gpu) for slot in range(count)]
 
 
-def find_gpus() -> list[str]:
-    """Their ids for CUDA_VISIBLE_DEVICES. JAX is asked in another process, so that this one holds no GPU memory."""
-    command = [sys.executable, "-c", _COUNT_GPUS]
-    answer = subprocess.run(command, env=os.environ | _NO_PREALLOCATION, capture_output=True, text=True)
-    if answer.returncode:
-        raise OribiError(f"JAX does not start here: {answer.stderr.strip().splitlines()[-1:]}")
-    count, visible = int(answer.stdout.split()[-1]), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(gpu) for gpu in range(count)]
+@contextlib.contextmanager
+def leaving_gpus_alone() -> Iterator[None]:
+    """A block in which JAX, if a user's module or env starts it, takes no GPU memory from the runs.
+
+    The setting is not an environment variable, so the processes that train do not inherit it.
+    """
+    platforms = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_platforms", platforms)

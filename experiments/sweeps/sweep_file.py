@@ -22,7 +22,6 @@ from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.sweeps.axes import OWN_KEYS, read_axes, read_varied
 from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
-from oribi.runtime.steering import float_names
 
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
@@ -42,6 +41,7 @@ class _Method(NamedTuple):
     values: dict[str, Any]  # of its flags, by full name
     config: Config
     seed_name: str  # the full name of the run's seed
+    schedulable: set[str]  # the names among `values` of the settings that take a schedule
 
 
 def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
@@ -105,11 +105,15 @@ def _expand(
             values = method.values
             if holds_preset:
                 values = values | held.values_to_hold(method.config, variants[0].config, env)
-            flags = [as_flag(name, values[name]) for name in sorted(values)]
-            kin = _kin(method, env, values) if source.is_pure and method.config.run.jit else ""
+            flags = {name: as_flag(name, values[name]) for name in sorted(values)}
+            # This only picks the jobs that are worth sending to one process, where they are split by their programs.
+            shared = [method.agent, env, *(flag for name, flag in flags.items() if name not in method.schedulable)]
+            key = repr(shared) if source.is_pure and method.config.run.jit else None
             for seed in seeds:
                 folder = root / _folder_name(env) / method.folder_name / _folder_name(f"seed{seed}")
-                yield seed, Job(folder, [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags], kin)
+                words = [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags.values()]
+                settings = {name: as_text(value) for name, value in (values | {method.seed_name: seed}).items()}
+                yield seed, Job(folder, words, settings, bundle_key=key)
 
 
 def _holds_preset(table: dict[str, Any], varied: dict[str, list[Any]]) -> bool:
@@ -142,7 +146,8 @@ def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict
     if "name" in top | group:
         labels.append(str((top | group)["name"]))
     labels += [f"{name}={as_text(values[name])}" for name in sorted(choice)]
-    return _Method(agent, _folder_name(",".join(labels)), values, config, full_name("run", "seed", agents_names))
+    seed_name, schedulable = full_name("run", "seed", agents_names), {n for n in values if known[n].takes_a_schedule}
+    return _Method(agent, _folder_name(",".join(labels)), values, config, seed_name, schedulable)
 
 
 def _is_schedule(value: list[Any], setting: Setting) -> bool:
@@ -162,14 +167,6 @@ def _refuse_any(names: set[str], remedies: dict[str, str]) -> None:
     for name, remedy in remedies.items():
         if name in names:
             raise OribiError(f"{name} does not belong there. {remedy}")
-
-
-def _kin(method: _Method, env: str, values: dict[str, Any]) -> str:
-    """All of its command but the seed and the values of float settings."""
-    floats = float_names(method.config.agent)
-    return repr(
-        [method.agent, env, floats, *(as_flag(name, values[name]) for name in sorted(values) if name not in floats)]
-    )
 
 
 def _find_env(env: str, settings: RunSettings) -> EnvSource:

@@ -1,46 +1,96 @@
-"""One run of a sweep, as a program: `python -m` this with CORES FOLDER WORDS...
+"""The process that trains the jobs of sweeps and searches: `python -m` this module with CORES ARGUMENTS...
 
-It saves and stops when its standard input closes, so it ends with the sweep.
+It reads its jobs from standard input. It saves and stops when that closes, so it ends with its parent. ARGUMENTS are
+those of `oribi train` for a single job, and are there for envs that read `sys.argv`.
+
+Oribi's other modules are imported late, because JAX must not load before the cores are set.
 """
 
-import importlib
-import json
+import logging
 import os
+import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
+from oribi.errors import OribiError, first_line
 from oribi.experiments import cli
-from oribi.experiments.sweeps.jobs import TOGETHER, Job
+
+if TYPE_CHECKING:
+    from oribi.experiments.sweeps.jobs import Job
+
+_log = logging.getLogger("oribi")
 
 
-def train(job: Job) -> None:
-    """Trains the run in this process, and marks it as finished."""
-    # JAX must not load before the cores are set.
-    if job.words[0] == TOGETHER:
-        jobs = [Job(Path(folder), words) for folder, words in map(json.loads, job.words[1:])]
-        importlib.import_module("oribi.experiments.cli.workers.sweep_together").train(jobs)
+def train(job: "Job") -> None:
+    """Trains the job in this process, and marks it as finished."""
+    from oribi.experiments.cli import allocator
+    from oribi.experiments.cli.train import read_run
+    from oribi.experiments.storage.run_folder import RunFolder
+    from oribi.experiments.sweeps.jobs import refuse_edits
+    from oribi.experiments.training.trainer import Trainer
+    from oribi.settings import given_values
+
+    refuse_edits([job])
+    env, (agent, network, settings) = read_run("train", job.all_words())
+    share, changes = job.stage or (1.0, {})
+    allocator.tune_for_env(env, settings.backend)
+    with Trainer(agent, env, network=network, **given_values(settings)) as trainer:
+        last_step = round(share * RunFolder(job.folder).read().run["steps"])
+        if trainer.steps < last_step:  # It may have been stopped just as it got there.
+            if changes:
+                trainer.set(**changes)
+            for report in trainer:
+                if report["step"] >= last_step:
+                    break
+    job.mark_finished()
+
+
+def train_bundle(jobs: "list[Job]") -> None:
+    """Trains jobs on one JAX env together, or else one by one. Each that fails gets the reason in its log."""
+    from oribi.experiments.cli.train import read_run
+    from oribi.experiments.sweeps.jobs import append_to_log
+    from oribi.experiments.training.together import train_together
+
+    envs, configs = zip(*(read_run("train", job.all_words()) for job in jobs), strict=True)
+    try:
+        outcomes = train_together([(agent, run) for agent, _, run in configs], envs[0], configs[0].network)
+    except Exception as error:  # One run, or the size of the whole, must not cost the others.
+        _log.warning(f"{_reason(error)} The runs are tried one by one.")
+        outcomes = []
+    for number, job in enumerate(jobs):
+        try:
+            if not outcomes:
+                train(job)
+            elif failure := outcomes[number][1]:
+                raise OribiError(failure)
+            else:
+                job.mark_finished()
+        except Exception as error:
+            append_to_log(job, f"oribi: {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, OribiError) else f"{type(error).__name__}: {first_line(error)}."
+
+
+def _train_the_jobs_given() -> None:
+    jobs = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    if len(jobs) > 1:
+        train_bundle(jobs)
     else:
-        importlib.import_module("oribi.experiments.cli.train").run(job.all_words())
-        job.mark_finished()
+        train(jobs[0])
 
 
-def _stop_with_the_sweep() -> None:
+def _stop_with_the_parent() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(train: Callable[[Job], None]) -> None:
-    """The program, with that way to train its job."""
-    cores, folder, *words = sys.argv[1:]
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, map(int, cores.split(",")))
-    cli.prepare_process()
-    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    cli.leave(cli.exit_code_of(lambda: train(Job(Path(folder), words))))
-
-
 if __name__ == "__main__":
-    main(train)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, map(int, sys.argv[1].split(",")))
+    cli.prepare_process()
+    cli.leave(cli.exit_code_of(_train_the_jobs_given))

@@ -9,15 +9,17 @@ from oribi.experiments import cli
 from oribi.experiments.cli import search
 from oribi.experiments.search import report
 from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.sweeps.jobs import Job
 
 
 class Pretence:
     """Trains in no time. Each stage adds to a run's return, and adds most at a learning rate of 0.001."""
 
     def __init__(self, monkeypatch):
-        self.jobs, self.fails, self.interrupt_at = [], lambda rate: False, None
+        self.jobs, self.fails, self.interrupt_at = [], lambda rate, job: False, None
         monkeypatch.setattr(search, "run_all", self.run_all)
         monkeypatch.setattr(report, "save_figure", lambda draw, path: None)
+        monkeypatch.setattr(Job, "edits", lambda job: [])  # These runs have no real record.
 
     def search(self, text, out="out"):
         """The exit code, and the stored trials."""
@@ -25,7 +27,7 @@ class Pretence:
         code, record = cli.run(["search", "search.toml", "--out", out]), Path(out, "search.json")
         return code, json.loads(record.read_text())["trials"] if record.exists() else []
 
-    def run_all(self, jobs, at_a_time, worker):
+    def run_all(self, jobs, at_a_time):
         for job in (job for job in jobs if not job.is_finished()):
             if len(self.jobs) == self.interrupt_at:
                 self.interrupt_at = None
@@ -36,17 +38,17 @@ class Pretence:
             raise RunFailed("Some runs failed.")
 
     def train(self, job):
-        stage = json.loads(job.words[0])
-        flags = dict(word.split("=", 1) for word in job.words if "=" in word)
-        rate = stage["changes"].get("learning_rate", json.loads(flags["--learning-rate"]))
+        rate = job.stage.changes.get("learning_rate", json.loads(job.settings["learning_rate"]))
         job.folder.mkdir(parents=True, exist_ok=True)
-        if self.fails(rate):
+        if self.fails(rate, job):
             return
-        last = (read_reports(job.folder) or [{"step": 0, "episode_return": int(flags["--seed"])}])[-1]
-        step = round(1000 * stage["share"])
+        last = (read_reports(job.folder) or [{"step": 0, "episode_return": int(job.settings["seed"])}])[-1]
+        step = round(1000 * job.stage.share)
         gain = (step - last["step"]) * (1 - abs(3 + math.log10(rate)) / 10)
         with (job.folder / "metrics.jsonl").open("a") as file:
             print(json.dumps({"step": step, "episode_return": last["episode_return"] + gain}), file=file)
+        (job.folder / "settings.json").write_text(json.dumps(job.settings))
+        (job.folder / "checkpoints" / str(step)).mkdir(parents=True, exist_ok=True)
         job.mark_finished()
 
 

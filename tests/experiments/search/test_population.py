@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli import search
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.cli.workers import search_worker
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.search.population import Population
 from oribi.experiments.storage.run_folder import read_reports
 from support import ORIBI, command, wait_until
@@ -44,7 +45,7 @@ def pretence(pretence, monkeypatch):
 
 
 def test_a_population_climbs_out_of_its_range_and_beats_its_best_fixed_member(pretence):
-    _, fixed = pretence.search(LARGE.replace('"population"', '"random"\nprune = false'), "fixed")
+    _, fixed = pretence.search(LARGE.replace('"population"\nfactor = 2', '"random"\nprune = false'), "fixed")
     code, trials = pretence.search(LARGE)
     assert code == 0 and [trial["values"] for trial in trials[:6]] == [trial["values"] for trial in fixed]
     last = [trial for trial in trials if trial["state"] == "finished"]
@@ -57,7 +58,7 @@ def test_a_population_climbs_out_of_its_range_and_beats_its_best_fixed_member(pr
 
 def test_it_resumes_to_the_same_members_and_replaces_those_that_fail(pretence, capsys):
     text = LARGE.replace("stages = 10", "stages = 4")
-    pretence.fails = lambda rate: rate < 1e-6
+    pretence.fails = lambda rate, job: rate < 1e-6
     _, whole = pretence.search(text, "whole")
     states = [trial["state"] for trial in whole]
     assert "failed" in states and states.count("finished") == 6
@@ -68,8 +69,47 @@ def test_it_resumes_to_the_same_members_and_replaces_those_that_fail(pretence, c
     assert "cannot change" in capsys.readouterr().err
 
 
+def test_members_that_all_fail_are_listed_and_tried_again(pretence):
+    text = LARGE.replace("stages = 10", "stages = 4")
+    _, whole = pretence.search(text, "whole")
+    pretence.fails = lambda rate, job: job.stage.share == 0.75
+    assert pretence.search(text)[0] == 1
+    assert Path("out/trials.csv").read_text().count("failed") == 6 and not Path("out/best.toml").exists()
+    pretence.fails = lambda rate, job: False
+    assert pretence.search(text) == (0, whole)
+
+
+def test_a_member_whose_run_is_gone_does_not_begin_again_with_its_later_settings(pretence, capsys):
+    pretence.interrupt_at = 6 * 3
+    _, trials = pretence.search(LARGE)
+    member = next(trial for trial in trials if trial["state"] == "training" and trial["changes"])
+    for run in Path("out/trials").iterdir():
+        if int(run.name) in (member["number"], member["parent"]):
+            shutil.rmtree(run)
+    code, trials = pretence.search(LARGE)
+    assert code == 0 and trials[member["number"]]["state"] == "failed"
+    assert f"Trial {member['number']} cannot go on" in capsys.readouterr().err
+
+
+def test_a_copy_takes_in_no_file_that_a_link_in_its_parent_points_to(pretence):
+    pretence.interrupt_at = 5
+    pretence.search(LARGE)
+    Path("secret").write_text("mine")
+    for run in Path("out/trials").glob("*/seed0"):
+        (run / "notes").symlink_to(Path("secret").resolve())
+    assert pretence.search(LARGE)[0] == 0
+    notes = list(Path("out/trials").glob("*/seed0/notes"))
+    assert len(notes) > 5 and all(each.is_symlink() for each in notes)
+
+
+@pytest.mark.parametrize("line", ["prune = true", "trials_at_once = 2"])
+def test_what_is_for_other_methods_is_refused(pretence, capsys, line):
+    assert pretence.search(LARGE + line) == (2, [])
+    assert "has no effect in a population" in capsys.readouterr().err
+
+
 def test_a_copy_goes_on_from_its_parent_and_the_winners_schedules_are_what_it_trained_with(monkeypatch):
-    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [search_worker.train(job) for job in jobs])
+    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [sweep_worker.train(job) for job in jobs])
     Path("tiny.toml").write_text(TINY.replace("steps =", "seeds = [0, 1]\nsteps ="))
     assert cli.run(["search", "tiny.toml"]) == 0
     trials = json.loads(Path("runs/tiny/search.json").read_text())["trials"]

@@ -78,12 +78,12 @@ def test_a_changed_file_is_refused_once_there_are_scores(pretence, capsys):
 
 def test_failed_trials_do_not_stop_the_search_and_are_tried_again(pretence):
     text = SHORT + 'method = "random"\nprune = false\nminimize = true'
-    pretence.fails = lambda rate: rate < 1e-3
+    pretence.fails = lambda rate, job: rate < 1e-3
     code, trials = pretence.search(text)
     states = [trial["state"] for trial in trials]
     assert code == 0 and set(states) == {"failed", "finished"}
     assert [state == "failed" for state in states] == [trial["values"]["learning_rate"] < 1e-3 for trial in trials]
-    pretence.fails = lambda rate: False
+    pretence.fails = lambda rate, job: False
     _, trials = pretence.search(text)
     assert {trial["state"] for trial in trials} == {"finished"}
     worst = trials[misses(trials).index(max(misses(trials)))]
@@ -123,6 +123,8 @@ def test_a_file_as_users_save_it_reads_the_same():
         ("[0, 4]", "[4, 4]", "listed twice"),
         ("trials", "trails", "Did you mean 'trials'"),
         ("stages = 2", 'method = "population"', "A population cannot vary dense"),
+        ("stages = 2", "factor = 2", "factor has no effect without a population"),
+        ("steps = 1000", "steps = 1000\nreport_every = 501", "Lower report_every to 500"),
     ],
 )
 def test_a_faulty_file_is_refused_before_anything_is_written(pretence, capsys, old, new, cause):

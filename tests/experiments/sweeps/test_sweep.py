@@ -4,17 +4,21 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli.train import read_run
+from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.run_folder import locked, read_reports
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from oribi.experiments.sweeps.slots import share_out
 from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.runtime.hardware.cluster import find_cluster
 from oribi.settings import given_values
 from support import ORIBI, ROOT, wait_until
 
@@ -35,6 +39,19 @@ batch_size = 4
 dense = [8]
 devices = 1
 workers = 0
+"""
+MY_CODE = """\
+import pathlib, sys
+import gymnasium, oribi, toy_envs
+
+class Agent(oribi.Impala): ...
+
+class Wrapper(gymnasium.Wrapper): ...
+
+class Env(toy_envs.Counter):
+    def __init__(self):
+        super().__init__()
+        pathlib.Path("argv").write_text(" ".join(sys.argv))
 """
 
 
@@ -147,23 +164,59 @@ def test_slots_share_nothing_until_they_must(count):
     assert ("XLA_PYTHON_CLIENT_PREALLOCATE" in slots[0].environment()) == (count > 4)
 
 
-def test_an_index_trains_one_run_and_an_edit_reopens_it(capsys):
+@pytest.mark.parametrize("variable", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_runs_on_one_gpu_divide_its_memory_unless_the_user_has(variable, monkeypatch):
+    def fractions(runs):
+        slots = share_out([0], ["a", "b"], runs)
+        return [(name, float(x)) for slot in slots for name, x in slot.environment().items() if "MEM_FRACTION" in name]
+
+    if variable:
+        monkeypatch.setenv(variable, "0.1")
+    assert fractions(6) == [(variable, 0.1) if variable else ("XLA_CLIENT_MEM_FRACTION", 0.3)] * 6
+    assert fractions(2) == ([(variable, 0.1)] * 2 if variable else [])
+
+
+def test_runs_under_srun_do_not_wait_for_its_other_tasks(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert find_cluster(RunSettings(), share_out([0], [], 1)[0].environment()) is None
+
+
+@pytest.mark.parametrize("command", ["sweep", "search"])
+def test_the_parent_holds_jax_to_the_cpu_while_it_imports_the_users_code(command, monkeypatch):
+    Path(f"of_a_{command}.py").write_text("import jax\nplatforms = jax.config.values['jax_platforms']")
+    Path("grid.toml").write_text(f'agents = "of_a_{command}:NoAgent"\nenvs = "CartPole-v1"')
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    before = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", "cuda,cpu")
+    try:
+        assert cli.run([command, "grid.toml"]) == 2
+        assert jax.config.values["jax_platforms"] == os.environ["JAX_PLATFORMS"] == "cuda,cpu"
+    finally:
+        jax.config.update("jax_platforms", before)
+    assert sys.modules[f"of_a_{command}"].platforms == "cpu"
+
+
+def test_an_index_trains_one_run_with_the_users_own_code_and_an_edit_reopens_it(capsys):
     def states():
         capsys.readouterr()
         assert cli.run(["sweep", "grid.toml", "--list"]) == 0
         return [shlex.split(line)[1] for line in capsys.readouterr().out.splitlines()]
 
-    jobs = jobs_of(TINY + "seeds = [0, 1]\nsteps = 40")
+    Path("my_code.py").write_text(MY_CODE)
+    Path("jax.py").write_text("raise SystemExit('The working directory came first on the path.')")
+    text = TINY.replace("impala", "my_code:Agent").replace("toy_envs:Counter", "my_code:Env")
+    text += 'wrappers = ["my_code:Wrapper"]\nseeds = [0, 1]\nsteps = 40\n'
+    jobs = jobs_of(text)
     assert cli.run(["sweep", "grid.toml", "--index", "1"]) == 0
-    assert states() == ["waiting", "finished"]
+    assert states() == ["waiting", "finished"] and "--seed=1" in Path("argv").read_text().split()
     assert oribi.load(jobs[1].folder).act({"count": [0]}) in (0, 1)
-    jobs_of(TINY + "seeds = [0, 1]\nsteps = 40\ndiscount = 0.5")
+    jobs_of(text + "discount = 0.5")
     assert states() == ["waiting", "begun"]
     assert cli.run(["sweep", "grid.toml", "--index", "1"]) == cli.run(["sweep", "grid.toml", "--index", "2"]) == 2
     with locked(Path("runs/grid"), "sweep"):
         assert cli.run(["sweep", "grid.toml"]) == 2
     printed = capsys.readouterr().err
-    assert all(part in printed for part in ("discount: 0.997 there, 0.5 here", "from 0 to 1", "Another sweep"))
+    assert all(part in printed for part in (" there, 0.5 here", "from 0 to 1", "Another sweep"))
 
 
 def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
