@@ -15,8 +15,9 @@ def run(words: list[str]) -> None:
     values = _parser().read(words, {})
     out = Path(values.pop("out") or Path(values["folders"][0], "report"))
     values["labels"] = dict(values["labels"])
-    findings = gather(Request(**values))
-    write_report(findings, out)
+    request = Request(**values)
+    findings = gather(request)
+    write_report(findings, out, request.folders)
     encoding = sys.stdout.encoding or "utf-8"  # An ASCII terminal cannot show every name.
     table = scores_as_markdown(findings.results, findings.metric)
     print(table.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -32,7 +33,11 @@ def _parser() -> Parser:
         default="episode_return",
         help="A key of metrics.jsonl, such as evaluation_return, or stored_evaluation for what oribi eval stored.",
     )
-    parser.add_argument("--window", metavar="GAMES", help="Games in each point of episode_return. By default, 100.")
+    parser.add_argument(
+        "--window",
+        metavar="EPISODES",
+        help="Episodes in each point of episode_return. By default 100, or fewer if fewer have ended recently.",
+    )
     repeated = parser.add_argument_group("flags that may be repeated")
     repeated.add_argument(
         "--baseline",

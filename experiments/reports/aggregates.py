@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from oribi.experiments.reports.text import Notes
 
 CLEANBA = "Cleanba IMPALA, published, 200M frames"
 _CURVE_POINTS = 25
+# With these, a game or its rewards may not be those of the random and human scores.
+_ANOTHER_GAME = re.compile(r"(^| )(wrappers|mode|difficulty)=")
 _EVEN_THRESHOLDS = 100
 
 
@@ -94,15 +97,16 @@ def is_score(metric: str) -> bool:
 
 
 def human_scale(task: Task) -> Scale | None:
-    """0 for a random player and 1 for a human. None unless the task is one of the 57 Atari games."""
-    reference = atari57.reference_for(task.env) if task.protocol else None
+    """0 for a random player and 1 for a human. None unless the task is one of the 57 Atari games as it is."""
+    is_unchanged = task.protocol and not task.variant and not _ANOTHER_GAME.search(task.env_kwargs)
+    reference = atari57.reference_for(task.env) if is_unchanged else None
     return None if reference is None else Scale("Human-normalised", reference.random, reference.human)
 
 
 def cleanba_score(task: Task) -> float | None:
     """Cleanba's published score, if the task is the same game under the same protocol."""
     reference = atari57.reference_for(task.env)
-    same_protocol = (task.protocol, task.env_kwargs) == (atari57.CLEANBA_PROTOCOL, "")
+    same_protocol = (task.protocol, task.env_kwargs, task.variant) == (atari57.CLEANBA_PROTOCOL, "", "")
     return reference.cleanba if reference and same_protocol else None
 
 
@@ -112,22 +116,31 @@ def make_pools(results: list[Result], published: list[Published], notes: Notes) 
     rows: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
     for result in results:
         task = result.task
-        conditions = [f"{task.protocol} protocol", task.env_kwargs] if task.protocol else []
+        conditions = [f"{task.protocol} protocol", task.env_kwargs, task.variant] if task.protocol else []
         rows[", ".join(filter(None, [scales[task].name, *conditions])), result.method].append(result)
 
-    pools: dict[tuple[str, tuple[Task, ...]], Pool] = {}
-    for (scale, method), own in rows.items():
+    members: dict[tuple[str, tuple[Task, ...]], list[list[Result]]] = collections.defaultdict(list)
+    for (scale, _), own in rows.items():
         if len(own) > 1:
-            tasks, titles = tuple(result.task for result in own), [result.title for result in own]
-            pool = pools.setdefault((scale, tasks), Pool(f"{scale}, {len(tasks)} tasks", titles, []))
-            scores = [scales[result.task].normalize(result.scores) for result in own]
-            finished = all(result.finished for result in own)
-            pool.aggregates.append(Aggregate(method, finished, scores, _curve(own, scales)))
-    for (_, tasks), pool in pools.items():
-        for label, raw in _published_scores(tasks, published, pool.title, notes).items():
+            members[scale, tuple(result.task for result in own)].append(own)
+    pools, titles = [], collections.Counter[str]()
+    for (scale, tasks), methods in members.items():
+        title = f"{scale}, {len(tasks)} tasks"
+        titles[title] += 1
+        title += f", set {titles[title]}" if titles[title] > 1 else ""
+        pool = Pool(title, [result.title for result in methods[0]], [_aggregate(own, scales) for own in methods])
+        steps = {rivals[0].task: max(result.step for result in rivals) for rivals in zip(*methods, strict=True)}
+        beside = [dataclasses.replace(one, runs_step=steps[one.task]) for one in published if one.task in steps]
+        for label, raw in _published_scores(tasks, beside, title, notes).items():
             scores = [scales[task].normalize(np.array([score])) for task, score in zip(tasks, raw, strict=True)]
             pool.aggregates.append(Aggregate(label, True, scores, []))
-    return list(pools.values())
+        pools.append(pool)
+    return pools
+
+
+def _aggregate(own: list[Result], scales: dict[Task, Scale]) -> Aggregate:
+    scores = [scales[result.task].normalize(result.scores) for result in own]
+    return Aggregate(own[0].method, all(result.finished for result in own), scores, _curve(own, scales))
 
 
 def _published_scores(
@@ -136,7 +149,7 @@ def _published_scores(
     """The raw scores of those baselines that have a comparable one for every task."""
     by_label: dict[str, dict[Task, float]] = {}
     for one in published:
-        if one.task in tasks and not one.caveat:
+        if not one.caveat:
             scores = by_label.setdefault(one.label, {})
             if one.has_same_budget:
                 scores[one.task] = one.score

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oribi.experiments.reports.differences import differing_settings
-from oribi.experiments.reports.reading.curves import USUAL_WINDOW, Curve
+from oribi.experiments.reports.reading.curves import Curve
+from oribi.experiments.reports.reading.episodes import USUAL_WINDOW
 from oribi.experiments.reports.results import Result, by_task
 from oribi.experiments.reports.text import Notes, show_some
 
@@ -17,10 +18,10 @@ def note_cautions(results: list[Result], window: int | None, notes: Notes) -> No
     """`window` is the user's, if they chose one."""
     curves = [curve for result in results for curve in result.curves]
     _note_disagreements(_code_facts(results), notes)
-    evaluations = [("The evaluation", c.evaluation.procedure, c.run.folder) for c in curves if c.evaluation]
-    _note_disagreements(evaluations, notes)
+    if diverged := list({curve.run.folder: None for curve in curves if curve.run.diverged}):
+        notes.add(f"{len(diverged)} run(s) diverged, and count with their last score: {show_some(diverged)}.")
     if capped := [curve.run.folder for curve in curves if curve.evaluation and curve.evaluation.capped]:
-        notes.add(f"Games were stopped at max_steps in the evaluations of {show_some(capped)}.")
+        notes.add(f"Episodes were stopped at max_steps in the evaluations of {show_some(capped)}.")
     if broken := list({curve.run.folder: None for curve in curves if curve.run.history}):
         notes.add(
             f"{len(broken)} run(s) were steered, or changed their steps or learning rate on resuming, and are not "
@@ -55,11 +56,11 @@ def _note_disagreements(facts: Iterable[Fact], notes: Notes) -> None:
 
 
 def _note_missing_logs(curves: list[Curve], window: int | None, notes: Notes) -> None:
-    without = [curve.run.folder for curve in curves if not curve.from_games]
+    without = [curve.run.folder for curve in curves if not curve.from_log]
     if without and (window is not None or len(without) < len(curves)):
         notes.add(
             f"{len(without)} run(s) have no usable episode log, so their points are means of the last "
-            f"{USUAL_WINDOW} games to end: {show_some(without)}."
+            f"{USUAL_WINDOW} episodes to end, at about the steps of those episodes: {show_some(without)}."
         )
 
 

@@ -13,13 +13,7 @@ from oribi.experiments.reports.cautions import note_cautions
 from oribi.experiments.reports.improvements import Improvement, compare_pairs
 from oribi.experiments.reports.published.baseline_files import read_baselines
 from oribi.experiments.reports.published.matching import Published, match_baselines
-from oribi.experiments.reports.reading.curves import (
-    COLUMN_OF_THE_LOG,
-    TRAINING_RETURN,
-    USUAL_WINDOW,
-    find_runs,
-    read_curves,
-)
+from oribi.experiments.reports.reading.curves import COLUMN_OF_THE_LOG, TRAINING_RETURN, find_runs, read_curves
 from oribi.experiments.reports.reading.filters import select
 from oribi.experiments.reports.results import Result, make_results, relabel
 from oribi.experiments.reports.text import Notes, readable
@@ -48,7 +42,7 @@ class Findings:
     """What the files of a report are made from."""
 
     metric: str
-    window: int
+    window: int | None  # the user's, if they chose one
     results: list[Result]
     published: list[Published]
     pools: list[Pool]
@@ -58,7 +52,7 @@ class Findings:
 
 def gather(request: Request) -> Findings:
     """Reads the runs and compares them."""
-    metric, window, notes = readable(request.metric), request.window or USUAL_WINDOW, Notes()
+    metric, window, notes = readable(request.metric), request.window, Notes()
     if request.window and metric not in COLUMN_OF_THE_LOG:
         raise OribiError(f"A window applies to {' and '.join(COLUMN_OF_THE_LOG)}, and not to {metric}.")
     if request.baselines and not is_score(metric):

@@ -27,7 +27,8 @@ def report(
         folders: runs, or folders with runs anywhere below them.
         out: a folder for the report's files. Without it, nothing is written.
         metric: a key of metrics.jsonl, or "stored_evaluation" for what `oribi eval` stored.
-        window: the number of games in each point of `episode_return`. By default, 100.
+        window: the number of episodes in each point of `episode_return`. By default 100, or fewer if fewer end in the
+            last 5% of the steps so far.
         baselines: CSV files of published scores, or "dopamine" for those that ship with Oribi.
         labels: your own names for methods and tasks, by the names that the report would give them.
         only: conditions such as "env=Pong*". A run must meet one for each setting that they name.
@@ -49,7 +50,7 @@ def report(
     )
     findings = gather(request)
     if request.out is not None:
-        write_report(findings, request.out)
+        write_report(findings, request.out, request.folders)
     return {name: list(flat_rows(name, findings)) for name in TABLES}
 
 

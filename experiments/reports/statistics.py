@@ -12,7 +12,7 @@ Statistic = Callable[[list[np.ndarray]], np.ndarray]  # from each task's scores 
 
 
 class Estimate(NamedTuple):
-    """With a 95% interval, unless there is only one seed to resample."""
+    """With a 95% interval, unless some task has only one seed, whose spread is then unknown."""
 
     value: float
     low: float | None = None
@@ -44,7 +44,7 @@ def interquartile_mean(tasks: list[np.ndarray]) -> np.ndarray:
 def estimate(statistic: Statistic, tasks: list[np.ndarray]) -> Estimate:
     """Stratified: seeds are resampled within each task, and the tasks stay as they are."""
     value = float(statistic(tasks))
-    if max(map(len, tasks)) == 1:
+    if min(map(len, tasks)) == 1:
         return Estimate(value)
     rng = np.random.default_rng(0)
     resampled = statistic([rng.choice(scores, (RESAMPLES, len(scores))) for scores in tasks])
@@ -62,7 +62,7 @@ def profile(tasks: list[np.ndarray], thresholds: np.ndarray) -> list[Estimate]:
     rng = np.random.default_rng(0)
     above = [scores[:, None] > thresholds for scores in tasks]  # [seeds, thresholds] for each task
     values = np.mean([own.mean(0) for own in above], axis=0)
-    if max(map(len, tasks)) == 1:
+    if min(map(len, tasks)) == 1:
         return [Estimate(value) for value in values.tolist()]
     resampled = sum(_resampled_shares(len(own), rng) @ own for own in above) / len(tasks)
     low, high = np.percentile(resampled, _TAILS, axis=0).tolist()
@@ -75,7 +75,7 @@ def probability_of_improvement(tasks: list[np.ndarray], rivals: list[np.ndarray]
     # [seeds, the rival's seeds] for each task
     wins = [(np.sign(ours[:, None] - theirs[None, :]) + 1) / 2 for ours, theirs in zip(tasks, rivals, strict=True)]
     value = float(np.mean([table.mean() for table in wins]))
-    if max(table.size for table in wins) == 1:
+    if min(map(len, tasks + rivals)) == 1:
         return Estimate(value)
     resampled = np.zeros(RESAMPLES)
     for table in wins:

@@ -4,15 +4,13 @@ import csv
 import dataclasses
 import importlib.resources
 import io
-import math
 import os
-import re
 from pathlib import Path
 
 import numpy as np
 
 from oribi.errors import OribiError
-from oribi.experiments.reports.reading.metrics import is_number
+from oribi.experiments.reports.published.numbers import Cell, read_numbers
 from oribi.experiments.reports.text import readable
 
 DOPAMINE = "dopamine"  # the name of the scores that ship with Oribi, and of their Atari protocol
@@ -22,6 +20,7 @@ _DOPAMINE_CREDIT = (
     "of 0.25, each game's own actions, and no terminal on a lost life."
 )
 _TEXT_COLUMNS = ("env", "agent", "protocol")
+_Line = tuple[int, list[str]]  # its number and its cells
 _EXAMPLE = "Its first line should be like env,agent,500000,1000000, with a column for each count of steps."
 
 
@@ -55,52 +54,40 @@ def read_baselines(name: str) -> list[Baseline]:
 
 
 def _parse(text: str, credit: str) -> list[Baseline]:
-    # Where the decimal mark is a comma, spreadsheets put semicolons between cells.
-    decimal_comma = ";" in text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=";" if decimal_comma else ",", skipinitialspace=True)
-    numbered = [(reader.line_num, [readable(cell).strip() for cell in cells]) for cells in reader]
-    lines = [(number, cells) for number, cells in numbered if any(cells)]
-    header = [name.lower() for name in lines[0][1]] if lines else []
-    steps = _steps_of_columns(header, decimal_comma)
-    baselines = []
-    for number, cells in lines[1:]:
-        if any(cell for index, cell in enumerate(cells) if index >= len(header) or not header[index]):
+    delimiter, (header_line, header), lines = _read_table(text)
+    names = [name.lower() for name in header]
+    columns = [index for index, name in enumerate(names) if name and name not in _TEXT_COLUMNS]
+    if not columns:
+        raise OribiError(_EXAMPLE)
+    cells = {(header_line, index): Cell(header_line, header[index], is_heading=True) for index in columns}
+    for number, row in lines:
+        if any(cell for index, cell in enumerate(row) if index >= len(names) or not names[index]):
             raise OribiError(f"Line {number} has a cell in a column without a heading.")
-        row = dict(zip(header, cells, strict=False))
-        if not (row.get("env") and row.get("agent")):
+        cells |= {(number, index): Cell(number, cell) for index, cell in enumerate(row) if cell and index in columns}
+    numbers = dict(zip(cells, read_numbers(list(cells.values()), delimiter), strict=True))
+    steps = {index: numbers[header_line, index] for index in columns}
+    if len({steps.get(index, name) for index, name in enumerate(names) if name}) < len(list(filter(None, names))):
+        raise OribiError("Two columns have the same heading.")
+
+    baselines = []
+    for number, row in lines:
+        env, agent, protocol = (dict(zip(names, row, strict=False)).get(name, "") for name in _TEXT_COLUMNS)
+        if not (env and agent):
             raise OribiError(f"Line {number} lacks its env or its agent.")
-        points = sorted((step, _number(row[name], decimal_comma)) for name, step in steps.items() if row.get(name))
-        if not all(is_number(score) for _, score in points):
-            raise OribiError(f"Line {number} has a score that is not a number. Leave a cell empty if there is none.")
-        if points:
+        if points := sorted((step, numbers[number, at]) for at, step in steps.items() if (number, at) in numbers):
             own_steps, scores = np.array(points).T
-            protocol = row.get("protocol", "").lower()
-            baselines.append(Baseline(row["env"], row["agent"], protocol, own_steps, scores, credit))
+            baselines.append(Baseline(env, agent, protocol.lower(), own_steps, scores, credit))
     if not baselines:
         raise OribiError("It holds no scores.")
     return baselines
 
 
-def _steps_of_columns(header: list[str], decimal_comma: bool) -> dict[str, float]:
-    names = [name for name in header if name]
-    steps = {name: _number(name, decimal_comma) for name in names if name not in _TEXT_COLUMNS}
-    if not ({"env", "agent"} <= set(names) and steps):
-        raise OribiError(_EXAMPLE)
-    for name, step in steps.items():
-        if not (is_number(step) and step >= 0 and step.is_integer()):
-            raise OribiError(f"The column {name!r} is not a count of steps. {_EXAMPLE}")
-    if len({steps.get(name, name) for name in names}) < len(names):
-        raise OribiError("Two columns have the same heading.")
-    return steps
-
-
-def _number(cell: str, decimal_comma: bool) -> float:
-    """NaN if it is none."""
-    if decimal_comma:
-        cell = (cell.replace(".", "") if "," in cell or cell.count(".") > 1 else cell).replace(",", ".")
-    elif re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d*)?", cell):
-        cell = cell.replace(",", "")
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
+def _read_table(text: str) -> tuple[str, _Line, list[_Line]]:
+    """The delimiter, the line of headings and the lines below it. A title or `sep=;` above it is passed over."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        lines = [(reader.line_num, [readable(cell).strip() for cell in cells]) for cells in reader]
+        for position, (_, cells) in enumerate(lines):
+            if {"env", "agent"} <= {cell.lower() for cell in cells}:
+                return delimiter, lines[position], [line for line in lines[position + 1 :] if any(line[1])]
+    raise OribiError(_EXAMPLE)

@@ -77,4 +77,6 @@ def _same_env(task: Task, baseline: Baseline) -> bool:
 def _caveat(task: Task, baseline: Baseline) -> str:
     if task.protocol and baseline.protocol != task.protocol:
         return f"{baseline.protocol} protocol" if baseline.protocol else "no protocol stated"
-    return "without the runs' env_kwargs" if task.env_kwargs else ""
+    if task.env_kwargs:
+        return "without the runs' env_kwargs"
+    return "the runs have several variants of the env" if task.variant else ""

@@ -7,21 +7,20 @@ import numpy as np
 
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.reports.reading import episodes
-from oribi.experiments.reports.reading.evaluations import StoredEvaluation, read_evaluation
-from oribi.experiments.reports.reading.metrics import Metrics, read_metrics
-from oribi.experiments.reports.reading.runs import StoredRun, read_run, tell_variants_apart
+from oribi.experiments.reports.reading.evaluations import EVALUATION_FILE, StoredEvaluation, read_evaluation
+from oribi.experiments.reports.reading.metrics import Metrics, is_number, read_metrics
+from oribi.experiments.reports.reading.runs import StoredRun, read_run
+from oribi.experiments.reports.reading.variants import tell_variants_apart
 from oribi.experiments.reports.text import Notes, readable, show_some
-from oribi.experiments.storage.run_folder import METRICS_FILE
+from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE
 
 TRAINING_RETURN = "episode_return"
 STORED_EVALUATION = "stored_evaluation"
 COLUMN_OF_THE_LOG = {TRAINING_RETURN: "return", "episode_length": "length"}  # for the metrics that have a window
-USUAL_WINDOW = 100
 _MOST_WINDOWS = 1_000  # on one curve
 _LEAST_SHARE_LOGGED = 0.9  # A live or killed run's log may be a little behind its metrics.
-_LONGEST_WAIT = 0.1  # the share of a run for which its score may rest on the games of an earlier start
 _WHEN_REPORTED = {
-    TRAINING_RETURN: " It comes once an episode has ended.",
+    TRAINING_RETURN: " It comes once the envs have finished an episode each.",
     "evaluation_return": " It comes from training with evaluate_every.",
     STORED_EVALUATION: " It comes from oribi eval on the folder of the runs.",
 }
@@ -36,7 +35,7 @@ class Curve:
     steps: np.ndarray
     seconds: np.ndarray
     values: np.ndarray
-    from_games: bool = False  # whether the values come from the episode log
+    from_log: bool = False  # whether the values come from the episode log
     evaluation: StoredEvaluation | None = None
 
 
@@ -66,16 +65,17 @@ def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
     return tell_variants_apart(runs)
 
 
-def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -> list[Curve]:
+def read_curves(runs: list[StoredRun], metric: str, window: int | None, notes: Notes) -> list[Curve]:
     """The curves of those runs that have reported `metric`. There is at least one."""
-    curves, silent, names = [], [], set()
+    curves, silent, names, left_out = [], [], set(), []
     faults: dict[str, dict[Path, None]] = {}
     for run in runs:
         try:
             metrics = read_metrics(run.folder, _name_in_reports(metric, run), notes)
             curve = _curve(run, metrics, metric, window, notes) if len(metrics.steps) else None
         except OribiError as error:
-            notes.add(f"{run.folder} is left out. {error}")
+            left_out.append(f"{run.folder} is left out. {error}")
+            notes.add(left_out[-1])
             continue
         for line in metrics.diagnosis.faults(run.settings).values():
             faults.setdefault(line, {})[run.folder] = None
@@ -86,6 +86,8 @@ def read_curves(runs: list[StoredRun], metric: str, window: int, notes: Notes) -
             silent.append(run.folder)
     for line, folders in faults.items():
         notes.add(f"{show_some(folders)}: {line}")
+    if left_out and not curves:
+        raise OribiError(readable(f"No run has a usable {metric}. {left_out[0]}"))
     if not curves:
         hint = _WHEN_REPORTED.get(metric) or suggestion(metric, {*names, STORED_EVALUATION} - {metric})
         known = f" They have: {', '.join(sorted(names))}." if names else ""
@@ -101,67 +103,96 @@ def _name_in_reports(metric: str, run: StoredRun) -> str:
     return f"{metric}/{run.share.name}" if run.share and is_by_task else metric
 
 
-def _curve(run: StoredRun, metrics: Metrics, metric: str, window: int, notes: Notes) -> Curve | None:
+def _curve(run: StoredRun, metrics: Metrics, metric: str, window: int | None, notes: Notes) -> Curve | None:
     if metric == STORED_EVALUATION:
         return _from_evaluation(run, metrics)
-    if metric in COLUMN_OF_THE_LOG:
-        try:
-            if curve := _from_games(run, metrics, COLUMN_OF_THE_LOG[metric], window, notes):
-                return curve
-        except OribiError as error:
-            notes.add(f"{error} The run's curve is taken from {METRICS_FILE}.")
-    return _where_known(run, metrics, np.arange(len(metrics.steps)), metrics.values)
+    if metric not in COLUMN_OF_THE_LOG:
+        return _where_known(run, metrics, metrics.steps, metrics.values)
+    try:
+        log, logged_since = _read_log(run, metrics, COLUMN_OF_THE_LOG[metric])
+    except OribiError as error:
+        notes.add(f"{error} The run's curve is taken from {METRICS_FILE}.")
+        log, logged_since = np.empty(0), 0
+    curve = _from_log(run, metrics, log, logged_since, window, notes) if len(log) else _from_running_means(run, metrics)
+    if curve and curve.steps[-1] < (1 - episodes.RECENT_SHARE) * metrics.steps[-1]:
+        cause = "too few episodes end after that" if curve.from_log else "its last mean is of episodes from about then"
+        notes.add(f"{run.folder}: its curve ends at step {curve.steps[-1]:,.0f}, because {cause}.")
+    return curve
 
 
-def _where_known(run: StoredRun, metrics: Metrics, reports: np.ndarray, values: np.ndarray) -> Curve | None:
-    """`values` belong to the reports with these indices."""
+def _where_known(run: StoredRun, metrics: Metrics, steps: np.ndarray, values: np.ndarray) -> Curve | None:
     known = ~np.isnan(values)
     if not known.any():
         return None
     finished = bool(metrics.steps[-1] >= run.steps)
-    return Curve(run, finished, metrics.steps[reports[known]], metrics.seconds[reports[known]], values[known])
+    return Curve(run, finished, steps[known], np.interp(steps[known], metrics.steps, metrics.seconds), values[known])
 
 
 def _from_evaluation(run: StoredRun, metrics: Metrics) -> Curve | None:
-    evaluation = read_evaluation(run.folder, run.share.name if run.share else None)
-    if evaluation is None:
+    evaluation = read_evaluation(run.folder)
+    score = evaluation.tasks.get(run.share.name) if evaluation and run.share else evaluation
+    if evaluation is None or score is None:
         return None
-    # A run that has trained on since its latest checkpoint was evaluated has no final score yet.
-    reached = evaluation.step if evaluation.checkpoint == "latest" else metrics.steps[-1]
-    steps = np.array([float(evaluation.step)])
-    seconds = np.interp(steps, metrics.steps, metrics.seconds)
-    return Curve(run, bool(reached >= run.steps), steps, seconds, np.array([evaluation.mean]), evaluation=evaluation)
-
-
-def _from_games(run: StoredRun, metrics: Metrics, column: str, window: int, notes: Notes) -> Curve | None:
-    games = episodes.read_games(run.folder, run.num_envs, column, with_tasks=bool(run.share))
-    games = games[games["step"] <= metrics.steps[-1]]
-    if not len(games):
-        return None
-    starts = [start.step for start in run.starts]
-    # A run that an older release began has no log of its first start.
-    logged_since = max((step for step in starts if step < games["step"][0]), default=0)
-    if not logged_since and len(games) < _LEAST_SHARE_LOGGED * metrics.episodes:
-        log = run.folder / episodes.EPISODES_FOLDER
-        raise OribiError(f"{log} holds only {len(games):,} of {metrics.episodes:,.0f} games.")
-    num_envs = run.num_envs
-    if run.share:
-        games, num_envs = games[games["task"] == run.share.position], run.share.num_envs
-        if not (len(games) and num_envs):
-            return None
-
-    reports = thinned(len(metrics.steps), _MOST_WINDOWS)
-    steps = metrics.steps[reports]
-    values = episodes.balanced_means(games, num_envs, starts, steps, window)
-    last_start = max((step for step in starts if step < steps[-1]), default=0)
-    waiting = num_envs - len(np.unique(games["env"][games["step"] > last_start]))
-    if np.isnan(values[-1]) or (waiting and steps[-1] - last_start > _LONGEST_WAIT * steps[-1]):
-        values = episodes.latest_means(games, steps, window)
-        notes.add(
-            f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished a game since step {last_start:,}, "
-            "so its curve favours short games."
+    if not evaluation.is_current(run.folder, (metrics.steps[-1], metrics.seconds[-1])):
+        raise OribiError(
+            f"Its {EVALUATION_FILE} is of step {evaluation.step:,}, and the run has trained since. "
+            "Run oribi eval again on the folder of the runs."
         )
-    if logged_since:
-        values = np.where(steps <= logged_since, metrics.values[reports], values)
-    curve = _where_known(run, metrics, reports, values)
-    return curve and dataclasses.replace(curve, from_games=True)
+    if not is_number(score.mean):
+        raise OribiError(f"Its {EVALUATION_FILE} has a mean return of {score.mean}.")
+    # It takes all of a run's steps to find its best checkpoint.
+    step = metrics.steps[-1] if evaluation.checkpoint == "best" else float(evaluation.step)
+    steps, values = np.array([step]), np.array([score.mean])
+    seconds = np.interp(steps, metrics.steps, metrics.seconds)
+    return Curve(run, bool(step >= run.steps), steps, seconds, values, evaluation=evaluation)
+
+
+def _from_running_means(run: StoredRun, metrics: Metrics) -> Curve | None:
+    """The means in metrics.jsonl are of each host's last 100 episodes, which may have ended long before the report.
+
+    Such a mean is moved back, until the middle one of those episodes lies within the recent steps of its point.
+    """
+    size = episodes.USUAL_WINDOW * run.hosts * (run.share.tasks if run.share else 1)
+    middle = metrics.steps[np.searchsorted(metrics.episodes, metrics.episodes - np.minimum(metrics.episodes, size) / 2)]
+    moved = np.minimum(metrics.steps, np.ceil(middle / (1 - episodes.RECENT_SHARE)))
+    steps = np.where((metrics.episodes > 0) & (middle > 0), moved, metrics.steps)
+    is_last_at_its_step = np.append(np.diff(steps) > 0, True)
+    return _where_known(run, metrics, steps[is_last_at_its_step], metrics.values[is_last_at_its_step])
+
+
+def _read_log(run: StoredRun, metrics: Metrics, column: str) -> tuple[np.ndarray, int]:
+    """The run's episodes, and the step at which their log begins. Raises if it is damaged or cut short."""
+    log = episodes.read_games(run.folder, run.num_envs, column, with_tasks=bool(run.share))
+    log = log[log["step"] <= metrics.steps[-1]]
+    if not len(log):
+        return log, 0
+    # A run that an older release began has no log of its first start.
+    logged_since = max((start.step for start in run.starts if start.step < log["step"][0]), default=0)
+    expected = metrics.episodes[-1] - metrics.episodes[metrics.steps <= logged_since].max(initial=0)
+    if len(log) < _LEAST_SHARE_LOGGED * expected:
+        raise OribiError(f"{run.folder / EPISODES_FOLDER} holds only {len(log):,} of {expected:,.0f} episodes.")
+    return log, logged_since
+
+
+def _from_log(
+    run: StoredRun, metrics: Metrics, log: np.ndarray, logged_since: int, window: int | None, notes: Notes
+) -> Curve | None:
+    log = log[log["task"] == run.share.position] if run.share else log
+    if not len(log):
+        return None
+    num_envs = episodes.count_playing_envs(log, (run.share or run).num_envs, run.players)
+    steps = metrics.steps[thinned(len(metrics.steps), _MOST_WINDOWS)]
+    wanted = episodes.episodes_per_env(log, num_envs, steps, window)
+    values = episodes.balanced_means(log, num_envs, [start.step for start in run.starts], steps, wanted)
+    if logged_since and (earlier := _from_running_means(run, metrics)):
+        kept, later = earlier.steps <= logged_since, steps > logged_since
+        steps, values = np.append(earlier.steps[kept], steps[later]), np.append(earlier.values[kept], values[later])
+    curve = _where_known(run, metrics, steps, values)
+    if curve is None:
+        raise OribiError(
+            "Too many of its envs have yet to finish an episode, and the first to end are the short ones. "
+            f"Train for longer, or run oribi eval and report {STORED_EVALUATION}."
+        )
+    if (waiting := num_envs - len(np.unique(log["env"]))) > 0:
+        notes.add(f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished an episode, and do not count.")
+    return dataclasses.replace(curve, from_log=True)

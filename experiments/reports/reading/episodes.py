@@ -1,8 +1,8 @@
-"""Mean returns or lengths from a run's log of games.
+"""Mean returns or lengths from a run's episode log.
 
-All envs begin together, so the first games to end are the short ones, and a mean of the latest games favours them.
-Here every env counts with the same number of its own latest games. An env's latest game is a fair draw as soon as a
-long one has had time to end.
+All envs begin together, so the first episodes to end are the short ones, and a mean of the latest episodes favours
+them. Here every env counts with the same number of its own latest episodes. An env's latest episode is a fair draw as
+soon as a long one has had time to end.
 """
 
 import array
@@ -14,15 +14,19 @@ import numpy as np
 
 from oribi.errors import OribiError
 from oribi.experiments.reports.reading.metrics import LARGEST
+from oribi.experiments.storage.run_folder import EPISODES_FOLDER
 
-EPISODES_FOLDER = "episodes"
-_GAME = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
+USUAL_WINDOW = 100  # episodes
+RECENT_SHARE = 0.05  # The end of a run, or of its steps so far, is this share of them.
+MOST_WAITING = 0.25  # the share of envs that may lack a recent episode
+_LONGEST_WAIT = 0.1  # the share of a run for which its curve waits for every env to finish an episode
+_EPISODE = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
 
 
 def read_games(folder: Path, num_envs: int, column: str, with_tasks: bool = False) -> np.ndarray:
-    """Every host's games in the order of their ends: `step`, `env`, `task`, and the column's `value`.
+    """Every host's episodes in the order of their ends: `step`, `env`, `task`, and the column's `value`.
 
-    It raises at any damage. Unless it is `with_tasks`, every game's task is 0.
+    It raises at any damage. Unless it is `with_tasks`, every episode's task is 0.
     """
     columns = ("step", column, "env", "task") if with_tasks else ("step", column, "env")
     rows = array.array("d")
@@ -32,8 +36,8 @@ def read_games(folder: Path, num_envs: int, column: str, with_tasks: bool = Fals
                 _read_host(path, num_envs, columns, rows)
         except OSError as error:
             raise OribiError(f"{path} cannot be read: {error.strerror}.") from None
-    games = np.frombuffer(rows, _GAME)
-    return games[np.argsort(games["step"], kind="stable")]
+    log = np.frombuffer(rows, _EPISODE)
+    return log[np.argsort(log["step"], kind="stable")]
 
 
 def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array.array[float]") -> None:
@@ -58,45 +62,60 @@ def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array
             rows.extend((step, value, env, task))
 
 
-def balanced_means(games: np.ndarray, num_envs: int, starts: list[int], steps: np.ndarray, window: int) -> np.ndarray:
-    """At each of `steps`, the mean over each env's last `ceil(window / num_envs)` games.
+def count_playing_envs(log: np.ndarray, num_envs: int, players: int) -> int:
+    """The number of envs, without the players who never joined a game that others have played more than once."""
+    envs, counts = np.unique(log["env"], return_counts=True)
+    repeated = np.unique(envs[counts > 1] // players)
+    return num_envs - players * len(repeated) + int(np.isin(envs // players, repeated).sum())
 
-    While some env has finished fewer, all count with that many, and while one has finished none the mean is NaN.
-    The envs begin together again at each of `starts`, so the rule holds within each start, and earlier starts fill
-    what is left of the window.
+
+def episodes_per_env(log: np.ndarray, num_envs: int, steps: np.ndarray, window: int | None) -> np.ndarray:
+    """At each of `steps`, how many episodes of each env make up the window.
+
+    Unless the user has chosen the window, it holds no more than an env finishes on average in the recent steps.
     """
-    share = math.ceil(window / num_envs)
-    totals, taken = np.zeros(len(steps)), np.zeros(len(steps), int)
-    edges = [0, *np.searchsorted(games["step"], sorted(starts), side="right"), len(games)]
-    for begin, end in reversed(list(itertools.pairwise(edges))):
-        by_env = _split_by_env(games[begin:end])
-        if len(by_env) < num_envs:
-            continue
+    most = math.ceil((window or USUAL_WINDOW) / num_envs)
+    if window:
+        return np.full(len(steps), most)
+    before, now = np.searchsorted(log["step"], [(1 - RECENT_SHARE) * steps, steps], side="right")
+    return np.clip((now - before) // num_envs, 1, most)
+
+
+def balanced_means(
+    log: np.ndarray, num_envs: int, starts: list[int], steps: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """At each of `steps`, the mean over each env's last `wanted` episodes, or NaN where there is no fair one.
+
+    While some env has finished fewer, all count with that many. The envs begin together again at each of `starts`, so
+    the rule holds within each start, and earlier starts fill what is left of the window.
+    """
+    by_start = _usable_starts(log, num_envs, starts, steps[-1])
+    longest = max((np.diff(own["step"], prepend=start).max() for start, envs in by_start for own in envs), default=0)
+    oldest = steps - np.maximum(RECENT_SHARE * steps, 2 * longest)  # An env whose last episode is older has stalled.
+    totals, sizes, taken, recent = np.zeros(len(steps)), *np.zeros((3, len(steps)), int)
+    for _, by_env in reversed(by_start):
         counts = [np.searchsorted(own["step"], steps, side="right") for own in by_env]
-        take = np.minimum(np.min(counts, axis=0), share - taken)
+        take = np.minimum(np.min(counts, axis=0), wanted - taken)
+        is_newest = (take > 0) & (taken == 0)
         for own, count in zip(by_env, counts, strict=True):
-            totals += _sum_of_last(own, count, take)
+            sums = np.concatenate([[0], own["value"].cumsum()])
+            totals += sums[count] - sums[count - take]
+            recent += is_newest & (own["step"][count - 1] >= oldest)
         taken += take
-    return _divide(totals, taken * num_envs)
+        sizes += take * len(by_env)
+    return np.divide(totals, sizes, out=np.full(len(steps), np.nan), where=recent >= (1 - MOST_WAITING) * num_envs)
 
 
-def latest_means(games: np.ndarray, steps: np.ndarray, window: int) -> np.ndarray:
-    """At each of `steps`, the mean of the last `window` games to end, or NaN before the first."""
-    count = np.searchsorted(games["step"], steps, side="right")
-    take = np.minimum(count, window)
-    return _divide(_sum_of_last(games, count, take), take)
-
-
-def _split_by_env(games: np.ndarray) -> list[np.ndarray]:
-    ordered = games[np.argsort(games["env"], kind="stable")]
-    return np.split(ordered, np.flatnonzero(np.diff(ordered["env"])) + 1) if len(games) else []
-
-
-def _sum_of_last(games: np.ndarray, count: np.ndarray, take: np.ndarray) -> np.ndarray:
-    """The summed values of the last `take` among the first `count` games."""
-    sums = np.concatenate([[0], games["value"].cumsum()])
-    return sums[count] - sums[count - take]
-
-
-def _divide(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.divide(totals, counts, out=np.full(len(totals), np.nan), where=counts > 0)
+def _usable_starts(
+    log: np.ndarray, num_envs: int, starts: list[int], last_step: float
+) -> list[tuple[float, list[np.ndarray]]]:
+    """Each start's step and its episodes by env. A brief start counts only if every env finished an episode in it."""
+    usable = []
+    for begin, end in itertools.pairwise([-1, *sorted(step for step in starts if 0 < step < last_step), last_step]):
+        part = log[slice(*np.searchsorted(log["step"], [begin, end], side="right"))]
+        part = part[np.argsort(part["env"], kind="stable")]
+        by_env = np.split(part, np.flatnonzero(np.diff(part["env"])) + 1) if len(part) else []
+        is_brief = end - begin <= _LONGEST_WAIT * last_step
+        if len(by_env) >= (1 if is_brief else 1 - MOST_WAITING) * num_envs:
+            usable.append((begin, by_env))
+    return usable

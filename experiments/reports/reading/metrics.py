@@ -24,7 +24,7 @@ class Metrics:
     seconds: np.ndarray
     values: np.ndarray  # NaN where the report lacks the metric
     names: set[str]  # of all metrics in the file
-    episodes: float  # the games that had ended by the last report
+    episodes: np.ndarray  # how many had ended, or 0 if the reports do not say
     diagnosis: Diagnosis
 
 
@@ -46,10 +46,10 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
                 odd = line.endswith(b"\n") and not line.isspace()
                 if report is not None:
                     value: Any = report.get(metric)
-                    rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan))
+                    episodes = max(episodes, report["episodes"]) if is_number(report.get("episodes")) else episodes
+                    rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan, episodes))
                     names.update(report)
                     diagnosis.add(report)
-                    episodes = report["episodes"] if is_number(report.get("episodes")) else episodes
                     odd = metric in report and not is_number(value)
                 if odd:
                     odd_lines, first_odd = odd_lines + 1, first_odd or number
@@ -60,10 +60,10 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
             f"{path}: {odd_lines:,} line(s) lack a number for step, seconds or {metric} and are passed over, "
             f"such as line {first_odd:,}."
         )
-    newest_first = np.frombuffer(rows).reshape(-1, 3)[::-1]
+    newest_first = np.frombuffer(rows).reshape(-1, 4)[::-1]
     _, last_of_each_step = np.unique(newest_first[:, 0], return_index=True)
-    steps, seconds, values = newest_first[last_of_each_step].T
-    return Metrics(steps, seconds, values, names, episodes, diagnosis)
+    steps, seconds, values, counts = newest_first[last_of_each_step].T
+    return Metrics(steps, seconds, values, names, counts, diagnosis)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

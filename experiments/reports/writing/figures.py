@@ -13,6 +13,7 @@ from oribi.experiments.reports.findings import Findings
 from oribi.experiments.reports.writing import pool_figures
 from oribi.experiments.reports.writing.style import RC, line_styles
 from oribi.experiments.reports.writing.task_figures import draw_curves
+from oribi.experiments.storage.run_folder import replacing
 
 CAPTIONS = {
     "steps": "Against steps",
@@ -60,5 +61,6 @@ def save_figure(draw: Callable[[], Figure], *paths: Path) -> None:
     with matplotlib.rc_context(RC):
         figure = draw()
         for path in paths:
-            figure.savefig(path)
+            with replacing(path) as file:
+                figure.savefig(file, format=path.suffix[1:])
             figure.set_layout_engine("none")  # The layout is settled, and takes most of the time.

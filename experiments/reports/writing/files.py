@@ -1,8 +1,9 @@
 """Writing a report's folder."""
 
+import codecs
 import csv
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from oribi.experiments.reports.writing.figures import CAPTIONS, draw_figures, fi
 from oribi.experiments.reports.writing.latex import latex_tables
 from oribi.experiments.reports.writing.page import HEADING, page
 from oribi.experiments.reports.writing.tables import TABLES, Row, flat_rows
+from oribi.experiments.storage.run_folder import refuse_links, replacing
 
 _PAGE = "report.md"
 _LATEX = "scores.tex"
@@ -23,14 +25,20 @@ _FILES = (
 )
 
 
-def write_report(findings: Findings, out: Path) -> None:
-    """Replaces any earlier report in `out`, and refuses to replace anything else."""
+def write_report(findings: Findings, out: Path, folders: Iterable[Path]) -> None:
+    """Replaces any earlier report in `out`, and refuses to replace anything else.
+
+    The `folders` of runs may come from anyone, so no link inside them may lead to `out`.
+    """
     out = Path(os.path.expanduser(out))
     try:
+        for folder in folders:
+            refuse_links(Path(os.path.abspath(os.path.expanduser(folder))), Path(os.path.abspath(out)))
         _clear(out)
         pictures = {name: CAPTIONS[name] for name in figures_of(findings)}
-        (out / _PAGE).write_text(page(findings, pictures), encoding="utf-8")
-        (out / _LATEX).write_text(latex_tables(findings), encoding="utf-8")
+        for name, text in ((_PAGE, page(findings, pictures)), (_LATEX, latex_tables(findings))):
+            with replacing(out / name) as file:
+                file.write(text.encode())
         for name in TABLES:
             write_csv(out / f"{name}.csv", flat_rows(name, findings))
         draw_figures(findings, out)
@@ -40,7 +48,6 @@ def write_report(findings: Findings, out: Path) -> None:
 
 def _clear(out: Path) -> None:
     earlier = out / _PAGE
-    # A link in a downloaded folder must not lead the writing elsewhere.
     taken = [name for name in _FILES if (out / name).exists() or (out / name).is_symlink()]
     is_report = earlier.is_file() and not earlier.is_symlink() and earlier.read_bytes().startswith(HEADING.encode())
     if taken and not is_report:
@@ -55,8 +62,8 @@ def write_csv(path: Path, rows: Iterator[Row]) -> None:
     """Writes nothing for an empty table."""
     if (first := next(rows, None)) is None:
         return
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
+    with replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file))
         writer.writerows([first, map(_inert, first.values())])
         writer.writerows(map(_inert, row.values()) for row in rows)
 

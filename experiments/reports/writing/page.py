@@ -6,6 +6,7 @@ from oribi.experiments.reports.aggregates import Pool
 from oribi.experiments.reports.differences import differing_settings
 from oribi.experiments.reports.findings import Findings
 from oribi.experiments.reports.reading.curves import STORED_EVALUATION
+from oribi.experiments.reports.reading.episodes import RECENT_SHARE, USUAL_WINDOW
 from oribi.experiments.reports.results import Result, by_task
 from oribi.experiments.reports.statistics import Estimate
 from oribi.experiments.reports.text import show_number
@@ -35,10 +36,12 @@ def shown_row(result: Result, metric: str) -> dict[str, str]:
     """A result as text, by its column's heading."""
     row = score_row(result, metric)
     seeds = str(row["seeds"])
+    if diverged := sum(curve.run.diverged for curve in result.counted):
+        seeds += f" ({diverged} diverged)"
     if not result.finished:
         seeds += ", unfinished"
-    elif row["unfinished_seeds"]:
-        seeds += f" (+{row['unfinished_seeds']} unfinished)"
+    if uncounted := len(result.curves) - len(result.counted):
+        seeds += f" (+{uncounted} unfinished)"
     human, cleanba = row["human_normalized"], row["cleanba_200m_frames"]
     return {
         "task": result.title,
@@ -82,8 +85,9 @@ def _introduction(findings: Findings) -> str:
         f"Each figure is the last {escape(findings.metric)}, {interval}. Where no seed is finished, it is taken at "
         "the last step that all have reached. Thin lines are unfinished seeds."
     )
-    if any(curve.from_games for result in findings.results for curve in result.curves):
-        text += f" A point is the mean of a window of {findings.window:,} games, rounded up to as many from each env."
+    if any(curve.from_log for result in findings.results for curve in result.curves):
+        text += f" A point is the mean of {findings.window or USUAL_WINDOW:,} episodes, as many from each env"
+        text += "." if findings.window else f", or of fewer if fewer end in the last {RECENT_SHARE:.0%} of its steps."
     return text
 
 

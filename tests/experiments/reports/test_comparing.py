@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import oribi
+from oribi.experiments.reports.results import read_results
 from support import ROOT
 
 
@@ -112,38 +113,63 @@ def test_a_seed_whose_schedule_was_broken_is_not_pooled_with_the_others(store):
 
 
 @pytest.mark.parametrize(
-    ("facts", "message"),
+    ("versions", "code", "message"),
     [
-        ({"versions": {"jax": "0.11"}}, "The version of jax differs"),
-        ({"code": {"agent": "bb"}}, "The agent code of Impala differs"),
-        ({"code": {"env": "bb"}}, "The env code of CartPole-v1 differs"),
-        ({"versions": {"jax": "0.10", "flax": "1"}, "code": {"agent": None}}, None),
+        ({"jax": "0.11"}, {}, "The version of jax differs"),
+        ({}, {"agent": "bb"}, "The agent code of Impala differs"),
+        ({}, {"env": "bb"}, "The env code of CartPole-v1 differs"),
+        ({"flax": "1"}, {"env": None}, None),
     ],
 )
 @pytest.mark.parametrize("in_one_run", [False, True])
-def test_code_or_versions_that_differ_warn(store, caplog, facts, message, in_one_run):
-    usual = start(versions={"jax": "0.10"}, code={"agent": "aa", "env": "aa"})
-    for seed, starts in enumerate([[usual, start(50, **facts)]] if in_one_run else [[usual], [start(**facts)]]):
+def test_versions_or_the_rest_of_a_file_that_differ_warn(store, caplog, versions, code, message, in_one_run):
+    usual = start(versions={"jax": "0.10"}, code={"agent": "aa", "agent class": "cc", "env": "aa"})
+    other = start(versions=usual["versions"] | versions, code=usual["code"] | code)
+    for seed, starts in enumerate([[usual, other | {"step": 50}]] if in_one_run else [[usual], [other]]):
         store(1, seed=seed, extra={"starts": starts})
     assert len(columns("scores", "method")) == 1
     assert message in caplog.text if message else caplog.text == ""
 
 
-def test_stored_evaluations_are_scores_unless_training_has_gone_on(store):
-    def evaluated(seed, step, mean, **changes):
-        stored = {"step": step, "checkpoint": "latest", "mean": mean, "capped": 0, "settings": {"seed": seed}}
-        (store(0, seed=seed) / "evaluation.json").write_text(json.dumps(stored | changes))
+def diverge(folder, step):
+    (folder / f"checkpoints/{step}").mkdir(parents=True)
+    (folder / f"checkpoints/{step}/progress.json").write_text(json.dumps({"step": step, "diverged": True}))
 
-    def score():
-        return columns("scores", "seeds", "unfinished_seeds", "score", metric="stored_evaluation")
 
-    evaluated(0, 100, 10), evaluated(1, 100, 20), evaluated(2, 50, 999)
-    assert score() == [(2, 1, 15)] and notes(metric="stored_evaluation") == ""
-    evaluated(3, 30, 60, checkpoint="best", capped=2), evaluated(4, 100, "high"), store(0, seed=5)
-    assert score() == [(3, 1, 30)]
-    said = notes(metric="stored_evaluation")
-    for part in ("evaluation differs", "stopped at max_steps", "runs/4 is left out", "1 run(s) have not reported"):
-        assert part in said
+def test_a_seed_that_diverged_counts_with_its_last_score(store, without_figures):
+    store(100, seed=0), diverge(store(100, seed=1, until=20), 20), store(100, seed=2, until=50)
+    assert columns("scores", "seeds", "step", "score", out="out") == [(2, 100, 60)]
+    assert dict(columns("curves", "step", "score"))[60] == 40
+    assert "| 2 (1 diverged) (+1 unfinished) |" in Path("out/report.md").read_text()
+
+
+def test_no_score_is_read_from_beyond_a_seeds_data(store):
+    store(100, seed=0, until=20), store(100, seed=1, until=70)
+    late = store(300, seed=2, until=80) / "metrics.jsonl"
+    late.write_text("\n".join(late.read_text().splitlines()[6:]))  # Its first value is at step 60.
+    assert columns("scores", "seeds", "step", "score") == [(2, 70, 140)]
+
+
+def test_an_unfinished_method_meets_its_rival_at_the_same_step(store):
+    store(200, until=30), store(100, algorithm="ppo")
+    assert columns("improvements", "method", "finished", "probability") == [("IMPALA", False, 1)]
+
+
+def test_pools_of_different_tasks_have_different_titles(store):
+    for algorithm, envs in (("impala", "AB"), ("ppo", "AC")):
+        for env in envs:
+            store(1, env, algorithm=algorithm)
+    assert len(set(columns("aggregates", "pool"))) == 2
+
+
+def test_the_time_axis_averages_seeds_at_one_time(store):
+    store(100, seed=0)
+    slow = store(300, seed=1) / "metrics.jsonl"
+    reports = [json.loads(line) for line in slow.read_text().splitlines()[:-1]]
+    slow.write_text("".join(json.dumps(line | {"seconds": 2 * line["seconds"]}) + "\n" for line in reports))
+    seconds, means, _, _ = read_results([Path("runs")], "episode_return")[0].mean_curve("seconds")
+    assert seconds[-1] == 20 and means == pytest.approx((np.minimum(10 * seconds, 100) + 15 * seconds) / 2)
+    assert columns("scores", "seconds") == [(15,)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Curves from the episode log."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_balanced_means_follow_their_definition(window):
             wanted -= take
         expected.append(np.mean(chosen) if chosen else np.nan)
     table = np.array(games, [("step", float), ("value", float), ("env", float)])
-    assert balanced_means(table, 3, [0, 25, 27], np.arange(60), window) == pytest.approx(expected, nan_ok=True)
+    assert balanced_means(table, 3, [0, 25, 27], np.arange(60), np.full(60, -(-window // 3))) == pytest.approx(expected, nan_ok=True)
 
 
 STEADY = [(step, step, env) for step in range(10, 101, 10) for env in range(4)]
@@ -72,7 +73,7 @@ def test_a_window_takes_the_games_of_all_hosts_however_the_log_was_saved(store, 
     write_log(folder, [game for game in STEADY if game[2] < 2])
     path = write_log(folder, [game for game in STEADY if game[2] >= 2], host=1)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"100,1,999,0,2")
-    assert [curve(window=window)[100] for window in (1, 4, 5, 12, None)] == [100, 100, 95, 90, 55]
+    assert [curve(window=window)[100] for window in (1, 4, 5, 12, None)] == [100, 100, 95, 90, 100]
     assert curve(window=12, metric="episode_length")[100] == 180
     assert caplog.text == ""
 
@@ -95,12 +96,81 @@ def test_a_damaged_log_gives_way_to_the_metrics(store, caplog, before, after, me
 def test_a_log_that_was_cut_short_gives_way_to_the_metrics(store, caplog):
     write_log(folder := store(-1), STEADY[:20])
     (folder / "metrics.jsonl").write_text('{"step": 100, "seconds": 1, "episodes": 40, "episode_return": -1}\n')
-    assert curve() == {100: -1} and "only 20 of 40 games" in caplog.text
+    assert curve() == {100: -1} and "only 20 of 40 episodes" in caplog.text
 
 
-def test_an_env_that_never_finishes_is_noted(store, caplog):
-    write_log(store(-1), [game for game in STEADY if game[2]])
-    assert curve(window=6)[100] == 95 and "1 of 4 envs have not finished a game" in caplog.text
+def set_up(folder, num_envs=4, players=1, tasks=None):
+    record = json.loads((folder / "settings.json").read_text())
+    record["run"]["num_envs"], record["env"]["width"] = num_envs, players
+    record["spaces"] |= {"tasks": tasks} if tasks else {}
+    (folder / "settings.json").write_text(json.dumps(record))
+    return folder
+
+
+def rising(num_envs, length, steps):
+    """Episodes that each take `length` of the run's steps, and whose return is the step at which they end."""
+    return [(step, step, env) for step in range(length, steps + 1, length) for env in range(num_envs)]
+
+
+@pytest.mark.parametrize(("num_envs", "length"), [(32, 2000), (32, 100), (2, 1000), (2, 100), (1, 10), (200, 500)])
+@pytest.mark.parametrize(("resumed_at", "until"), [(0, 100), (4000, 100), (0, 60)])
+def test_each_point_describes_its_own_step(store, num_envs, length, resumed_at, until):
+    starts = [{"step": step, "steps": 10_000, "learning_rate": 0.1} for step in sorted({0, resumed_at})]
+    folder = set_up(store(-1, steps=10_000, until=until, extra={"starts": starts}), num_envs)
+    write_log(folder, rising(num_envs, length, 100 * until))
+    found = curve()
+    assert max(found) == 100 * until
+    for step, score in found.items():
+        assert min(0.95 * step, step // length * length) <= score <= step
+
+
+def test_the_window_holds_a_hundred_episodes_at_most_and_fewer_if_fewer_are_recent(store):
+    write_log(store(-1, steps=10_000), rising(4, 10, 10_000))
+    assert curve()[10_000] == np.mean(range(9760, 10_001, 10))
+    assert curve()[2000] == np.mean(range(1910, 2001, 10))
+    assert curve(window=100)[2000] == np.mean(range(1760, 2001, 10))
+
+
+def test_each_task_has_a_window_of_its_own(store):
+    folder = set_up(store(-1, "A,B", steps=10_000), tasks=["A", "B"])
+    rows = [(step, 0, env) for step, _, env in rising(4, 2000, 10_000) if env % 2 == 0]
+    rows += [(step, 1, env) for step, _, env in rising(4, 100, 10_000) if env % 2]
+    write_log(folder, []).write_text(HEADER + "".join(f"{step},1,{step},{task},{env}\n" for step, task, env in rows))
+    assert [row["score"] for row in oribi.report("runs")["scores"]] == [10_000, 9800]
+
+
+def test_players_count_alike_and_one_who_never_joins_does_not(store, caplog):
+    games = [(step, 1 - 2 * (env % 4), env) for step, _, env in rising(8, 20, 100) if env % 4 < 2]
+    write_log(set_up(store(-1), num_envs=8, players=4), games)
+    assert curve() == dict.fromkeys(range(20, 101, 10), 0) and caplog.text == ""
+
+
+def test_a_run_has_no_score_while_only_its_short_episodes_have_ended(store, caplog):
+    path = write_log(store(-1), [game for game in STEADY if game[2]])
+    assert curve(window=6)[100] == 95 and "1 of 4 envs have not finished an episode" in caplog.text
+    write_log(path.parents[1], [game for game in STEADY if game[2] < 2])
+    with pytest.raises(oribi.OribiError, match="the first to end are the short ones"):
+        curve()
+
+
+def test_a_curve_ends_where_episodes_stop_ending(store, without_figures):
+    write_log(store(-1), STEADY[:12])
+    (row,) = oribi.report("runs", out="out")["scores"]
+    assert (row["step"], row["score"]) == (50, 30) and "| 1, unfinished |" in Path("out/report.md").read_text()
+
+
+@pytest.mark.parametrize("per_report", [2, 1000])
+def test_without_a_log_a_mean_stands_at_the_steps_of_its_episodes(store, per_report):
+    ends = np.repeat(np.arange(100, 10_001, 100), per_report)  # The return of an episode is its step.
+    reports = [
+        {"step": step, "seconds": 1, "episodes": len(own), "episode_return": own[-100:].mean()}
+        for step in range(100, 10_001, 100)
+        for own in [ends[ends <= step]]
+    ]
+    (store(-1, steps=10_000) / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in reports))
+    found = curve()
+    assert list(found.values()) == pytest.approx(list(found), rel=0.06, abs=100)
+    assert found[max(found)] == reports[-1]["episode_return"]
 
 
 def test_a_run_that_an_older_release_began_keeps_its_early_points(store):

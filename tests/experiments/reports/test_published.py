@@ -87,12 +87,49 @@ def test_atari_scores_without_a_protocol_are_not_taken_for_comparable(store):
         "\ufeff" + CLEAN.replace("\n", ",,\r\n") + ",,,,,\r\n",
         CLEAN.replace(",", ";").replace("1910.5", "1.910,5"),
         'Agent, Env, 1E+03, 50\nTheirs, A, "1,910.5", 10\n\nTheirs, B, 30',
+        "sep=;\r\nenv;agent;50;1.000\r\nA;Theirs;10;1910,5\r\nB;Theirs;;30\r\n",
+        "Our scores\n\nenv\tagent\t50\t1\u202f000\nA\tTheirs\t10,000\t1\xa0910,5\nB\tTheirs\t\t30",
+        "env;agent;50;1'000\nA;Theirs;10.00;1\u2019910.5\nB;Theirs;;30",
+        "env,agent,0.05k,1K steps\nA,Theirs,10,1.9105k\nB,Theirs,,30",
+        'env,agent,50.0,"1,000"\nA,Theirs,10,1910.500\nB,Theirs,,30',
     ],
 )
 def test_a_file_as_spreadsheets_save_it_gives_the_same_scores(text):
     Path("theirs.csv").write_bytes(text.encode())
     found = [(one.env, one.agent, list(one.steps), list(one.scores)) for one in read_baselines("theirs.csv")]
     assert found == [("A", "Theirs", [50, 1000], [10, 1910.5]), ("B", "Theirs", [1000], [30])]
+
+
+@pytest.mark.parametrize(
+    ("text", "step", "score"),
+    [
+        ("env;agent;100.000\nA;X;4.100", 100_000, 4100),
+        ("env,agent,100.000\nA,X,4.100", 100_000, 4100),
+        ('env,agent,"10,00,000"\nA,X,"4,100"', 1_000_000, 4100),
+        ("env;agent;1.000.000\nA;X;\u22124,100", 1_000_000, -4.1),
+        ("env,agent,2.5M\nA,X,4.100", 2_500_000, 4.1),
+        ("env;agent;1,00E+06\nA;X;0,125", 1_000_000, 0.125),
+        ("env;agent;100\nA;X;4.1000", 100, 4.1),
+    ],
+)
+def test_the_other_cells_of_a_file_say_what_a_point_or_a_comma_means(text, step, score):
+    Path("theirs.csv").write_bytes(text.encode())
+    assert [(*one.steps, *one.scores) for one in read_baselines("theirs.csv")] == [(step, score)]
+
+
+@pytest.mark.parametrize("text", ["env;agent;100\nA;X;4.100", "env;agent;100\nA;X;4,100", "env\tagent\t9\nA\tX\t4.100"])
+def test_a_number_that_may_be_either_is_refused(text):
+    Path("theirs.csv").write_text(text)
+    with pytest.raises(oribi.OribiError, match=r"line 2 may be .* or give it a fourth decimal"):
+        read_baselines("theirs.csv")
+
+
+def test_a_wrapped_game_is_not_put_on_the_human_scale(store):
+    wrappers = [{"name": "gymnasium.wrappers:ClipReward", "digest": "aa"}]
+    env = {"name": "Pong-v5", "backend": "envpool", "atari_protocol": "machado", "wrappers": wrappers}
+    store(1, extra={"env": env}), store(1, "Pong-v5", protocol="machado", kwargs={"difficulty": 1})
+    rows = oribi.report("runs")["scores"]
+    assert [(row["human_normalized"], row["cleanba_200m_frames"]) for row in rows] == [(None, None)] * 2
 
 
 @pytest.mark.parametrize(
@@ -105,11 +142,17 @@ def test_a_file_as_spreadsheets_save_it_gives_the_same_scores(text):
         ("30", "30,4", "Line 3 has a cell in a column without"),
         ("B,", ",", "Line 3 lacks its env"),
         ("B,", "A,", "two lines for Theirs on A"),
+        ("30", "30%", "'30%'. Give the return itself"),
+        ("30", "04.10.2024", "turned it into a date"),
+        ("30", "4-Oct", "turned it into a date"),
+        ("1000", "200M frames", "Count agent steps"),
+        ("1000", "1.000", "'1.000' in line 1 use points and commas in different ways|'1910.5' in line 2 use points"),
+        ("1910.5", '"1,910"', "'1,910' in line 2 may be 1910 or 1.91"),
         ("Theirs", "Th\xe9irs", "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(store, before, after, message):
     store(1, "A")
     Path("theirs.csv").write_bytes(CLEAN.replace(before, after).encode("latin-1"))
-    with pytest.raises(oribi.OribiError, match=f"theirs.csv.*{message}"):
+    with pytest.raises(oribi.OribiError, match=f"theirs.csv.*({message})"):
         oribi.report("runs", baselines="theirs.csv")

@@ -28,10 +28,12 @@ def test_a_report_has_every_file_even_in_an_ascii_locale(store):
         store(-10 * seed, ODD, seed), store(seed, "Caf\xe9", seed, until=100 - 50 * seed)
     store(1, ODD, algorithm="ppo").rename("runs/\xe9")
     Path("b.csv").write_text("env,agent,50,200\nCaf\xe9,$\\\xe9,1,2\n", encoding="utf-8")
+    Path("matplotlibrc").write_text("a line that Matplotlib would complain of\n")
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     words = ["report", "runs", "--baseline", "b.csv", "--label", "PPO", "_\xfc$\\x$", "--label", "Caf\xe9", "Th\xe9"]
     done = subprocess.run([*ORIBI, *words], env=ascii_locale, capture_output=True, text=True)
     assert done.returncode == 0 and "Warning" not in done.stderr and "flawed" not in done.stderr, done.stderr
+    assert "matplotlibrc" not in done.stderr
     page = Path("runs/report/report.md").read_text(encoding="utf-8")
     for name in CAPTIONS:
         assert np.asarray(Image.open(f"runs/report/{name}.png")).std() > 0 and f"]({name}.png)" in page
@@ -74,6 +76,29 @@ def test_python_gets_the_rows_of_the_files_and_released_columns_stay(store, with
     }
     assert cli.run(["report", "runs", "--only", "env=A", "--exclude", "agent=ppo"]) == 0
     assert len(read_csv("scores")) == 1 and not Path("runs/report/profiles.csv").exists()
+
+
+@pytest.mark.parametrize("words", [[], ["--out", "runs/report"], ["--out", "runs/report/deeper"]])
+def test_a_report_is_not_written_through_a_link_among_the_runs(store, without_figures, capsys, words):
+    store(1)
+    Path("elsewhere").mkdir()
+    Path("runs/report").symlink_to("../elsewhere")
+    assert cli.run(["report", "runs", *words]) == 2 and "is a link" in capsys.readouterr().err
+    assert not list(Path("elsewhere").iterdir())
+    Path("runs/report").unlink()
+    assert cli.run(["report", "runs", *words]) == 0
+
+
+def test_links_in_an_earlier_report_are_replaced(store, without_figures):
+    store(1)
+    Path("runs/report").mkdir()
+    Path("mine.md").write_text("# Oribi report of mine")
+    for name in ("report.md", "scores.tex"):
+        Path("runs/report", name).hardlink_to("mine.md")
+    for name in ("scores.csv", "runs.csv.partial"):
+        Path("runs/report", name).symlink_to("../../mine.md")
+    assert cli.run(["report", "runs"]) == 0
+    assert Path("mine.md").read_text() == "# Oribi report of mine" and read_csv("scores")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def test_intervals_resample_seeds_and_never_tasks():
     assert statistics.probability_of_improvement(constant, constant[::-1]) == pytest.approx([0.5] * 3)
     assert statistics.estimate(statistics.median, [np.ones(1), np.zeros(1)]) == (0.5, None, None)
     assert statistics.probability_of_improvement([np.ones(1)], [np.zeros(1)]) == (1, None, None)
+    assert statistics.probability_of_improvement([np.ones(1)], [np.array([0, 2])]) == (0.5, None, None)
     scores = np.random.default_rng(0).normal(size=(4, 50))
     _, low, high = statistics.estimate(statistics.mean, list(scores + 100 * np.arange(4)[:, None]))
     assert high - low == pytest.approx(2 * 1.96 * np.sqrt(scores.var(1).mean() / 200), rel=0.1)
@@ -35,3 +36,15 @@ def test_the_probability_of_improvement_is_mann_and_whitneys_with_any_numbers_of
     ours, theirs = ([rng.integers(4, size=seeds).astype(float) for seeds in sizes] for sizes in ((3, 7), (5, 2)))
     by_task = [scipy.stats.mannwhitneyu(a, b).statistic / (len(a) * len(b)) for a, b in zip(ours, theirs, strict=True)]
     assert statistics.probability_of_improvement(ours, theirs).value == pytest.approx(np.mean(by_task))
+
+
+@pytest.mark.parametrize("name", ["interquartile_mean", "median"])
+def test_intervals_agree_with_scipys_bootstrap(name):
+    def plain(*tasks, axis):
+        if name == "median":
+            return np.median([task.mean(axis) for task in tasks], axis=0)
+        return scipy.stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis)
+
+    scores = list(np.random.default_rng(0).normal(size=(4, 12)))
+    low, high = scipy.stats.bootstrap(scores, plain, method="percentile", rng=1).confidence_interval
+    assert statistics.estimate(getattr(statistics, name), scores)[1:] == pytest.approx([low, high], abs=0.03)
