@@ -58,7 +58,7 @@ def _parse(text: str, credit: str) -> list[Baseline]:
     names = [name.lower() for name in header]
     columns = [index for index, name in enumerate(names) if name and name not in _TEXT_COLUMNS]
     if not columns:
-        raise OribiError(_EXAMPLE)
+        raise OribiError(f"It has no column of scores. {_EXAMPLE}")
     cells = {(header_line, index): Cell(header_line, header[index], is_heading=True) for index in columns}
     for number, row in lines:
         if any(cell for index, cell in enumerate(row) if index >= len(names) or not names[index]):
@@ -90,4 +90,4 @@ def _read_table(text: str) -> tuple[str, _Line, list[_Line]]:
         for position, (_, cells) in enumerate(lines):
             if {"env", "agent"} <= {cell.lower() for cell in cells}:
                 return delimiter, lines[position], [line for line in lines[position + 1 :] if any(line[1])]
-    raise OribiError(_EXAMPLE)
+    raise OribiError(f"No line has the headings env and agent. {_EXAMPLE}")

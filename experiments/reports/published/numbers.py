@@ -12,7 +12,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 _CAUSES = {
     r"%": "Give the return itself, and not a percentage.",
     r"frame": "Count agent steps, which on Atari are a quarter of the frames.",
-    r"\d+([./-])\d\d?\1\d|\d[./ -]+[a-z]{3}|[a-z]{3}[./ -]+\d\d": "A spreadsheet may have turned it into a date.",
+    r"\d+([./-])\d\d?\1\d|^\d\d?[./ -]+[a-z]{3}\b|^[a-z]{3}[./ -]+\d\d$": "A spreadsheet may have turned it into a date.",
 }
 
 
@@ -52,9 +52,7 @@ def _read(cell: Cell, mark: str) -> float | None:
     text = cell.text.translate(_SAME_MEANING).lower()
     text = text.removesuffix("steps").strip() if cell.is_heading else text
     between = f"[ '_{_OTHER_MARK[mark]}]"
-    grouped = (
-        rf"[1-9]\d{{0,2}}(?:{between}\d{{3}})+|[1-9]\d?(?:{between}\d\d)+{between}\d{{3}}"  # or lakhs
-    )
+    grouped = rf"[1-9]\d{{0,2}}(?:{between}\d{{3}})+|[1-9]\d?(?:{between}\d\d)+{between}\d{{3}}"  # or lakhs
     found = re.fullmatch(rf"([+-]?)({grouped}|\d*)(?:[{mark}](\d*))?(?:e([+-]?\d+)| ?([kmgb]))?", text)
     if not found or not (found[2] or found[3]):
         return None

@@ -39,7 +39,7 @@ def shown_row(result: Result, metric: str) -> dict[str, str]:
     if diverged := sum(curve.run.diverged for curve in result.counted):
         seeds += f" ({diverged} diverged)"
     if not result.finished:
-        seeds += ", unfinished"
+        seeds += ", before the end" if any(curve.finished for curve in result.counted) else ", unfinished"
     if uncounted := len(result.curves) - len(result.counted):
         seeds += f" (+{uncounted} unfinished)"
     human, cleanba = row["human_normalized"], row["cleanba_200m_frames"]

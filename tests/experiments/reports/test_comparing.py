@@ -199,8 +199,9 @@ def test_labels_rename_and_join_methods_across_tasks(store):
 
 
 def test_runs_of_every_stored_format_are_reported():
-    stored = ROOT / "tests/releases/stored_runs"
-    tables = oribi.report(stored)
-    assert len(tables["runs"]) == len(list(stored.glob("*/*/")))
-    counting = {row["method"]: row["score"] for row in tables["scores"] if row["task"] == "toy_envs:Counter"}
-    assert counting == dict.fromkeys(("A3C", "IMPALA", "PPO", "R2D2", "SlowQ"), 3)
+    counting = set()
+    for stored in (ROOT / "tests/releases/stored_runs").glob("*/"):
+        tables = oribi.report(stored)
+        assert {Path(row["folder"]).name for row in tables["runs"]} == {run.name for run in stored.glob("*/")}
+        counting |= {(row["method"], row["score"]) for row in tables["scores"] if row["task"] == "toy_envs:Counter"}
+    assert counting == {(method, 3) for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}

@@ -62,7 +62,9 @@ def test_balanced_means_follow_their_definition(window):
             wanted -= take
         expected.append(np.mean(chosen) if chosen else np.nan)
     table = np.array(games, [("step", float), ("value", float), ("env", float)])
-    assert balanced_means(table, 3, [0, 25, 27], np.arange(60), np.full(60, -(-window // 3))) == pytest.approx(expected, nan_ok=True)
+    assert balanced_means(table, 3, [0, 25, 27], np.arange(60), np.full(60, -(-window // 3))) == pytest.approx(
+        expected, nan_ok=True
+    )
 
 
 STEADY = [(step, step, env) for step in range(10, 101, 10) for env in range(4)]
@@ -156,7 +158,7 @@ def test_a_run_has_no_score_while_only_its_short_episodes_have_ended(store, capl
 def test_a_curve_ends_where_episodes_stop_ending(store, without_figures):
     write_log(store(-1), STEADY[:12])
     (row,) = oribi.report("runs", out="out")["scores"]
-    assert (row["step"], row["score"]) == (50, 30) and "| 1, unfinished |" in Path("out/report.md").read_text()
+    assert (row["step"], row["score"]) == (50, 30) and "| 1, before the end |" in Path("out/report.md").read_text()
 
 
 @pytest.mark.parametrize("per_report", [2, 1000])
