@@ -12,7 +12,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 _CAUSES = {
     r"%": "Give the return itself, and not a percentage.",
     r"frame": "Count agent steps, which on Atari are a quarter of the frames.",
-    r"\d+([./-])\d\d?\1\d|^\d\d?[./ -]+[a-z]{3}\b|^[a-z]{3}[./ -]+\d\d$": "A spreadsheet may have turned it into a date.",
+    r"\d+([./-])\d\d?\1\d|^\d\d?[./ -]+[a-z]{3}\b|^[a-z]{3}[./ -]+\d\d$": "A spreadsheet may have made it a date.",
 }
 
 
