@@ -71,10 +71,12 @@ def open_policy(
     agent = agent.replace(**changes.changed_settings(changes.read_changes(folder.path, step), type(agent)))
     moments = checkpoint.fill({"rewards": jax.eval_shape(normalizer.initial_moments)}, whose)["rewards"]
     scale = plain_reward_scale(bool(stored.agent.get("normalize_rewards")), moments)
+    # The run may have been extended since this checkpoint.
+    planned_steps = next((start.steps for start in reversed(stored.starts) if start.step < step), stored.run["steps"])
     trained = TrainedModel(
         Serving(model, agent_at(agent, step)),
         _params(checkpoint, model, whose),
-        Clock(np.float32(step), np.float32(step / max(stored.run["steps"], step, 1))),
+        Clock(np.float32(step), np.float32(step / max(planned_steps, step, 1))),
         scale if stored.knows_value_scale else None,
         StoredEnv(stored, trust),
     )

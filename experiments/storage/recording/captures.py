@@ -58,7 +58,9 @@ class Captures:
                 "max_steps": maker.max_steps,
             }
         if is_jax_env(maker) and not isinstance(maker, type):
-            return dict(zip(("env", "params"), maker, strict=True)) if isinstance(maker, tuple) else {"env": maker}
+            env, params = maker if isinstance(maker, tuple) else (maker, None)
+            fields = dataclasses.fields(params) if params else ()
+            return {"env": env} | {f"params.{field.name}": getattr(params, field.name) for field in fields}
         if hasattr(maker, "step") and not isinstance(maker, type):
             return _constructor_arguments(maker)
         return self._values_in(maker) if _needs_more_than_a_name(maker) else {}
