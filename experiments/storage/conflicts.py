@@ -29,7 +29,7 @@ def continued_record(stored: Record, wanted: Record, folder: Path) -> Record:
                 f"{folder} has begun already, with {changed[0]}={_short(first[changed[0]])}, so it cannot start from "
                 "other weights. Leave out init_from to resume it, or choose another out."
             )
-        run = run | first
+        run = run | first | {name: stored.run[name] for name in stored.run.keys() & {"init_digest"}}
     return wanted.model_copy(update={"starts": stored.starts, "run": run})
 
 
