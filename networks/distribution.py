@@ -3,6 +3,7 @@
 # ruff: noqa: SLF001  (Distributions read each other's members.)
 
 import copy
+import dataclasses
 import itertools
 import math
 
@@ -43,13 +44,35 @@ def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
     return [part | ~part.any(-1, keepdims=True) for part in parts]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class EvaluationMode:
+    """The mode of one call of `act` by a saved policy, which `sample` and `epsilon_greedy` obey.
+
+    Attributes:
+        greedy: whether they give the most likely action.
+        draws: each action that they have given so far, with the arrays that it was drawn from.
+    """
+
+    greedy: bool
+    draws: list[tuple[jax.Array, tuple[jax.Array | None, ...]]] = dataclasses.field(default_factory=list)
+
+
 class ActionDistribution:
     """Independent categoricals and Gaussians, from outputs laid out as logits, means, log standard deviations.
 
     There is one distribution for each step, over axes written `...`. An action is a float32 row of `A` numbers.
     """
 
-    def __init__(self, spec: Spec, outputs: jax.Array, mask: jax.Array | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        outputs: jax.Array,
+        mask: jax.Array | None = None,
+        evaluation: EvaluationMode | None = None,
+        noise: jax.Array | None = None,
+    ) -> None:
+        self._evaluation, self._noise = evaluation, noise
+        self._sources: tuple[jax.Array | None, ...] = outputs, mask
         chex.assert_axis_dimension(outputs, -1, count_parameters(spec))
         logits = [outputs[..., columns] for columns in _choice_slices(spec)]
         if mask is not None:
@@ -65,13 +88,16 @@ class ActionDistribution:
         Args:
             key: a random key.
         """
-        if self._has_several_parts:
-            *choice_keys, noise_key = jax.random.split(key, len(self._log_probs) + 1)
+        if self._evaluation is None:
+            return self._sample_with_key(key)
+        if self._evaluation.greedy:
+            action = self.mode()
+        elif self._noise is None or self._evaluation.draws:  # The noise is enough for one draw.
+            action = self._sample_with_key(key)
         else:
-            choice_keys, noise_key = [key] * len(self._log_probs), key
-        chosen = [jax.random.categorical(*pair) for pair in zip(choice_keys, self._log_probs, strict=True)]
-        noise = jax.random.normal(noise_key, self._mean.shape)
-        return self._join(chosen, self._mean + jnp.exp(self._log_std) * noise)
+            action = self._sample_with_noise(self._noise)
+        self._evaluation.draws.append((action, self._sources))
+        return action
 
     def sample_and_log_prob(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Actions `[..., A]` and their `log_prob`. The gradient of both flows through the continuous values.
@@ -129,8 +155,27 @@ class ActionDistribution:
         pairs = zip(self._log_probs, behaviour._log_probs, strict=True)
         implied = copy.copy(behaviour)
         capped = [jnp.minimum(own, jnp.log(rho_bar) + theirs) for own, theirs in pairs]
-        implied._log_probs = [jax.nn.log_softmax(x) for x in capped]
+        implied._log_probs, implied._sources = [jax.nn.log_softmax(x) for x in capped], ()
         return implied
+
+    def _sample_with_key(self, key: jax.Array) -> jax.Array:
+        if self._has_several_parts:
+            *choice_keys, noise_key = jax.random.split(key, len(self._log_probs) + 1)
+        else:
+            choice_keys, noise_key = [key] * len(self._log_probs), key
+        chosen = [jax.random.categorical(*pair) for pair in zip(choice_keys, self._log_probs, strict=True)]
+        noise = jax.random.normal(noise_key, self._mean.shape)
+        return self._join(chosen, self._mean + jnp.exp(self._log_std) * noise)
+
+    def _sample_with_noise(self, noise: jax.Array) -> jax.Array:
+        """Draws actions from standard normal noise: a number for each logit, then one for each continuous value."""
+        edges = list(itertools.accumulate(x.shape[-1] for x in self._log_probs))
+        *for_choices, for_values = jnp.split(noise, edges, axis=-1)
+        gumbels = [-jnp.log(-jnp.log(uniform_from_normal(x))) for x in for_choices]
+        shaken = copy.copy(self)
+        shaken._log_probs = [x + gumbel for x, gumbel in zip(self._log_probs, gumbels, strict=True)]
+        shaken._mean = self._mean + jnp.exp(self._log_std) * for_values
+        return shaken.mode()
 
     @property
     def _has_several_parts(self) -> bool:
@@ -143,13 +188,12 @@ class ActionDistribution:
 
 
 class SquashedDistribution(ActionDistribution):
-    """Its continuous values pass through tanh, and so lie within their bounds (Haarnoja et al. 2018)."""
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self._squash(super().sample(key))
+    """A distribution whose continuous values pass through tanh, and so lie within bounds (Haarnoja et al. 2018)."""
 
     def sample_and_log_prob(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        unsquashed = super().sample(key)  # Near a bound, it could not be recovered from the action.
+        if self._evaluation:
+            return super().sample_and_log_prob(key)
+        unsquashed = super()._sample_with_key(key)  # Near a bound, it could not be recovered from the action.
         return self._squash(unsquashed), self._log_prob_before_squashing(unsquashed)
 
     def mode(self) -> jax.Array:
@@ -167,6 +211,9 @@ class SquashedDistribution(ActionDistribution):
         mean_log_slope = jnp.tensordot(weights / weights.sum(), _log_slope_of_tanh(self._mean[None] + spread), axes=1)
         return super().entropy() + mean_log_slope.sum(-1)
 
+    def _sample_with_key(self, key: jax.Array) -> jax.Array:
+        return self._squash(super()._sample_with_key(key))
+
     def _split(self, action: jax.Array) -> list[jax.Array]:
         return jnp.split(action, [len(self._log_probs)], axis=-1)
 
@@ -182,17 +229,6 @@ class SquashedDistribution(ActionDistribution):
 def _log_slope_of_tanh(x: jax.Array) -> jax.Array:
     """log(1 - tanh(x)^2), in a form that stays finite."""
     return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
-
-
-def sample_from_noise(policy: ActionDistribution, noise: jax.Array) -> jax.Array:
-    """Draws actions from standard normal noise: a number for each logit, then one for each continuous value."""
-    edges = list(itertools.accumulate(x.shape[-1] for x in policy._log_probs))
-    *for_choices, for_values = jnp.split(noise, edges, axis=-1)
-    gumbels = [-jnp.log(-jnp.log(uniform_from_normal(x))) for x in for_choices]
-    shaken = copy.copy(policy)
-    shaken._log_probs = [x + gumbel for x, gumbel in zip(policy._log_probs, gumbels, strict=True)]
-    shaken._mean = policy._mean + jnp.exp(policy._log_std) * for_values
-    return shaken.mode()
 
 
 def uniform_from_normal(noise: jax.Array) -> jax.Array:

@@ -6,11 +6,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from oribi.errors import OribiError
 from oribi.networks import distribution
 from oribi.networks.needs import Outputs
 from oribi.specs import Spec
 from oribi.trees import Tree
 
+_EVALUATION_EPSILON = 0.001  # as in the R2D2 paper
 _STATIC = {"static": True}
 
 
@@ -47,6 +49,8 @@ class Prediction:
     _spec: Spec = dataclasses.field(metadata=_STATIC)
     _meaning: Outputs = dataclasses.field(metadata=_STATIC)
     _width: int = dataclasses.field(metadata=_STATIC)
+    _evaluation: distribution.EvaluationMode | None = dataclasses.field(default=None, metadata=_STATIC)
+    _noise: jax.Array | None = None  # standard normal numbers, which an exported policy draws from in place of a key
 
     def __getitem__(self, index: int | slice) -> Self:
         """The prediction for some of the steps, indexed along their first axis."""
@@ -58,7 +62,7 @@ class Prediction:
         """The distribution over legal actions, for agents whose outputs are "policy" or "squashed_policy"."""
         squashed = self._meaning == "squashed_policy"
         kind = distribution.SquashedDistribution if squashed else distribution.ActionDistribution
-        return kind(self._spec, self.outputs, self.action_mask)
+        return kind(self._spec, self.outputs, self._mask, self._evaluation, self._noise)
 
     @property
     def q_values(self) -> jax.Array:
@@ -90,30 +94,48 @@ class Prediction:
 
         Args:
             key: a random key.
-            epsilon: a scalar, or `[...]`.
+            epsilon: a scalar, or `[...]`. A saved policy uses 0.001 in its place, or 0 if it is greedy.
             scores: `[..., actions]`, to choose by in place of `q_values`.
 
         Returns:
             Actions `[..., A]`.
         """
-        uniform = jax.random.uniform(key, (*self.value.shape, 1 + self._legal.shape[-1]))
-        return self._best_or_any(uniform[..., 0], uniform[..., 1:], epsilon, scores)
+        legal, evaluation = self._legal, self._evaluation
+        index = (self.q_values if scores is None else jnp.where(legal, scores, -jnp.inf)).argmax(-1)
+        if not (evaluation and evaluation.greedy):
+            # One uniform number decides whether to explore, and one for each action decides which to take then.
+            if self._noise is None or (evaluation and evaluation.draws):  # The noise is enough for one draw.
+                uniform = jax.random.uniform(key, (*self.value.shape, 1 + legal.shape[-1]))
+            else:
+                uniform = distribution.uniform_from_normal(self._noise)
+            explores = uniform[..., 0] < (_EVALUATION_EPSILON if evaluation else epsilon)
+            index = jnp.where(explores, jnp.where(legal, uniform[..., 1:], -1).argmax(-1), index)
+        action = jnp.stack(jnp.unravel_index(index, self._spec.choices), axis=-1).astype(jnp.float32)
+        if evaluation:
+            evaluation.draws.append((action, (self.outputs, self.value, self.action_mask, scores)))
+        return action
 
-    def _best_or_any(
-        self, coin: jax.Array, lots: jax.Array, epsilon: jax.Array | float, scores: jax.Array | None
-    ) -> jax.Array:
-        """`epsilon_greedy` from numbers in [0, 1]: a coin `[...]`, and a lot `[..., actions]` for each action."""
-        legal = self._legal
-        any_legal = jnp.where(legal, lots, -1).argmax(-1)
-        best = (self.q_values if scores is None else jnp.where(legal, scores, -jnp.inf)).argmax(-1)
-        index = jnp.where(coin < epsilon, any_legal, best)
-        return jnp.stack(jnp.unravel_index(index, self._spec.choices), axis=-1).astype(jnp.float32)
+    @property
+    def _mask(self) -> jax.Array | None:
+        if self.action_mask is None and self._spec.mask_source:
+            raise OribiError(
+                "This policy was trained with a mask, and its distribution and Q-values depend on it. "
+                "Pass action_mask to apply, or action_mask=True to count every action as legal."
+            )
+        return self.action_mask
 
     @property
     def _legal(self) -> jax.Array:
-        if self.action_mask is None:
+        if self._mask is None:
             return jnp.ones((*self.value.shape, self.outputs.shape[-1] // self._width), bool)
-        return distribution.legal_combinations(self._spec, self.action_mask)
+        return distribution.legal_combinations(self._spec, self._mask)
+
+
+def in_evaluation_mode(
+    prediction: Prediction, mode: distribution.EvaluationMode, noise: jax.Array | None
+) -> Prediction:
+    """The prediction as a saved policy's `act` gets it."""
+    return dataclasses.replace(prediction, _evaluation=mode, _noise=noise)
 
 
 _BY_STEP = [field.name for field in dataclasses.fields(Prediction) if not field.metadata and field.name != "parts"]

@@ -22,6 +22,7 @@ class TrainedModel(NamedTuple):
     clock: Clock
     reward_scale: float | None  # the factor on the rewards that the agent learns from, if it is known
     env: Any  # the `TrainingEnv`, from which an evaluation makes the same env
+    longest_episode: int = 0  # in steps, among the recent episodes of training
 
     @property
     def model(self) -> BuiltModel:
@@ -79,8 +80,7 @@ class Player:
                 raise OribiError(f"The policy remembers {remembered} episode(s) but got {rows}. Call reset() first.")
             self.reset()
         beginning, previous_action, memory = self.episodes or self._new_episodes(rows)
-        mask = step.action_mask if self._model.spec.mask_source else None
-        step = step._replace(first=beginning, previous_action=previous_action, action_mask=mask)
+        step = step._replace(first=beginning, previous_action=previous_action)
         decide = trained.serving.decide(greedy)
         self.last, memory, self._key = decide(trained.params, trained.clock, step, memory, self._key, noise)
         self.episodes = Episodes(np.zeros(rows, bool), self.last.action, memory)

@@ -1,19 +1,25 @@
 """A trained policy, in the env's own spaces."""
 
+import weakref
 from typing import Any
 
 import jax
 import numpy as np
 
 from oribi.envs.spaces.actions import ActionDecoder, single_action
-from oribi.envs.spaces.describe import MASK_KEY
+from oribi.envs.spaces.masks import MASK_KEY, as_mask
 from oribi.envs.spaces.observations import encode_mask, encode_observation
 from oribi.errors import OribiError
 from oribi.networks import Prediction
 from oribi.networks.building.part import describe_shapes
 from oribi.runtime.serving import pure
 from oribi.runtime.serving.player import Player, TrainedModel
+from oribi.runtime.serving.serving import Serving
 from oribi.trees import Tree
+
+# The defaults of `act`, which are zeros that can be told from a caller's by their identity.
+_NO_REWARD, _NO_TASK = (type("Default", (kind,), {})(0) for kind in (float, int))
+_SERVING_BY_ARRAY: dict[int, Serving] = {}  # by the id of a policy's first array, for as long as that array lives
 
 
 class Policy:
@@ -28,6 +34,9 @@ class Policy:
         self._spec = trained.model.spec
         self._player = Player(self._trained, seed)
         self._batched = False
+        first = jax.tree.leaves(self._trained.params)[0]
+        _SERVING_BY_ARRAY[id(first)] = trained.serving
+        weakref.finalize(first, _SERVING_BY_ARRAY.pop, id(first), None)
 
     @property
     def params(self) -> Tree:
@@ -96,17 +105,26 @@ class Policy:
         self._player.reset(where)
 
     def act(
-        self, observation: Any, reward: Any = 0.0, greedy: bool = False, *, action_mask: Any = None, task: Any = 0
+        self,
+        observation: Any,
+        reward: Any = _NO_REWARD,
+        greedy: bool = False,
+        *,
+        action_mask: Any = None,
+        task: Any = _NO_TASK,
     ) -> Any:
         """Chooses an action.
 
         Args:
             observation: one from the env, or a batch with a leading axis of `N` on every leaf, as gymnasium's
                 vector envs give.
-            reward: the one that came with the observation, or `[N]` of them.
+            reward: the one that came with the observation, or `[N]` of them. A network with `previous_reward`
+                requires it after an episode's first step.
             greedy: take the most likely action instead of sampling.
-            action_mask: `[choices]` or `[N, choices]`, only for envs whose mask is not in the observation.
-            task: the index of the env's task, or `[N]` of them. Only PopArt's values and your own agent read it.
+            action_mask: `[choices]` or `[N, choices]`, the legal choices. A policy that was trained with a mask
+                outside the observation requires it.
+            task: the index of the env's task, or `[N]` of them. PopArt's value is for that task. An agent of yours
+                whose action depends on it requires it.
 
         Returns:
             An action in the env's space, or a batch of them.
@@ -114,15 +132,14 @@ class Policy:
         leading = pure.leading_axes(self._spec.observation, observation)
         leading = leading if len(leading) == 1 else ()
         rows = leading[0] if leading else 1
-        if self._spec.mask_source == "info" and action_mask is None:
-            origin = self._spec.mask_origin or f"info[{MASK_KEY!r}]"
-            raise OribiError(f"This policy was trained with the mask in {origin}. Pass action_mask at every step.")
-        if self._spec.mask_source != "info" and action_mask is not None:
-            raise OribiError("This policy's env gave no mask in its info, so leave out action_mask.")
+        self._refuse_missing_inputs(reward, action_mask, task, bool(greedy))
         if np.size(reward) not in (1, rows):
             raise OribiError(f"There are {np.size(reward)} rewards for {rows} observation(s).")
         encoded = encode_observation(self._spec.observation, observation, leading)
         mask = encode_mask(self._spec, observation, {MASK_KEY: action_mask}, leading)
+        if action_mask is not None and self._spec.mask_source != "info":
+            given = as_mask(self._spec, action_mask, "action_mask", leading)
+            mask = given if mask is None else mask & given
         if not leading:
             encoded, mask = jax.tree.map(lambda x: x[None], (encoded, mask))
         step = self._spec.blank_step(rows)._replace(observation=encoded, action_mask=mask)
@@ -156,9 +173,12 @@ class Policy:
             observation: as the env gives it, with the leading axes `[]`, `[N]` or `[T, N]`. They are written `...`.
             memory: as in `policy.memory`, from before these steps. With None, episodes begin here.
             first: `[...]`, true where an episode begins.
-            previous_action: `[..., A]`, as from `encode_action`, if the network reads it.
-            reward: `[...]`, the one that came with each observation, if the network reads it.
-            action_mask: `[..., choices]`, for envs that do not give it in the observation. By default all are legal.
+            previous_action: `[..., A]`, as from `encode_action`. A network that reads it requires it, except on
+                a single step with which episodes begin.
+            reward: `[...]`, the one that came with each observation. It is required as `previous_action` is.
+            action_mask: `[..., choices]`, for envs that do not give it in the observation, or True to allow every
+                action. Without it, such a policy's prediction has its `value` and features, but no `policy` and no
+                `q_values`.
             task: `[...]`, as in `act`.
 
         Returns:
@@ -186,10 +206,29 @@ class Policy:
             raise OribiError(f"The parameters are {found}, but this policy's are {needed}.")
         return Policy(self._trained._replace(params=params))
 
+    def _refuse_missing_inputs(self, reward: Any, action_mask: Any, task: Any, greedy: bool) -> None:
+        if action_mask is None and self._spec.mask_source == "info":
+            origin = self._spec.mask_origin or f"info[{MASK_KEY!r}]"
+            raise OribiError(f"This policy was trained with the mask in {origin}. Pass action_mask at every step.")
+        episodes = self._player.episodes
+        is_under_way = episodes is not None and not episodes.beginning.all()
+        if reward is _NO_REWARD and self._trained.model.network.previous_reward and is_under_way:
+            raise OribiError(
+                "This policy was trained with previous_reward. Call act(observation, reward), or reset() if a new "
+                "episode begins here."
+            )
+        if task is _NO_TASK and self._spec.tasks and self._trained.serving.action_reads("task", greedy):
+            raise OribiError(f"This policy acts by its task. Pass task, as an index into {list(self._spec.tasks)}.")
+
     def _show(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: np.asarray(x) if self._batched else np.asarray(x)[0], tree)
 
 
 def trained_model_of(policy: Policy) -> TrainedModel:
-    """This is a function because every member of `Policy` without an underscore is public for good."""
+    """What a policy is made of. It is no method, because those of `Policy` are public."""
     return policy._trained  # noqa: SLF001
+
+
+def serving_of(params: Tree) -> Serving | None:
+    """The network and the agent of the policy that these very arrays came from, if they came from one."""
+    return _SERVING_BY_ARRAY.get(id(next(iter(jax.tree.leaves(params)), None)))

@@ -57,7 +57,16 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
         raise OribiError(f"The observation has the axes {leading} before its own. Give none, [N] or [T, N].")
     length, rows = (1, 1, *leading)[-2:]
     has_memory = bool(jax.tree.leaves(model.blank_memory(1)))
+    read = {"previous_action": model.network.previous_action, "reward": model.network.previous_reward}
+    if missing := [name for name in read if read[name] and given[name] is None]:
+        # Neither is read on an episode's first step. Without a memory, a step is one if it comes with nothing else.
+        begins = memory is None if has_memory else all(given[name] is None for name in (*read, "first"))
+        if length > 1 or not begins:
+            raise OribiError(f"This policy's network reads {' and '.join(missing)}. Pass that to apply.")
+        given = given | {"first": True}
     steps = encode_steps(model, observation, leading, given)
+    if model.spec.mask_source == "info" and given["action_mask"] is None:
+        steps = steps._replace(action_mask=None)  # The prediction then refuses what depends on the mask.
     steps = jax.tree.map(lambda x: jnp.asarray(x).reshape(length, rows, *x.shape[len(leading) :]), steps)
     if has_memory and memory is not None:
         state, batch = memory_by_tower(model, memory)
@@ -80,7 +89,8 @@ def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], 
     if spec.mask_source == "observation":
         mask = functools.reduce(operator.getitem, mask_keys(spec), observation)
         parts = [jnp.reshape(jnp.asarray(part), (*leading, -1)) for part in leaves(mask)]
-        given = given | {"action_mask": jnp.concatenate(parts, axis=-1)}
+        mask, further = jnp.concatenate(parts, axis=-1), given.get("action_mask")
+        given = given | {"action_mask": mask if further is None else jnp.logical_and(mask, jnp.asarray(further))}
     blank = spec.blank_step(*leading)._replace(first=np.zeros(leading, bool))
     fields = {}
     for name, value in given.items():

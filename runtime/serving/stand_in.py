@@ -1,7 +1,6 @@
 """Which agent a saved policy acts with: one of Oribi's wherever that decides alike, so that it loads anywhere."""
 
 import contextlib
-import logging
 
 import jax
 
@@ -9,15 +8,16 @@ from oribi.agents import R2D2, SAC, Agent, Context, Impala
 from oribi.errors import OribiError
 from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.distribution import EvaluationMode
 from oribi.networks.needs import Q_OUTPUTS, Outputs
-from oribi.runtime.serving.serving import fingerprint, has_own_noise
-
-_DECIDING_METHODS = ("act", "learned_value", "unscaled_value")
-_log = logging.getLogger("oribi")
+from oribi.networks.prediction import in_evaluation_mode
+from oribi.runtime.monitoring.progress import ZERO_CLOCK
+from oribi.runtime.serving.serving import evaluation_context
+from oribi.trees import Tree
 
 
 class PlainAgent(Agent):
-    """Samples its policy, or takes the best Q-value. It never learns."""
+    """An agent that samples its policy, or takes the best Q-value. It never learns."""
 
     meaning: Outputs
 
@@ -35,25 +35,32 @@ STAND_INS: dict[str, type[Agent]] = {kind.__name__: kind for kind in (Impala, R2
 
 
 def serving_agent(agent: Agent, model: BuiltModel) -> Agent:
-    """A stand-in, or the agent itself if it decides in a way of its own."""
+    """The built-in agent that acts as this one does, or else the agent itself."""
     stand_in = _nearest_stand_in(agent, model)
-    parent = Agent if isinstance(stand_in, PlainAgent) else type(stand_in)
-    own_methods = {name for name in _DECIDING_METHODS if getattr(type(agent), name) is not getattr(parent, name)}
-    if type(agent).own_parts is not parent.own_parts and stand_in.own_parts(model):
+    kind, parent = type(agent), Agent if isinstance(stand_in, PlainAgent) else type(stand_in)
+    if kind.own_parts is not parent.own_parts and stand_in.own_parts(model):
         return agent  # The stand-in's parts would not fit the stored ones.
-    if not own_methods:
-        return stand_in
-    if "act" in own_methods and model.outputs in Q_OUTPUTS and has_own_noise(model, agent):
-        _log.warning(
-            f"{type(agent).__name__}.act draws random numbers of its own, which count as exploration, so its saved "
-            "policy takes the best Q-value instead. To keep its act, draw none where context.exploring is false."
-        )
-        return stand_in
-    decide_alike = all(
-        fingerprint(model, agent, greedy=greedy) == fingerprint(model, stand_in, greedy=greedy)
-        for greedy in (False, True)
-    )
-    return stand_in if decide_alike else agent
+    if kind.learned_value is not parent.learned_value or kind.unscaled_value is not parent.unscaled_value:
+        return agent
+    samples_q_values = parent is Agent and model.outputs in Q_OUTPUTS  # `Agent.act` would take them for logits.
+    inherits_act = kind.act is parent.act and not samples_q_values
+    return stand_in if inherits_act or _return_the_same_draw(agent, stand_in, model) else agent
+
+
+def _return_the_same_draw(agent: Agent, stand_in: Agent, model: BuiltModel) -> bool:
+    """Whether both return the very array that `sample` or `epsilon_greedy` gave them, drawn from the same arrays."""
+    rows, agreements = model.EXAMPLE_ROWS, []
+
+    def trace(params: Tree) -> None:
+        prediction, _ = model.step(params, model.spec.blank_step(rows), model.blank_memory(rows))
+        for greedy in (False, True):
+            mode, context = EvaluationMode(greedy), evaluation_context(ZERO_CLOCK, jax.random.key(0), rows, greedy)
+            actions = [each.act(in_evaluation_mode(prediction, mode, None), context)[0] for each in (agent, stand_in)]
+            sources = {id(action): list(map(id, arrays)) for action, arrays in mode.draws}
+            agreements.append(sources.get(id(actions[0])) == sources[id(actions[1])])
+
+    jax.eval_shape(trace, model.param_shapes)
+    return all(agreements)
 
 
 def _nearest_stand_in(agent: Agent, model: BuiltModel) -> Agent:

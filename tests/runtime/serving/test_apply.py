@@ -1,5 +1,7 @@
 """A policy's network as a pure function, its memory, and its value in the env's units."""
 
+import functools
+
 import gymnasium as gym
 import jax
 import numpy as np
@@ -56,10 +58,10 @@ def test_a_policy_goes_on_from_a_memory_that_is_set(policy):
     shown = observations(3)
     policy.act(at(shown, 0))
     memory, previous_action = policy.memory, policy.previous_action
-    policy.act(at(shown, 1))
+    policy.act(at(shown, 1), 1.0)
     expected, other = policy.value, policy.with_params(policy.params)
     other.memory, other.previous_action = memory, previous_action
-    other.act(at(shown, 1))
+    other.act(at(shown, 1), 1.0)
     assert other.value == expected
     other.memory = None
     other.act(at(shown, 1))
@@ -70,10 +72,39 @@ def test_a_policy_goes_on_from_a_memory_that_is_set(policy):
         policy.with_params(policy.params["weights"])
 
 
+def test_a_network_that_reads_the_last_step_requires_it_after_an_episodes_first(policy):
+    shown = observations(2, 1)
+    policy.act(at(shown, 0))
+    with pytest.raises(oribi.OribiError, match=r"Call act\(observation, reward\), or reset"):
+        policy.act(at(shown, 1))
+    policy.act(at(shown, 1), 0.0)
+    for arguments in [(shown,), (at(shown, 1), policy.memory)]:
+        with pytest.raises(oribi.OribiError, match="reads previous_action and reward"):
+            policy.apply(policy.params, *arguments)
+    policy.reset([True])
+    policy.act(at(shown, 1))
+    assert_allclose(jax.jit(policy.apply)(policy.params, at(shown, 1))[0].value, policy.value, atol=1e-5)
+
+
+def test_apply_without_the_mask_of_training_gives_only_what_does_not_depend_on_it():
+    policy = oribi.Policy(experiment(AGENTS["r2d2"], Masked, env_kwargs={"where": "info"}).trained_model())
+    apply = functools.partial(jax.jit(policy.apply), policy.params, {"state": 0})
+    (without, _), (masked, _), (free, _) = apply(), apply(action_mask=np.eye(4)[2]), apply(action_mask=True)
+    with pytest.raises(oribi.OribiError, match="Pass action_mask to apply, or action_mask=True"):
+        without.q_values.argmax()
+    assert without.value == masked.value
+    assert (masked.q_values > -1e8).tolist() == [False, False, True, False] and (free.q_values > -1e8).all()
+
+
 def test_apply_obeys_the_mask_in_the_observation():
     policy = oribi.Policy(experiment(AGENTS["r2d2"], Masked).trained_model())
     prediction, _ = jax.jit(policy.apply)(policy.params, {"state": np.arange(2), "action_mask": np.eye(2, 4, 2)})
     assert_array_equal(prediction.q_values.argmax(-1), [2, 3])
+    both = {"state": 0, "action_mask": np.array([1, 1, 0, 0])}
+    for legal in (0, 1):
+        further = np.arange(4) != 1 - legal
+        assert policy.act(both, greedy=True, action_mask=further) == legal
+        assert jax.jit(policy.apply)(policy.params, both, action_mask=further)[0].q_values.argmax() == legal
 
 
 class Wage(gym.Env):

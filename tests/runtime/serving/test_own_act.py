@@ -1,5 +1,7 @@
 """A saved policy acts as its agent does, less exploration."""
 
+import dataclasses
+import functools
 import json
 import subprocess
 import sys
@@ -14,8 +16,14 @@ from numpy.testing import assert_allclose
 
 import oribi
 from custom_agents import Gentle
-from support import AGENTS, experiment, train
-from toy_envs import UNIT, Sampler
+from oribi.envs.spaces.describe import describe_spaces
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.monitoring.progress import ZERO_CLOCK
+from oribi.runtime.serving.player import TrainedModel
+from oribi.runtime.serving.serving import Serving
+from oribi.runtime.serving.stand_in import serving_agent
+from support import small_network, train
+from toy_envs import UNIT
 
 
 class Echo(gym.Env):
@@ -44,13 +52,28 @@ def test_an_agents_own_act_serves_in_every_place_with_the_settings_of_the_moment
     assert_allclose(oribi.load("run", agent=Gentle).act([0, 0]), 0.5, atol=0.01)
 
 
+OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+
+
+@functools.cache
+def model_and_params(outputs, tasks):
+    spec = dataclasses.replace(describe_spaces(UNIT, gym.spaces.Discrete(3), {}), tasks=tasks)
+    model = BuiltModel(small_network(), spec, outputs)
+    return model, jax.jit(model.init)(jax.random.key(0))
+
+
+def served(agent, tasks=()):
+    """The name of the class that the agent's saved policy acts with, and that policy."""
+    model, params = model_and_params(agent.outputs(), tasks)
+    serving = Serving(model, serving_agent(agent, model))
+    return type(serving.agent).__name__, oribi.Policy(TrainedModel(serving, params, ZERO_CLOCK, None, None))
+
+
 def acting(parent, choose):
     def act(self, prediction, context):
         return choose(prediction, context), parent.act(self, prediction, context)[1]
 
-    agent = AGENTS["r2d2" if parent is oribi.R2D2 else "impala"]
-    kind = type("Own", (parent,), {"act": act})
-    return experiment(kind(**{name: getattr(agent, name) for name in agent.model_fields_set}), Sampler)
+    return type("Own", (parent,), {"act": act})()
 
 
 def at_random(prediction, context):
@@ -61,25 +84,62 @@ def worst_unless_exploring(prediction, context):
     return at_random(prediction, context) if context.exploring else jnp.argmin(prediction.q_values, -1)[:, None]
 
 
+def inverted(prediction):
+    return dataclasses.replace(prediction, outputs=-prediction.outputs)
+
+
 @pytest.mark.parametrize(
     ("parent", "choose", "served_by", "pick"),
     [
         (oribi.Impala, lambda p, c: p.policy.sample(jax.random.split(c.key)[1]), "Impala", np.argmax),
+        (oribi.Impala, lambda p, c: p.policy.sample_and_log_prob(c.key)[0], "Impala", np.argmax),
         (oribi.Impala, lambda p, c: p.policy.mode(), "Own", np.argmax),
-        (oribi.R2D2, lambda p, c: p.epsilon_greedy(c.key, 1.0, p.q_values), "R2D2", np.argmax),
+        (oribi.Impala, lambda p, c: inverted(p).policy.sample(c.key), "Own", np.argmin),
+        (oribi.Impala, lambda p, c: (inverted(p) if c.greedy else p).policy.sample(c.key), "Own", np.argmin),
+        (oribi.R2D2, lambda p, c: p.epsilon_greedy(c.key, 1.0), "R2D2", np.argmax),
         (oribi.R2D2, lambda p, c: p.epsilon_greedy(c.key, 1.0, -p.q_values), "Own", np.argmin),
-        (oribi.R2D2, at_random, "R2D2", np.argmax),
+        (oribi.R2D2, lambda p, c: inverted(p).epsilon_greedy(c.key, 1.0), "Own", np.argmin),
         (oribi.R2D2, worst_unless_exploring, "Own", np.argmin),
     ],
 )
-def test_exploration_is_left_out_and_the_class_is_needed_only_if_it_then_differs(parent, choose, served_by, pick):
-    built = acting(parent, choose)
-    policy = oribi.Policy(built.trained_model())
-    actions = policy.act(np.random.default_rng(0).uniform(-1, 1, (20, 2)), greedy=True)
-    assert type(built.serving.agent).__name__ == served_by
+def test_exploration_is_left_out_and_the_class_is_needed_unless_act_returns_a_plain_draw(
+    parent, choose, served_by, pick
+):
+    name, policy = served(acting(parent, choose))
+    actions = policy.act(OBSERVATIONS, greedy=True)
+    assert name == served_by
     assert actions.tolist() == pick(policy.outputs, axis=-1).tolist()
 
 
-def test_greedy_says_so_when_it_cannot_remove_an_agents_own_noise(caplog):
-    oribi.Policy(acting(oribi.Impala, at_random).trained_model()).act([0, 0], greedy=True)
-    assert "greedy cannot remove them" in caplog.text
+def test_epsilon_greedy_hardly_explores_in_a_saved_policy():
+    _, policy = served(acting(oribi.R2D2, lambda p, c: p.epsilon_greedy(c.key, 1.0, -p.q_values)))
+    assert np.mean(policy.act(OBSERVATIONS) == policy.outputs.argmin(-1)) > 0.98
+
+
+@pytest.mark.parametrize("parent", [oribi.Impala, oribi.R2D2])
+def test_an_agents_own_noise_stays_in_its_policy_which_refuses_to_be_greedy(parent):
+    name, policy = served(acting(parent, at_random))
+    assert (name, set(policy.act(np.zeros((50, 2))))) == ("Own", {0, 1, 2})
+    with pytest.raises(oribi.OribiError, match=r"Have it draw none where context\.greedy is true"):
+        policy.act([0, 0], greedy=True)
+    _, policy = served(acting(parent, lambda p, c: jnp.ones((len(p.value), 1)) if c.greedy else at_random(p, c)))
+    assert policy.act([0, 0], greedy=True) == 1
+
+
+def test_a_q_learner_that_samples_its_outputs_in_training_does_so_afterwards():
+    _, policy = served(type("Soft", (oribi.Agent,), {"outputs": lambda self: "q"})())
+    assert set(policy.act(np.zeros((50, 2)))) == {0, 1, 2}
+
+
+def test_only_a_policy_whose_action_depends_on_the_task_requires_it():
+    _, policy = served(acting(oribi.Impala, lambda p, c: 2 * p.task[:, None]), tasks=("a", "b"))
+    with pytest.raises(oribi.OribiError, match=r"Pass task, as an index into \['a', 'b'\]"):
+        policy.act([0, 0])
+    assert [policy.act([0, 0], task=task) for task in (0, 1)] == [0, 2]
+    _, policy = served(acting(oribi.Impala, lambda p, c: p.policy.mode()), tasks=("a", "b"))
+    assert policy.act([0, 0]) == policy.outputs.argmax()
+
+
+def test_a_policy_that_was_trained_without_a_mask_obeys_one():
+    _, policy = served(oribi.Impala())
+    assert policy.act(OBSERVATIONS[:3], action_mask=np.eye(3)).tolist() == [0, 1, 2]
