@@ -1,22 +1,25 @@
 """`oribi eval`."""
 
+import contextlib
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
 from oribi.agents import Agent
+from oribi.envs.lookup import list_tasks
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_flags
-from oribi.experiments.evaluation.games import Evaluation, as_data
+from oribi.experiments.evaluation.games import Evaluation, as_data, info_means
 from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.experiments.evaluation.stored import EVALUATION_FILE, evaluate_run, store_evaluation
+from oribi.experiments.evaluation.stored import evaluate_run
+from oribi.experiments.reports.reading.evaluations import EVALUATION_FILE, StoredEvaluation, read_evaluation
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.loading import Which
-from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, refuse_links
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, refuse_links, replacing
 from oribi.experiments.terminal import say
 
+_EARLIER_FILE = "evaluation.earlier.json"
 _FOR_ONE_RUN = ("video", "env_kwargs", "wrappers", "backend", "atari_protocol")
 
 
@@ -36,10 +39,10 @@ def run(words: list[str]) -> None:
     if below:
         _evaluate_all(below, folder.path, env, which, settings, as_json, agent)
         return
-    env, _, games = evaluate_run(folder, env, which, settings, folder.path, agent)
-    print(_as_json(games) if as_json else _in_words(env, games))
+    env, _, evaluation = evaluate_run(folder, env, which, settings, folder.path, agent)
+    print(_as_json(evaluation) if as_json else _in_words(env, evaluation))
     if settings.get("video") and not as_json:
-        print(f"The first game, with a return of {games.returns[0]:,.2f}, is in {settings['video']}.")
+        print(f"The first episode, with a return of {evaluation.returns[0]:,.2f}, is in {settings['video']}.")
 
 
 def _evaluate_all(
@@ -61,26 +64,54 @@ def _evaluate_all(
         try:
             refuse_links(root, path)
             stored = folder.read()
-            own_env = env if env == stored.env.name else None
+            if env and list_tasks(env) != list_tasks(stored.env.name):
+                raise OribiError(
+                    f"It was trained on {stored.env.name}, and only a result on that env is stored. Leave out --env, "
+                    f"or name this run alone to evaluate it on {env}."
+                )
             own_agent = agent if agent and agent.__name__ == stored.algorithm else None
-            _, step, games = evaluate_run(folder, own_env, which, settings, root, own_agent)
-            store_evaluation(folder, step, which, games, settings)
+            _, step, evaluation = evaluate_run(folder, env, which, settings, root, own_agent)
+            _store(folder.path, step, which, evaluation, settings)
         except OribiError as error:
             failed += 1
             say(f"oribi: {folder.path} is left out. {error}")
         else:
-            print(_as_json(games, run=str(folder.path)) if as_json else _in_words(folder.path, games), flush=True)
+            print(
+                _as_json(evaluation, run=str(folder.path)) if as_json else _in_words(folder.path, evaluation),
+                flush=True,
+            )
     if failed:
         raise RunFailed(f"{failed} of {len(runs)} runs were not evaluated.")
     say(f"Each result is in its run's {EVALUATION_FILE}, for oribi report.")
 
 
-def _as_json(games: Evaluation, **more: str) -> str:
-    return json.dumps({**more, **as_data(games)})
+def _store(folder: Path, step: int, which: Which, evaluation: Evaluation, settings: dict[str, Any]) -> None:
+    """Writes a result into its run's folder. An earlier one that was made in another way is kept beside it."""
+    resolved, path = EvaluationSettings(**settings), folder / EVALUATION_FILE
+    contents = {"step": step, "checkpoint": which, **as_data(evaluation)}
+    contents["settings"] = {name: getattr(resolved, name) for name in ("episodes", "greedy", "seed", "max_steps")}
+    new, earlier = StoredEvaluation.model_validate(contents), None
+    with contextlib.suppress(OribiError):  # A damaged one is not worth keeping.
+        earlier = read_evaluation(folder)
+    try:
+        with replacing(path) as file:
+            file.write(json.dumps(contents).encode() + b"\n")
+            if earlier and (earlier.checkpoint, earlier.settings) != (new.checkpoint, new.settings):
+                path.replace(folder / _EARLIER_FILE)
+                say(f"oribi: {folder} had a result with other settings, which is now in {_EARLIER_FILE}.")
+    except OSError as error:
+        raise OribiError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _in_words(subject: object, games: Evaluation) -> str:
-    spread = f"from {min(games.returns):,.2f} to {max(games.returns):,.2f}"
-    info = "".join(f", mean {key} {statistics.fmean(values):,.3g}" for key, values in games.info.items() if values)
-    tasks = "".join(f"\n  {_in_words(name, own)}" for name, own in games.tasks.items())
-    return f"{subject}: mean return {games.mean:,.2f} over {len(games.returns)} episodes, {spread}{info}{tasks}"
+def _as_json(evaluation: Evaluation, **more: str) -> str:
+    return json.dumps({**more, **as_data(evaluation)})
+
+
+def _in_words(subject: object, evaluation: Evaluation) -> str:
+    spread = f"from {min(evaluation.returns):,.2f} to {max(evaluation.returns):,.2f}"
+    info = "".join(f", mean {key} {mean:,.3g}" for key, mean in info_means(evaluation).items())
+    info += f"; {evaluation.capped} were stopped at max_steps" if evaluation.capped else ""
+    tasks = "".join(f"\n  {_in_words(name, own)}" for name, own in evaluation.tasks.items())
+    return (
+        f"{subject}: mean return {evaluation.mean:,.2f} over {len(evaluation.returns)} episodes, {spread}{info}{tasks}"
+    )

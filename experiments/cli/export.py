@@ -6,6 +6,7 @@ from oribi.experiments.cli import COMMANDS
 from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_flags
 from oribi.experiments.evaluation.stored import trusted_env
 from oribi.experiments.export.export import FORMATS, Destination, export_to
+from oribi.experiments.export.settings import ExportSettings
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.loading import open_policy
 from oribi.experiments.storage.run_folder import RunFolder
@@ -14,16 +15,17 @@ from oribi.experiments.training.compilation_cache import compilation_cache
 
 def run(words: list[str]) -> None:
     """Carries out the command."""
-    values = _parser().read(words, {})
-    destination, folder = Destination(values["file"]), RunFolder(values["run"])
+    values = _parser().read(words, {"export": ExportSettings})
+    destination, folder = Destination(values.pop("file")), RunFolder(values.pop("run"))
     which, agent = read_policy_flags(values)
-    env = values["env"]
-    if env is None and not values["no_env"]:
+    env, no_env = values.pop("env"), values.pop("no_env")
+    settings = ExportSettings(**values)
+    if env is None and not no_env:
         remedy = "Name it with --env module:Class, or check on random observations with --no-env."
         env = trusted_env(folder, folder.path, remedy)
     with compilation_cache.held():  # jax2onnx compiles for many seconds as it is imported.
         policy, step = open_policy(folder, which, folder.path, agent=agent)
-        exported = export_to(destination, policy, env, values["greedy"])
+        exported = export_to(destination, policy, env, settings)
     print(f"{destination.path} holds the policy of step {step:,}.")
     _print_arrays("input", exported.program.inputs)
     _print_arrays("output", exported.program.outputs)
@@ -35,10 +37,9 @@ def _parser() -> Parser:
     parser = Parser("export", COMMANDS["export"])
     parser.add_argument("run", help="A run's folder.")
     parser.add_argument("file", help=f"The file to write, which ends in {' or '.join(FORMATS)}.")
-    parser.add_argument("--greedy", action="store_true", help="Take the most likely action, and need no noise.")
     add_policy_flags(parser)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--env", help="The env to check the file on. By default, the one that it was trained on.")
+    where.add_argument("--env", help="The env that the file is for. By default, the one that it was trained on.")
     where.add_argument("--no-env", action="store_true", help="Check on random observations, and make no env.")
     return parser
 

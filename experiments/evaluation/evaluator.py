@@ -1,14 +1,13 @@
 """The listener that evaluates during training."""
 
 import logging
-import statistics
 from collections.abc import Callable
 
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
-from oribi.experiments.evaluation.arena import Arena
-from oribi.experiments.evaluation.games import Evaluation
-from oribi.experiments.evaluation.settings import MAX_STEPS, EvaluationSettings
+from oribi.experiments.evaluation.arena import Arena, isolated_envs
+from oribi.experiments.evaluation.games import Evaluation, info_means
+from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import Interrupted, StopSignals
 from oribi.runtime.acting.recipe import env_options
@@ -38,22 +37,22 @@ class Evaluator(Listener):
         self.every = settings.evaluate_every or settings.steps
         self._trained_model, self._episodes, self._signals = trained_model, components.episodes, signals
         self._leads, self._total_steps, self._last_step = layout.hosts.leads, settings.steps, components.progress.steps
-        games = EvaluationSettings(
+        evaluation = EvaluationSettings(
             episodes=settings.evaluation_episodes, seed=settings.seed, info_keys=settings.info_keys
         )
-        self._arena = Arena(source, games, env_options(settings), layout.workers, first_index=settings.num_envs)
+        isolated = isolated_envs(layout.num_envs // source.width, layout.workers, len(source.tasks) or 1)
+        self._arena = Arena(source, evaluation, env_options(settings), layout.workers, settings.num_envs, isolated)
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
         step, previous, self._last_step = report["step"], self._last_step, report["step"]
+        self._arena.known_keys |= {name.removeprefix("info/") for name in report if name.startswith("info/")}
         due = step // self.every > previous // self.every or step == self._total_steps
         if not (due and self._leads):
             return
-        # The cap is for envs that never end, and must not cut games as long as those of training.
-        long_enough = 2 * int(max((game.length for game in self._episodes.recent), default=0))
-        max_steps = long_enough if long_enough > MAX_STEPS else None
+        longest = int(max((episode.length for episode in self._episodes.recent), default=0))
         try:
             with self._signals.interruptible():
-                report |= _metrics(self._arena.play(self._trained_model(), step, max_steps=max_steps))
+                report |= _metrics(self._arena.play(self._trained_model()._replace(longest_episode=longest), step))
         except Interrupted:
             pass  # The next round sees the signal too, and saves.
         except OribiError as error:
@@ -64,11 +63,11 @@ class Evaluator(Listener):
         self._arena.close()
 
 
-def _metrics(games: Evaluation, suffix: str = "") -> dict[str, float]:
-    metrics = {f"evaluation_return{suffix}": games.mean}
-    metrics |= {
-        f"evaluation_info/{key}{suffix}": statistics.fmean(values) for key, values in games.info.items() if values
-    }
-    for task, own in games.tasks.items():
+def _metrics(evaluation: Evaluation, suffix: str = "") -> dict[str, float]:
+    metrics = {f"evaluation_return{suffix}": evaluation.mean}
+    if evaluation.capped:
+        metrics[f"evaluation_capped{suffix}"] = evaluation.capped
+    metrics |= {f"evaluation_info/{key}{suffix}": mean for key, mean in info_means(evaluation).items()}
+    for task, own in evaluation.tasks.items():
         metrics |= _metrics(own, f"/{task}")
     return metrics

@@ -1,8 +1,10 @@
-"""Unbiased, capped evaluation on raw whole-game returns."""
+"""Evaluation episodes, and their raw returns."""
 
 import dataclasses
 import logging
-from collections.abc import Callable
+import math
+import statistics
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +22,13 @@ class Evaluation:
     """What `evaluate` returns.
 
     Attributes:
-        returns: the raw score of each game.
-        lengths: the steps of each game.
-        capped: how many games were stopped at `max_steps`.
-        info: for each of `info_keys`, its last value in each game that gave one.
-        tasks: on several tasks, the evaluation of each by its name. The other attributes then hold all their games.
+        returns: the raw return of each episode. In a game of several players, each player has an episode. Only whole
+            games count, so there may then be more than were asked for.
+        lengths: the steps of each episode.
+        capped: how many episodes were stopped at `max_steps`.
+        info: for each of `info_keys`, its last value in each episode, or 0 in one that gave none. A key that no episode
+            gave has no values, unless it is "is_success".
+        tasks: on several tasks, the evaluation of each by its name. The other attributes then hold all their episodes.
     """
 
     returns: list[float]
@@ -35,95 +39,100 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        """The mean of the returns."""
-        return float(np.mean(self.returns))
+        """The mean of the returns or, on several tasks, of the tasks' means."""
+        return float(np.mean([task.mean for task in self.tasks.values()] or self.returns))
 
 
-def as_data(games: Evaluation) -> dict[str, Any]:
-    """For JSON, with its mean and without what does not apply."""
-    data = {"mean": games.mean, **vars(games), "tasks": {name: as_data(own) for name, own in games.tasks.items()}}
+class Episode(NamedTuple):
+    """One episode of an evaluation, or one full game where Atari's lives end episodes."""
+
+    total_reward: float
+    length: int
+    is_capped: bool
+    info: dict[str, float]  # the last value of each key that it gave
+
+
+def summarize(by_task: dict[str, list[Episode]], info_keys: Iterable[str], known_keys: set[str]) -> Evaluation:
+    """The evaluation of one or more tasks. Of `info_keys`, those that are not known to exist get no values."""
+
+    def of(episodes: list[Episode], tasks: dict[str, Evaluation]) -> Evaluation:
+        returns, lengths, capped, infos = map(list, zip(*episodes, strict=True))
+        info = {key: [each.get(key, 0.0) for each in infos] if key in known_keys else [] for key in info_keys}
+        return Evaluation(returns, lengths, sum(capped), info, tasks)
+
+    tasks = {name: of(episodes, {}) for name, episodes in by_task.items()} if len(by_task) > 1 else {}
+    return of([episode for episodes in by_task.values() for episode in episodes], tasks)
+
+
+def info_means(evaluation: Evaluation) -> dict[str, float]:
+    """The mean of each key of `info` that has values. Several tasks count alike."""
+    parts = list(evaluation.tasks.values()) or [evaluation]
+    keys = [key for key, values in evaluation.info.items() if values]
+    return {key: statistics.fmean(statistics.fmean(part.info[key]) for part in parts) for key in keys}
+
+
+def as_data(evaluation: Evaluation) -> dict[str, Any]:
+    """An evaluation for JSON, with its mean and without what does not apply."""
+    tasks = {name: as_data(own) for name, own in evaluation.tasks.items()}
+    data = {"mean": evaluation.mean, **vars(evaluation), "tasks": tasks}
     return {name: value for name, value in data.items() if value != {}}
 
 
-def join_tasks(by_task: dict[str, Evaluation]) -> Evaluation:
-    """One evaluation from those of one or more tasks."""
-    parts = list(by_task.values())
-    if len(parts) == 1:
-        return parts[0]
-    return Evaluation(
-        returns=[score for part in parts for score in part.returns],
-        lengths=[length for part in parts for length in part.lengths],
-        capped=sum(part.capped for part in parts),
-        info={key: [value for part in parts for value in part.info[key]] for key in parts[0].info},
-        tasks=by_task,
-    )
-
-
-class _Game(NamedTuple):
-    score: float
-    length: int
-    is_capped: bool
-    info: dict[str, float]
-
-
 class Match:
-    """A policy's games on one batch of envs. `task` is the index that a policy of several tasks is told."""
+    """A policy's episodes on one task. `task` is the index that a policy of several tasks is told."""
 
     def __init__(
-        self, trained: TrainedModel, envs: BatchedEnv, settings: EvaluationSettings, max_restarts: int, task: int | None
+        self, trained: TrainedModel, settings: EvaluationSettings, max_restarts: int, task: int | None
     ) -> None:
-        self._player, self._envs, self._settings = Player(trained, settings.seed), envs, settings
-        self._task = None if task is None else np.full(envs.num_envs, task, np.int32)
+        self.episodes: list[Episode] = []
+        self._player, self._settings, self._task = Player(trained, settings.seed), settings, task
         self._max_restarts, self._restarts = max_restarts, 0
         self._warned_of: set[str] = set()
 
-    def play(self, watch: Callable[[], object] = lambda: None) -> Evaluation:
-        """Plays in waves, one game in each env. Taking the first games to finish instead would favour short ones.
+    def play_wave(self, envs: BatchedEnv, watch: Callable[[], object] = lambda: None) -> None:
+        """Plays one game in each env that is needed. Taking the first games to finish would favour short ones.
 
-        `watch` is called at each moment of the first game.
+        A game is one episode, or those of all its players. `watch` is called at each moment of the first game.
         """
-        settings, games = self._settings, list[_Game]()
-        while missing := settings.episodes - len(games):
-            games += self._play_wave(missing, watch if not games else lambda: None)[:missing]
-        capped = sum(game.is_capped for game in games)
-        if capped:
-            _log.warning(
-                f"{capped} of {settings.episodes} episodes were stopped at the cap of max_steps={settings.max_steps:,}."
-            )
-        info = {key: [game.info[key] for game in games if key in game.info] for key in settings.info_keys}
-        return Evaluation([game.score for game in games], [game.length for game in games], capped, info)
+        rows, settings, player = envs.num_envs, self._settings, self._player
+        players = envs.width if envs.are_players else 1
 
-    def _play_wave(self, wanted: int, watch: Callable[[], object]) -> list[_Game]:
-        """One game in each of the first `wanted` envs, or for every player who appears."""
-        envs, player, max_steps = self._envs, self._player, self._settings.max_steps
-        playing = (np.arange(envs.num_envs) < wanted) | envs.are_players
-        scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
-        infos: list[dict[str, float]] = [{} for _ in range(envs.num_envs)]
+        def anywhere_in_game(flags: np.ndarray) -> np.ndarray:
+            return np.repeat(flags.reshape(-1, players).any(1), players)
+
+        playing = np.arange(rows) < math.ceil((settings.episodes - len(self.episodes)) / players) * players
+        returns, lengths, game_steps = np.zeros(rows), np.zeros(rows, int), np.zeros(rows, int)
+        infos: list[dict[str, float]] = [{} for _ in range(rows)]
+        finished: list[list[Episode]] = [[] for _ in range(rows)]
+        task = None if self._task is None else np.full(rows, self._task, np.int32)
         player.reset()
         step = envs.reset()
         watch()
-        while (playing & (lengths < max_steps)).any():
-            had_ended = step.terminated | step.truncated
+        while playing.any():
+            under_way = (lengths > 0) & ~(step.terminated | step.truncated)
             player.reset(step.first)
-            step = envs.step(player.act(step._replace(task=self._task), self._settings.greedy))
-            counted = playing & ~step.first & (lengths < max_steps)
-            scores += step.reward * counted
+            step = envs.step(player.act(step._replace(task=task), settings.greedy))
+            counted, was_reset = playing & ~step.first, ~anywhere_in_game(~step.first)
+            returns += step.reward * counted
             lengths += counted
-            self._read_events(counted, infos)
-            if counted[0]:
+            game_steps += anywhere_in_game(counted)
+            self._read_events(envs, counted, infos)
+            if counted[:players].any():
                 watch()
-            for row in np.flatnonzero(playing & step.first & ~had_ended):  # Its env was restarted.
-                scores[row], lengths[row], infos[row] = 0, 0, {}
-            playing &= ~(step.game_over & counted)
-            if envs.are_players:
-                playing &= (lengths > 0) | ~_in_a_finished_game(
-                    playing & (lengths < max_steps), lengths > 0, envs.width
-                )
-        rows = np.flatnonzero(lengths).tolist()
-        return [_Game(float(scores[row]), int(lengths[row]), bool(playing[row]), infos[row]) for row in rows]
+            for row in np.flatnonzero(playing & was_reset & anywhere_in_game(under_way)):  # Its env was restarted.
+                returns[row], lengths[row], game_steps[row], infos[row], finished[row] = 0, 0, 0, {}, []
+            ended, at_cap = counted & step.game_over, game_steps >= settings.max_steps
+            for row in np.flatnonzero(ended | (at_cap & (lengths > 0))):
+                finished[row].append(Episode(float(returns[row]), int(lengths[row]), not ended[row], infos[row]))
+                returns[row], lengths[row], infos[row] = 0, 0, {}
+            # A player may join as the last one leaves, so only the reset shows that a game of several is over.
+            playing &= ~(at_cap | (was_reset & (game_steps > 0) if envs.are_players else ended))
+        for first in range(0, rows, players):
+            if len(self.episodes) < settings.episodes:
+                self.episodes += [episode for own in finished[first : first + players] for episode in own]
 
-    def _read_events(self, counted: np.ndarray, infos: list[dict[str, float]]) -> None:
-        events = self._envs.take_events()
+    def _read_events(self, envs: BatchedEnv, counted: np.ndarray, infos: list[dict[str, float]]) -> None:
+        events = envs.take_events()
         for text in set(events.warnings) - self._warned_of:
             self._warned_of.add(text)
             _log.warning(text)
@@ -131,14 +140,8 @@ class Match:
             self._restarts += 1
             if self._restarts > self._max_restarts:
                 raise OribiError(f"Envs have failed more than max_restarts={self._max_restarts} times. {fault}")
-            _log.warning(f"An env of the evaluation was restarted, and its game begins again: {fault}")
+            _log.warning(f"An env of the evaluation was restarted, and its episode begins again: {fault}")
         for key, values in events.info.items():
             for row, value in zip(events.info_rows[key], values, strict=True):
                 if counted[row]:
                     infos[row][key] = value
-
-
-def _in_a_finished_game(playing: np.ndarray, has_begun: np.ndarray, players: int) -> np.ndarray:
-    """For each row, whether all who had begun in its game are done. A player who has not joined by then never will."""
-    playing, has_begun = playing.reshape(-1, players), has_begun.reshape(-1, players)
-    return np.repeat(has_begun.any(1) & ~(playing & has_begun).any(1), players)

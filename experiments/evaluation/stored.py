@@ -1,21 +1,19 @@
 """Evaluating stored runs on the envs that they name."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from oribi.agents import Agent
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.evaluate import evaluate_model
-from oribi.experiments.evaluation.games import Evaluation, as_data
+from oribi.experiments.evaluation.games import Evaluation
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.storage.loading import Which, open_policy
-from oribi.experiments.storage.run_folder import RunFolder, replacing
+from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust
 from oribi.runtime.serving.policy import trained_model_of
 
-EVALUATION_FILE = "evaluation.json"
 _NAME_THE_ENV = "Name it with --env module:Class, or call oribi.evaluate from Python."
 
 
@@ -27,22 +25,10 @@ def evaluate_run(
     untrusted: Path,
     agent: type[Agent] | None = None,
 ) -> tuple[str, int, Evaluation]:
-    """The env's name, the checkpoint's step and the games. Without `env` it is the run's own, if that is trusted."""
+    """The env's name, the checkpoint's step and the result. Without `env` it is the run's own, if that is trusted."""
     env = env or trusted_env(folder, untrusted)
     policy, step = open_policy(folder, which, untrusted, agent=agent)
     return env, step, evaluate_model(trained_model_of(policy), env, EvaluationSettings(**settings))
-
-
-def store_evaluation(folder: RunFolder, step: int, which: Which, games: Evaluation, settings: dict[str, Any]) -> None:
-    """Writes it into the run's folder for reports, in place of any earlier one."""
-    resolved = EvaluationSettings(**settings)
-    stored = {"step": step, "checkpoint": which, **as_data(games)}
-    stored["settings"] = {name: getattr(resolved, name) for name in ("episodes", "greedy", "seed", "max_steps")}
-    try:
-        with replacing(folder.path / EVALUATION_FILE) as file:
-            file.write(json.dumps(stored).encode() + b"\n")
-    except OSError as error:
-        raise OribiError(f"Cannot write {folder.path / EVALUATION_FILE}: {error.strerror}.") from None
 
 
 def trusted_env(folder: RunFolder, untrusted: Path, remedy: str = _NAME_THE_ENV) -> str:

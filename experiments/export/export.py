@@ -1,6 +1,7 @@
 """`oribi.export`."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from oribi.experiments.export.checking import check_file
 from oribi.experiments.export.file_format import FileFormat
 from oribi.experiments.export.onnx import Onnx
 from oribi.experiments.export.program import Program, trace_program
-from oribi.experiments.export.recording import random_steps, record_games
+from oribi.experiments.export.recording import steps_to_check
+from oribi.experiments.export.settings import ExportSettings
 from oribi.experiments.export.stablehlo import StableHlo
 from oribi.experiments.storage.run_folder import replacing
 from oribi.networks.built_model import BuiltModel
@@ -30,21 +32,34 @@ class Exported(NamedTuple):
     difference: float
 
 
-def export(policy: Policy, path: str | os.PathLike[str], env: Any, *, greedy: bool = False) -> None:
+def export(
+    policy: Policy,
+    path: str | os.PathLike[str],
+    env: Any,
+    *,
+    greedy: bool = False,
+    wrapped: bool = False,
+    wrappers: Sequence[Callable[..., Any] | str] | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+) -> None:
     """Writes a policy as one file that runs without Oribi. docs/export.md lists its inputs and outputs.
 
     Args:
         policy: from `run.policy`, `trainer.policy` or `oribi.load`.
         path: a name that ends in .onnx or .stablehlo. It is written only once the file has acted as the policy does.
-        env: the env on whose observations that is checked, named as for `evaluate`. With None, they are random.
+        env: the env that the file is for, named as for `evaluate`. With None, it is checked on random observations.
         greedy: take the most likely action. Otherwise the file samples, from an input named `noise`.
+        wrapped: the file is for the env under the wrappers of training, which you then apply wherever it runs.
+        wrappers: the file is for the env under these, in place of those of training.
+        env_kwargs: arguments for the env, as for `evaluate`.
 
     Raises:
-        OribiError: if the format cannot hold the policy, or the check fails.
+        OribiError: if the format cannot hold the policy, the file would not fit the env, or the check fails.
     """
     if not isinstance(policy, Policy):
         raise OribiError(f"export needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
-    export_to(Destination(path), policy, env, bool(greedy))
+    settings = ExportSettings(greedy=bool(greedy), wrapped=wrapped, wrappers=wrappers, env_kwargs=env_kwargs)  # type: ignore[arg-type]
+    export_to(Destination(path), policy, env, settings)
 
 
 class Destination:
@@ -66,12 +81,12 @@ class Destination:
             raise OribiError(f"Cannot write {self.path}: {error.strerror}.") from None
 
 
-def export_to(destination: Destination, policy: Policy, env: Any, greedy: bool) -> Exported:
-    """The same as `export`."""
-    trained = _in_float32(trained_model_of(policy))
+def export_to(destination: Destination, policy: Policy, env: Any, settings: ExportSettings) -> Exported:
+    """`export`, with arguments that are validated already."""
+    trained, greedy = _in_float32(trained_model_of(policy)), settings.greedy
     with jax.default_matmul_precision("float32"):  # A GPU would otherwise multiply with fewer digits.
+        steps = steps_to_check(trained, env, settings)
         program = trace_program(trained, greedy)
-        steps = list(random_steps(trained.model.spec)) if env is None else record_games(trained, env, greedy)
         try:
             contents = destination.format.write(program)
             difference = check_file(destination.format.load(contents), trained, steps, greedy)

@@ -46,8 +46,8 @@ def trace_program(trained: TrainedModel, greedy: bool) -> Program:
     needed, (needs_key, *_) = dce_jaxpr(traced.jaxpr, [True] * len(shapes), instantiate=arguments)
     if needs_key:
         raise OribiError(
-            f"{type(trained.serving.agent).__name__}.act draws random numbers of its own, which a file cannot. Draw "
-            "them with prediction.policy or prediction.epsilon_greedy, or draw none where context.greedy is true "
+            f"{type(trained.serving.agent).__name__}.act draws random numbers of its own, which a file cannot. Make "
+            "one draw with prediction.policy or prediction.epsilon_greedy, or draw none where context.greedy is true "
             "and export with greedy."
         )
 

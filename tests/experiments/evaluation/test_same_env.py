@@ -83,4 +83,4 @@ def test_an_env_that_dies_in_an_evaluations_worker_is_restarted(stored, caplog):
 
 def test_each_player_who_appears_has_a_game(stored):
     absent = functools.partial(Relay, spans=((7, 8), (0, 4), (1, 3)))
-    assert oribi.evaluate(stored[0], absent, 3, env_kwargs={}, wrappers=[]).lengths == [4, 2, 4]
+    assert oribi.evaluate(stored[0], absent, 3, env_kwargs={}, wrappers=[]).lengths == [4, 2, 4, 2]
