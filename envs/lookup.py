@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from oribi.envs.backends.python.vector_object import VectorObjectSource
 from oribi.envs.backends.tasks.source import SEPARATOR, TasksSource
 from oribi.envs.source import EnvSource
 from oribi.envs.suites import SUITES
-from oribi.envs.user_modules import import_user_module
+from oribi.envs.user_modules import folders_to_import_from, import_user_module
 from oribi.envs.vector.standard import is_vector_env
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError, suggestion
@@ -45,6 +44,13 @@ def find_env(
         dataclasses.replace(_find_one(task, kwargs, backend, atari_protocol, usual_protocol), wrappers=found)
         for task in tasks
     ]
+    if any(isinstance(wrapper, str) for wrapper in wrappers):
+        sources = [
+            dataclasses.replace(source, import_folders=folders_to_import_from())
+            if isinstance(source, PythonSource)
+            else source
+            for source in sources
+        ]
     return sources[0] if len(sources) == 1 else TasksSource.from_sources(sources)
 
 
@@ -97,7 +103,7 @@ def _find_wrapper(name: str) -> Wrapper:
 
 def _from_module(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     module_name, _, attribute = name.rpartition(":")
-    module, folders = import_user_module(module_name), (os.getcwd(),)
+    module, folders = import_user_module(module_name), folders_to_import_from()
     try:
         factory = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -115,7 +121,7 @@ def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     advice = ""
     if backend != "gymnasium":
         try:
-            if registry.family_of(env_id):
+            if registry.family_of(env_id) and (backend == "envpool" or not registered.is_users_own(env_id)):
                 return PoolSource.from_id(env_id, kwargs)
             known += registry.all_ids()
         except ImportError as error:

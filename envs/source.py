@@ -126,7 +126,7 @@ class EnvSource(abc.ABC):
         if whole != wanted:
             raise OribiError(
                 f"num_envs={wanted} cannot be made of {self.name}, which is a vector env of {self.width}. "
-                "Leave out num_envs, or give a function that takes num_envs and makes a vector env of that size."
+                "Leave out num_envs, or give a function that requires num_envs and makes one of that size."
             )
         return wanted
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import traceback
 from types import ModuleType
 
@@ -17,12 +18,24 @@ def import_user_module(name: str) -> ModuleType:
     try:
         with importing_from(os.getcwd()):
             return importlib.import_module(name)
-    except (ImportError, TypeError, ValueError) as error:
-        raise OribiError(
-            f"The module {name!r} cannot be imported: {error}. Run from its folder, or add that to PYTHONPATH."
-        ) from None
     except BaseException as error:
         if is_interruption(error):
             raise
+        is_missing = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+        if is_missing or not name.partition(".")[0]:
+            raise OribiError(
+                f"The module {name!r} cannot be imported: {error}. Run from its folder, or add that to PYTHONPATH."
+            ) from None
         where = traceback.extract_tb(error.__traceback__)[-1]
         raise OribiError(f"Importing {name} failed at {where.filename}:{where.lineno}: {error!r}.") from error
+
+
+def folders_to_import_from() -> tuple[str, ...]:
+    """The working directory if a module has been imported from there, since env workers then need it too."""
+    folder = os.getcwd()
+    for name, module in sys.modules.copy().items():
+        members = getattr(module, "__dict__", {}) if "." not in name and name != "__main__" else {}
+        places = members.get("__path__") or [members.get("__file__")]
+        if any(isinstance(place, str) and os.path.dirname(place) == folder for place in places):
+            return (folder,)
+    return ()

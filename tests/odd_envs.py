@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -79,6 +80,19 @@ class Observer(Plain):
         self.threads.add(threading.get_ident())
         self.pay = np.random.rand() + random.random()
         return super().step(action)
+
+
+class Meddler(Plain):
+    """Changes its process as it is made."""
+
+    def __init__(self, pay=1.0):
+        super().__init__(pay)
+        os.chdir("assets")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        np.seterr(all="raise")
+
+    def info(self):
+        return {"at_home": Path.cwd().name == "assets"}
 
 
 class Fragile(Plain):

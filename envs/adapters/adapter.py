@@ -26,6 +26,7 @@ class Place:
     seeds: list[int]  # for that row and those after it. There may be fewer or more than the object has rows.
     info_keys: tuple[str, ...]
     events: EnvEvents
+    first_copy: Spec | None = None  # the spaces of the run's first env, in training
 
 
 class Adapter(abc.ABC):

@@ -10,6 +10,7 @@ from oribi.envs.adapters.deepmind import DeepMindEnv
 from oribi.envs.adapters.players import PlayersAdapter
 from oribi.envs.adapters.single import SingleAdapter
 from oribi.envs.adapters.vector import VectorAdapter
+from oribi.envs.backends.jax.source import is_jax_env
 from oribi.envs.introspection import class_names
 from oribi.envs.vector.standard import is_vector_env
 from oribi.envs.wrappers import Wrapper, is_vector_wrapper, wrap_one
@@ -25,15 +26,22 @@ _OTHER_APIS = {
 }
 
 
-def adapt(env: Any, wrappers: Sequence[Wrapper], place: Place) -> Adapter:
-    """The object under its wrappers, with the adapter that suits it."""
+def refuse_other_apis(env: Any, subject: str = "") -> None:
+    """Raises for an object on an API that Oribi cannot train on. The message begins with `subject`."""
     kinds = class_names(env)
     for kind, reason in _OTHER_APIS.items():
         if kind in kinds:
-            raise OribiError(reason)
+            raise OribiError(subject + reason)
+
+
+def adapt(env: Any, wrappers: Sequence[Wrapper], place: Place) -> Adapter:
+    """The object under its wrappers, with the adapter that suits it."""
+    refuse_other_apis(env)
+    if is_jax_env(env):
+        raise OribiError("it makes an env that is written in JAX. Set backend='jax'.")
     if is_vector_env(env):
         return VectorAdapter(env, place, wrappers)
-    if hasattr(env, "possible_agents") or "pettingzoo.ParallelEnv" in kinds:
+    if hasattr(env, "possible_agents") or "pettingzoo.ParallelEnv" in class_names(env):
         if callable(getattr(env, "observation_space", None)):
             return PlayersAdapter(wrap_one(env, wrappers), place)
         if isinstance(env.possible_agents, Sequence) and len(env.possible_agents) > 1 and _has_no_spaces(env):

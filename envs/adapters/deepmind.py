@@ -3,12 +3,13 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from oribi.errors import OribiError
 
 
 class DeepMindEnv(gymnasium.Env):
-    """dm_env has no way to seed an env after it is made, and its steps carry no info."""
+    """A dm_env. That API has no seed, so the env is seeded only if it has a `seed` method or is DM Control's."""
 
     def __init__(self, env: Any) -> None:
         try:
@@ -29,7 +30,17 @@ class DeepMindEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        if seed is not None:
+            self._seed(seed)
         return self._conversions.dm_obs2gym_obs(self.env.reset().observation), {}
+
+    def _seed(self, seed: int) -> None:
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        # DM Control's suite keeps its generator in the task, and its composer in the env.
+        for owner, name in ((getattr(self.env, "task", None), "random"), (self.env, "random_state")):
+            if isinstance(generator := getattr(owner, name, None), np.random.RandomState):
+                generator.seed(seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         return self._conversions.dm_env_step2gym_step(self.env.step(action))

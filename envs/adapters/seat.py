@@ -10,7 +10,7 @@ from oribi.envs.adapters.adapter import Place
 from oribi.envs.spaces import masks
 from oribi.envs.spaces.actions import like_sample
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.guard import ActionGuard
+from oribi.envs.spaces.guard import ActionGuard, refuse_beyond_first
 from oribi.envs.spaces.observations import encode_observation
 from oribi.envs.spaces.values import encode_scalar
 from oribi.errors import OribiError
@@ -31,7 +31,7 @@ class Seat:
     ) -> None:
         self._place, self._row = place, place.row
         self._spaces, self._ask_for_mask, self._frames = spaces, ask_for_mask, frames
-        self._unseen_mask: np.ndarray | None = None  # one that the run's spec has no room for
+        self._unseen_mask: np.ndarray | None = None  # one that the policy was trained without
 
     def describe(self, observation: Any, info: Mapping[str, Any]) -> Spec:
         """Reads its own spec, given what a reset has shown. This comes before all else."""
@@ -42,12 +42,14 @@ class Seat:
         self._masks = masks.MaskReader(spec, self._place.events.warn, self._ask_for_mask if spec.choices else None)
         encode_observation(spec.observation, observation)
         self._masks.read(observation, info)
-        return self._masks.complete_spec()
+        self._own = self._masks.complete_spec()
+        refuse_beyond_first(self._own, self._place.first_copy)
+        return self._own
 
     def conform_to(self, spec: Spec) -> None:
         """As in `BatchedEnv`."""
         self._spec = spec
-        self._guard = ActionGuard(self._masks.complete_spec(), spec, self._place.seeds[0], self._place.events.warn)
+        self._guard = ActionGuard(self._own, spec, self._place.seeds[0], self._place.events.warn)
 
     def action(self, actions: Tree) -> Any:
         """This row's, as the env's own space would give it."""
@@ -89,7 +91,10 @@ class Seat:
             return
         mask = self._masks.read(observation, info)
         if step.action_mask is None:
-            self._unseen_mask = mask
+            if self._own.mask_source:
+                self._unseen_mask = mask
+            elif mask is not None and not (mask.all() or step.truncated[row]):
+                raise OribiError(self._masks.describe_late_mask())
         elif mask is not None:
             step.action_mask[row] = mask
             if not (mask.any() or step.truncated[row]):

@@ -5,6 +5,7 @@ from typing import Any
 
 from oribi.envs.adapters.adapter import Adapter, Place
 from oribi.envs.source import enough_seeds
+from oribi.envs.spaces.guard import refuse_beyond_first
 from oribi.envs.vector.envs import VectorEnvs
 from oribi.envs.vector.methods import call_each
 from oribi.envs.vector.standard import standardize
@@ -24,6 +25,7 @@ class VectorAdapter(Adapter):
 
     def start(self) -> Spec:
         self._envs = VectorEnvs(self.env, enough_seeds(self.place.seeds, self.width), self.place.info_keys)
+        refuse_beyond_first(self._envs.spec, self.place.first_copy)
         return self._envs.spec
 
     def conform_to(self, spec: Spec) -> None:

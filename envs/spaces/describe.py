@@ -1,12 +1,13 @@
 """From gymnasium spaces to specs."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from oribi.envs.spaces.masks import MASK_KEY, mask_keys
+from oribi.envs.spaces.masks import MASK_KEY, MASK_NAMES, MISFIT, describe_place, mask_keys, named_like_masks
 from oribi.envs.spaces.text import VOCABULARY_SIZE
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
@@ -32,14 +33,11 @@ def describe_spaces(observation_space: Any, action_space: Any, info: Mapping[str
     if isinstance(observation, Leaf) and observation.role == "image" and observation.shape[0] % frames == 0:
         observation = dataclasses.replace(observation, frames=frames)
     spec = Spec(observation, _describe(action_space, "action", acting=True))
-    if spec.choices and isinstance(observation, dict) and MASK_KEY in observation:
-        size = sum(leaf.size for leaf in leaves(observation[MASK_KEY]))
-        if size != sum(spec.choices):
-            raise OribiError(
-                f"observation[{MASK_KEY!r}] has {size} entries, but the action has {sum(spec.choices)} choices. "
-                "Give one entry for each choice, or rename the key if it is not a mask. "
-                "To mask combinations of choices, make them one Discrete."
-            )
+    for keys, part in named_like_masks(observation) if spec.choices else ():
+        size = sum(leaf.size for leaf in leaves(part))
+        if size != sum(spec.choices) and (keys == (MASK_KEY,) or (keys[-1] in MASK_NAMES and not mask_keys(spec))):
+            place = describe_place("observation", keys)
+            raise OribiError(f"{place} has {size} entries, but the action has {sum(spec.choices)} choices. {MISFIT}")
     if mask_keys(spec):
         return dataclasses.replace(spec, mask_source="observation")
     return dataclasses.replace(spec, mask_source="info") if spec.choices and info.get(MASK_KEY) is not None else spec
@@ -69,15 +67,23 @@ def _is_table(box: Leaf) -> bool:
     return box.role == "image" and not (like_pixels or like_frames)
 
 
+def _plain_keys(keys: list[Any], path: str) -> list[Any]:
+    """The keys of a Dict as plain strings or integers, which equal them and can be stored without their class."""
+    if all(isinstance(key, str) for key in keys):
+        return [str.__str__(key) for key in keys]
+    if all(isinstance(key, numbers.Integral) for key in keys):
+        return [int(key) for key in keys]
+    raise OribiError(f"The keys of {path} are {keys}. Use strings for all of them, or the members of an enum.StrEnum.")
+
+
 def _describe(space: Any, path: str, acting: bool) -> Tree:
     # Classes are told by name, so that the spaces of the old `gym` package pass too.
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if kinds & {"Dict", "Tuple"} and not len(space.spaces):
         raise OribiError(f"{path} is an empty space. Remove it.")
     if "Dict" in kinds:
-        if {type(key) for key in space.spaces} not in ({str}, {int}):
-            raise OribiError(f"The keys of {path} are {list(space.spaces)}. Use strings for all of them.")
-        return {key: _describe(space.spaces[key], f"{path}[{key!r}]", acting) for key in sorted(space.spaces)}
+        keys = sorted(_plain_keys(list(space.spaces), path))
+        return {key: _describe(space.spaces[key], f"{path}[{key!r}]", acting) for key in keys}
     if "Tuple" in kinds:
         return tuple(_describe(part, f"{path}[{index}]", acting) for index, part in enumerate(space.spaces))
     if "MissionSpace" in kinds and not acting:

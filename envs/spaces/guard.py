@@ -5,23 +5,37 @@ from collections.abc import Callable
 import numpy as np
 
 from oribi.envs.spaces.actions import clip_to_space
+from oribi.envs.spaces.values import LARGEST_FLOAT
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.trees import Tree, leaves, map_tree
 
 _WIDER_ACTIONS = (
-    "an env's action space reaches beyond the bounds that the policy acts in, so some of its actions are never taken. "
-    "Give all copies the same bounds, as gymnasium's RescaleAction does."
+    "an env's action space reaches beyond the bounds that the policy was trained in, so some of its actions are never "
+    "taken."
 )
-_WIDER_OBSERVATIONS = (
-    "an env's observation space reaches beyond the bounds that the network is scaled to, which are those of the first "
-    "env. Give all copies the same bounds."
-)
+_WIDER_OBSERVATIONS = "an env's observation space reaches beyond the bounds that the network is scaled to."
 _UNSEEN_MASK = (
-    "the env offers an action mask that the policy does not take, because there was none on the first reset or when "
-    "it was trained. Illegal choices are replaced by legal ones at random. To learn with the mask, offer it from the "
-    "first reset on, in info['action_mask'] or from a method action_masks()."
+    "the env offers an action mask that the policy was trained without. Illegal choices are replaced by legal ones at "
+    "random. To learn with the mask, start a new run."
 )
+SAME_ACTIONS = (
+    "Give all the same action bounds, as with "
+    "wrappers=[functools.partial(gymnasium.wrappers.RescaleAction, min_action=-1, max_action=1)]."
+)
+
+
+def refuse_beyond_first(own: Spec, first: Spec | None) -> None:
+    """Raises if a copy or a task has actions, symbols or a mask that a policy for the run's first env would miss."""
+    if first is None or first.differences(own):  # `ActionGuard` names those differences.
+        return
+    for path, leaf in own.named_leaves().items():
+        firsts = first.named_leaves()[path]
+        if (path.startswith("action") or firsts.role == "grid") and _is_wider(leaf, firsts):
+            remedy = SAME_ACTIONS if path.startswith("action") else "Declare the widest bounds in all of them."
+            raise OribiError(f"its {path} is {leaf}, which reaches beyond the first env's {firsts}. {remedy}")
+    if own.mask_source and not first.mask_source:
+        raise OribiError("it offers an action mask, and the first env offers none. Offer one in every env.")
 
 
 class ActionGuard:
@@ -44,7 +58,7 @@ class ActionGuard:
             for text, some in ((_WIDER_ACTIONS, pairs), (_WIDER_OBSERVATIONS, scaled))
             if any(_is_wider(*pair) for pair in some)
         ]
-        self._clips = not all(_same_values(*pair) for pair in pairs)
+        self._clips = not all(have_same_bounds(mine, runs) and mine.dtype == runs.dtype for mine, runs in pairs)
         self.is_needed = self._clips or bool(self._warnings)  # also without an unseen mask
 
     def __call__(self, actions: Tree, unseen_mask: np.ndarray | None) -> Tree:
@@ -75,9 +89,11 @@ class ActionGuard:
 
 
 def _is_wider(leaf: Leaf, other: Leaf) -> bool:
-    return bool((leaf.low < other.low).any() or (leaf.high > other.high).any())
+    bounds = np.clip([leaf.low, leaf.high, other.low, other.high], -LARGEST_FLOAT, LARGEST_FLOAT)
+    low, high, others_low, others_high = bounds.astype(np.float32)
+    return bool((low < others_low).any() or (high > others_high).any())
 
 
-def _same_values(first: Leaf, second: Leaf) -> bool:
-    same_bounds = np.array_equal(first.low, second.low) and np.array_equal(first.high, second.high)
-    return same_bounds and first.dtype == second.dtype
+def have_same_bounds(first: Leaf, second: Leaf) -> bool:
+    """Whether two leaves have the same bounds, but for the rounding of float32."""
+    return not (_is_wider(first, second) or _is_wider(second, first))

@@ -29,6 +29,10 @@ MASK_NAMES = (
 LIST_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions", "avail_actions")
 _NAMES = frozenset(MASK_NAMES + LIST_NAMES)
 MISSING = "the action mask is missing. An env that gives a mask on reset must give one on every step."
+MISFIT = (
+    "A mask has one entry for each choice. To mask combinations of choices, make them one Discrete. If it is no mask, "
+    "rename it."
+)
 ALLOWS_NOTHING = "the action mask allows nothing, but the episode has not ended."
 
 Keys = tuple[str | int, ...]
@@ -37,16 +41,27 @@ Keys = tuple[str | int, ...]
 def mask_keys(spec: Spec) -> Keys:
     """The way from the observation to the mask in it, which is empty if it holds none."""
 
-    def search(tree: Tree, keys: Keys) -> Iterator[Keys]:
-        if keys and keys[-1] in _NAMES and sum(leaf.size for leaf in leaves(tree)) == sum(spec.choices):
-            is_binary = all(leaf.low.min() >= 0 and leaf.high.max() <= 1 for leaf in leaves(tree))
-            if is_binary or keys[-1] in MASK_NAMES:
-                yield keys
-        if not isinstance(tree, Leaf):
-            for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
-                yield from search(part, (*keys, key))
+    def fits(keys: Keys, tree: Tree) -> bool:
+        is_binary = all(leaf.low.min() >= 0 and leaf.high.max() <= 1 for leaf in leaves(tree))
+        return sum(leaf.size for leaf in leaves(tree)) == sum(spec.choices) and (is_binary or keys[-1] in MASK_NAMES)
 
-    return min(search(spec.observation, ()), key=lambda keys: (len(keys), keys[-1] != MASK_KEY), default=())
+    found = [keys for keys, tree in named_like_masks(spec.observation) if fits(keys, tree)]
+    return min(found, key=lambda keys: (len(keys), keys[-1] != MASK_KEY), default=())
+
+
+def named_like_masks(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, Tree]]:
+    """Each part of an observation that has the name of a mask or of a list of actions, with the way to it."""
+    if keys and keys[-1] in _NAMES:
+        yield keys, tree
+    if not isinstance(tree, Leaf):
+        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from named_like_masks(part, (*keys, key))
+
+
+def rows_with(info: Mapping[str, Any], key: str) -> Any:
+    """Which rows of a vector env's info have the key. gymnasium marks them under the env's own key, after a `_`."""
+    own_key = next((each for each in info if each == key), key)
+    return info.get(f"_{own_key}", info.get(f"_{key}", True))
 
 
 def describe_place(holder: str, keys: Keys) -> str:
@@ -107,6 +122,14 @@ class MaskReader:
             return self._spec
         return dataclasses.replace(self._spec, mask_source=self._spec.mask_source or "info", mask_origin=self._origin)
 
+    def describe_late_mask(self) -> str:
+        """The refusal of a mask that the first reset did not offer."""
+        return (
+            f"{self._origin} is an action mask, but the first reset had none, so the policy was built without one. "
+            "Offer it on every reset and step, with all ones where every action is legal, or from a method "
+            "action_masks(), and start a new run. If it is no mask, rename it."
+        )
+
     def read(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:
         """What every mask of this step allows, or None if it has none."""
         masks = [mask for offer in self._offers(observation, info) if (mask := self._convert(offer)) is not None]
@@ -122,7 +145,7 @@ class MaskReader:
         masks, given = np.ones((rows, sum(self._spec.choices)), bool), np.zeros(rows, bool)
         for offer in offers:
             is_observed = offer.place == self._observed_place
-            present = np.asarray(info.get(f"_{offer.name}", True) if not is_observed else True) & np.ones(rows, bool)
+            present = np.asarray(is_observed or rows_with(info, offer.name)) & np.ones(rows, bool)
             is_regular = all(isinstance(part, np.ndarray) and part.dtype != object for part in leaves(offer.value))
             if is_observed or (offer.name in MASK_NAMES and is_regular and not isinstance(offer.value, tuple)):
                 if (mask := self._convert(offer, (rows,))) is not None:
@@ -142,11 +165,11 @@ class MaskReader:
                 Offer(self._observed_place, MASK_KEY, functools.reduce(operator.getitem, self._keys, observation))
             )
         if not _NAMES.isdisjoint(info):
-            offers += [Offer(f"info[{name!r}]", name, info[name]) for name in sorted(_NAMES.intersection(info))]
+            offers += [Offer(f"info[{name!r}]", name, info[name]) for name in sorted(_NAMES) if name in info]
         return offers
 
     def _convert(self, offer: Offer, leading: tuple[int, ...] = ()) -> np.ndarray | None:
-        """Under any but the usual key, what does not fit may well be something else. It gets a warning."""
+        """The offer as a mask. A flag, or something under a list's name that does not fit, is taken to be no mask."""
         if offer.value is None:
             return None
         if not self._spec.choices:
@@ -157,9 +180,9 @@ class MaskReader:
                 mask = as_mask(self._spec, offer.value, offer.place, leading)
             else:
                 mask = _from_list(self._spec, offer.value, offer.place)
-        except OribiError:
-            if offer.place.endswith(f"[{MASK_KEY!r}]"):
-                raise
+        except OribiError as error:
+            if offer.name in MASK_NAMES and not isinstance(offer.value, bool | str):
+                raise OribiError(f"{error} {MISFIT}") from None
             choices = sum(self._spec.choices)
             self._warn(f"{offer.place} is not used as a mask, which would need a 0 or 1 for each of {choices} choices.")
             return None

@@ -16,7 +16,7 @@ import numpy as np
 from oribi.envs.introspection import call_method, owner_of
 from oribi.envs.vector.coroutines import Coroutines, request
 from oribi.envs.vector.layer import Layer
-from oribi.envs.vector.pool_view import PoolView
+from oribi.envs.vector.pool_view import PYTHON_VERSION, PoolView
 from oribi.envs.vector.rows import join_infos, row_of, split_info, stack, with_rows
 from oribi.errors import OribiError
 
@@ -24,14 +24,34 @@ _RESET = object()  # what a wrapper asks for when it gives no action
 
 
 class _Row(gymnasium.Env):
-    """One env of the batch, as its wrappers see it."""
+    """One env of the batch, as its wrappers see it. What a wrapper cannot do to the env behind it is refused."""
+
+    harmless_seeds: list[int | None] | None = None  # Any seed is harmless while the wrappers are being made.
 
     def __init__(self, batch: Any, row: int) -> None:
+        remedy = PYTHON_VERSION if isinstance(batch, PoolView) else "Wrap each env inside the vector env instead."
+        vars(self).update(_batch=batch, _row=row, _remedy=remedy)
         self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
         self.metadata = {key: value for key, value in batch.metadata.items() if key != "autoreset_mode"}
-        self.render_mode, self._batch, self._row = batch.render_mode, batch, row
+        self.render_mode = batch.render_mode
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name!r} cannot be read from one env of a batch. {vars(self).get('_remedy', '')}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name.endswith("_space") or hasattr(self, name) or callable(value)):
+            raise OribiError(
+                f"a wrapper sets {name!r} on the env, which has no effect on one env of a batch. If that is the "
+                f"wrapper's own state, keep it on the wrapper. {self._remedy}"
+            )
+        super().__setattr__(name, value)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if self.harmless_seeds and (options or seed not in self.harmless_seeds):
+            raise OribiError(
+                "a wrapper passes its own seed or options to reset, which one env of a batch cannot take. "
+                f"{self._remedy}"
+            )
         super().reset(seed=seed)
         observation, *_, info = self.step(_RESET)
         return observation, info
@@ -56,16 +76,21 @@ class EachWrapped(Layer):
         self._inner_ended = np.zeros(self.num_envs, bool)
         self._steps_any_rows = isinstance(env, PoolView) and env.steps_any_rows
         self._full_reset: Callable[[], Any] | None = env.reset  # Some wrappers reset their env as they are made.
-        self._wrapped = self._run([functools.partial(wrap, _Row(env, row)) for row in range(self.num_envs)])
+        self._rows = [_Row(env, row) for row in range(self.num_envs)]
+        self._wrapped = self._run([functools.partial(wrap, row) for row in self._rows])
         first = self._wrapped[0]
         self.single_observation_space, self.single_action_space = first.observation_space, first.action_space
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._full_reset = functools.partial(self.env.reset, seed=seed)
+        self._full_reset = functools.partial(self.env.reset, seed=seed, options=options)
         seeds = seed if isinstance(seed, list) else [seed] * self.num_envs
+        for row, own in zip(self._rows, seeds, strict=True):
+            row.harmless_seeds = [None, own]
         starts = self._run(
             [functools.partial(env.reset, seed=own) for env, own in zip(self._wrapped, seeds, strict=True)]
         )
+        for row in self._rows:
+            row.harmless_seeds = [None]
         self._ended = [False] * self.num_envs
         observations, infos = zip(*starts, strict=True)
         return stack(self.single_observation_space, observations), join_infos(infos)

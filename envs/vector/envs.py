@@ -19,6 +19,8 @@ from oribi.specs import Spec
 from oribi.steps import TimeStep
 from oribi.trees import Tree
 
+_FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
+
 
 class VectorEnvs(BatchedEnv):
     """Its steps may share arrays with the env. A fault of one env is a `RowFault`."""
@@ -35,12 +37,13 @@ class VectorEnvs(BatchedEnv):
         self._masks = masks.MaskReader(spec, self.events.warn, find_mask_methods(env) if spec.choices else None)
         self._encode_observation(spec, observation)
         self._masks.read_batch(observation, info or {}, self.num_envs)
-        self.conform_to(self._masks.complete_spec())
+        self._own = self._masks.complete_spec()
+        self.conform_to(self._own)
         self._ended = np.zeros(self.num_envs, bool)
-        self._unseen_mask: np.ndarray | None = None  # one that the run's spec has no room for
+        self._unseen_mask: np.ndarray | None = None  # one that the policy was trained without
 
     def conform_to(self, spec: Spec) -> None:
-        self._guard = ActionGuard(self._masks.complete_spec(), spec, self._seed, self.events.warn)
+        self._guard = ActionGuard(self._own, spec, self._seed, self.events.warn)
         self.spec = spec
 
     def reset(self) -> TimeStep:
@@ -71,10 +74,11 @@ class VectorEnvs(BatchedEnv):
         if not (finite := np.abs(reward) <= LARGEST_FLOAT).all():
             raise RowFault(int(finite.argmin()), f"the reward is {reward[finite.argmin()]}, but it must be finite.")
         info = info or {}
-        if "final_obs" in info or "final_observation" in info:
+        if not _FINAL_KEYS.isdisjoint(info):
             raise OribiError(
-                "its info has final observations, so it resets on an episode's last step. Declare that as "
-                "metadata['autoreset_mode'] = AutoresetMode.SAME_STEP, and give them as info['final_obs']."
+                "its info has final observations, so it resets on an episode's last step. Reset on the step after "
+                "that instead. Or declare metadata['autoreset_mode'] = AutoresetMode.SAME_STEP, give them as "
+                "info['final_obs'], and support reset(options={'reset_mask': mask})."
             )
         for key in self._info_keys:
             self._collect(key, info, ~first)
@@ -104,7 +108,7 @@ class VectorEnvs(BatchedEnv):
         column, name = info[key], f"info[{key!r}]"
         if np.shape(column)[:1] != (self.num_envs,):  # It is about the whole batch.
             column = [column] * self.num_envs
-        rows = np.flatnonzero(stepped & info.get(f"_{key}", True))
+        rows = np.flatnonzero(stepped & masks.rows_with(info, key))
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype != object:
             self.events.add_info(key, rows.tolist(), as_numbers(column[rows], name).astype(float).tolist())
             return
@@ -115,7 +119,10 @@ class VectorEnvs(BatchedEnv):
         step = step._replace(observation=self._encode_observation(self.spec, observation))
         offered = self._masks.read_batch(observation, info, self.num_envs)
         if self.spec.mask_source is None:
-            self._unseen_mask = None if offered is None else offered[0]
+            if self._own.mask_source:
+                self._unseen_mask = None if offered is None else offered[0]
+            elif offered and (late := ~(offered[0].all(1) | self._ended)).any():
+                raise RowFault(int(late.argmax()), self._masks.describe_late_mask())
             return step
         mask, given = offered or (np.ones((self.num_envs, sum(self.spec.choices)), bool), np.zeros(self.num_envs, bool))
         if self._pool:  # Jumanji may wall a player in from the start, and then plays on to its time limit.

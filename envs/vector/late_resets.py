@@ -19,7 +19,7 @@ from oribi.envs.spaces.guard import ActionGuard
 from oribi.envs.spaces.masks import MaskReader
 from oribi.envs.vector.layer import Layer
 from oribi.envs.vector.methods import find_mask_methods
-from oribi.envs.vector.rows import Info, row_of, split_info, with_infos, with_rows
+from oribi.envs.vector.rows import Info, as_one_info, row_of, split_info, with_infos, with_rows
 from oribi.errors import OribiError
 from oribi.trees import leaves
 
@@ -46,7 +46,7 @@ class LateResets(Layer):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._starts = {}
-        observation, info = self.env.reset(seed=seed)
+        observation, info = self.env.reset(seed=seed, options=options)
         self._masks = self._find_masks(observation, info) if self._takes_spare_steps else None
         return observation, info
 
@@ -144,7 +144,7 @@ class LateResets(Layer):
             for old, new in zip(leaves(before), leaves(observation), strict=True):
                 if not np.array_equal(np.asarray(old)[~mask], np.asarray(new)[~mask]):
                     raise OribiError(_NO_PARTIAL_RESET.format("the observations of the others changed too"))
-        return self._rows(observation, info, rows)
+        return self._rows(observation, as_one_info(info), rows)
 
 
 def _ignore(warning: str) -> None:

@@ -28,7 +28,7 @@ class Layer(VectorEnv):
         return batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self.env.reset(seed=seed)
+        return self.env.reset(seed=seed, **({"options": options} if options else {}))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return self.env.step(actions)

@@ -14,6 +14,7 @@ from oribi.envs.vector.layer import Layer
 from oribi.errors import OribiError
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+PYTHON_VERSION = "If gymnasium has this env too, set backend='gymnasium'."
 
 
 class MissionSpace(spaces.Box):
@@ -74,6 +75,8 @@ class PoolView(Layer):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """A pool gets its seeds when it is made."""
+        if options:
+            raise OribiError(f"a wrapper passes options to reset, and envpool takes none. {PYTHON_VERSION}")
         return self.env.reset()
 
     def step(self, actions: Any) -> Step:
@@ -130,6 +133,8 @@ def _check_pool(pool: Any) -> None:
             "it has several players, whom envpool gives no rows of their own. Choose an env with one player, or a "
             "PettingZoo parallel env."
         )
+    if pool.config.get("reward_clip"):
+        raise OribiError("it clips rewards, which would change its returns. Use the agent's clip_rewards instead.")
     if pool.is_async:
         raise OribiError("the pool steps only some of its envs at a time. Make it without batch_size.")
     if pool.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:

@@ -50,9 +50,9 @@ def with_rows(space: Any, batch: Any, values: Mapping[int, Any]) -> Any:
 
 def split_info(info: Mapping[str, Any], rows: Sequence[int], num_envs: int) -> list[Info]:
     """The info of each of those rows. In gymnasium's convention, `_key` says which rows have `key`."""
-    columns = {}
+    columns, markers = {}, {f"_{key}" for key in info}
     for key, column in info.items():
-        if str(key).startswith("_") and key[1:] in info:
+        if key in markers:
             continue
         if isinstance(column, Mapping):
             columns[key] = split_info(column, rows, num_envs)
@@ -76,6 +76,11 @@ def join_infos(infos: Sequence[Mapping[str, Any]]) -> Info:
         joined[key] = _column([info.get(key) for info in infos])
         joined[f"_{key}"] = np.array([key in info for info in infos])
     return joined
+
+
+def as_one_info(info: Any) -> Info:
+    """A vector env's info as a dict, also if it comes as a list with a dict for each env."""
+    return join_infos([own or {} for own in info]) if isinstance(info, list | tuple) else info or {}
 
 
 def with_infos(info: Mapping[str, Any], infos: Mapping[int, Mapping[str, Any]], num_envs: int) -> Info:

@@ -131,3 +131,34 @@ def test_a_call_reaches_the_wrappers_of_envpools_envs():
 def test_a_bad_wrapper_gets_one_clear_message(make, wrapper, message):
     with pytest.raises(oribi.OribiError, match=message), opened(make(), wrappers=[wrapper]) as envs:
         run_steps(envs, 9)
+
+
+class OneLevel(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=7)
+
+
+class Tilted(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed, options={"low": 0.1, "high": 0.1})
+
+
+def without_force(env):
+    env.unwrapped.force_mag = 0.0
+    return env
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "has_effect"),
+    [
+        (OneLevel, lambda start, after: (start[0] == start[1]).all()),
+        (Tilted, lambda start, after: (start == np.float32(0.1)).all()),
+        (without_force, lambda start, after: abs(after - start)[:, 1].max() < 0.01),
+        (lambda env: env.unwrapped.gravity and env, lambda start, after: True),
+    ],
+)
+def test_what_a_wrapper_cannot_do_to_envpools_envs_is_refused_and_works_on_gymnasiums(wrapper, has_effect):
+    with pytest.raises(oribi.OribiError, match="backend='gymnasium'"):
+        opened("CartPole-v1", wrappers=[wrapper])
+    with opened("CartPole-v1", backend="gymnasium", wrappers=[wrapper]) as envs:
+        assert has_effect(*(step.observation for step in run_steps(envs, 1)))

@@ -19,6 +19,8 @@ from oribi.specs import Spec
 from oribi.steps import Array
 from oribi.trees import Tree, map_tree
 
+_PRECISION = "highest"  # A GPU multiplies matrices in TF32 by default, which would change an env's physics.
+
 
 class Outcome(NamedTuple):
     """What `reset` or `step` returns, in one form."""
@@ -81,7 +83,8 @@ def _check_with(make_key: Callable[[Array], Array], env: JaxEnv, name: str) -> C
 
 
 def _reset(env: JaxEnv, key: jax.Array) -> Outcome:
-    result = env.reset(key)
+    with jax.default_matmul_precision(_PRECISION):
+        result = env.reset(key)
     if not (isinstance(result, tuple) and len(result) in (2, 3)):
         raise OribiError("it must return (state, observation), and then any info.")
     state, observation, *rest = result
@@ -89,7 +92,8 @@ def _reset(env: JaxEnv, key: jax.Array) -> Outcome:
 
 
 def _step(env: JaxEnv, key: jax.Array, state: Tree, action: Tree) -> Outcome:
-    result = env.step(key, state, action)
+    with jax.default_matmul_precision(_PRECISION):
+        result = env.step(key, state, action)
     if not (isinstance(result, tuple) and len(result) in (4, 5)):
         raise OribiError("it must return (state, observation, reward, terminated), and then any info.")
     state, observation, reward, terminated, *rest = result
@@ -145,7 +149,9 @@ def _check_outcome(where: str, spec: Spec, outcome: Outcome) -> None:
         sizes["info['truncated']"] = outcome.info["truncated"], 1
     if spec.mask_source == "info" or (spec.choices and MASK_KEY in outcome.info):
         if spec.mask_source is None or MASK_KEY not in outcome.info:
-            raise OribiError(f"{where} differs in info[{MASK_KEY!r}]. Give a mask from both reset and step.")
+            raise OribiError(
+                f"{where} differs in info[{MASK_KEY!r}]. Give a mask from both reset and step, or in the observation."
+            )
         sizes[f"info[{MASK_KEY!r}]"] = outcome.info[MASK_KEY], sum(spec.choices)
     for part, (given, needed) in sizes.items():
         if (size := sum(array.size for array in jax.tree.leaves(given))) != needed:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from oribi.envs.backends.jax import suites
 from oribi.envs.backends.jax.env import JaxEnv
+from oribi.envs.backends.jax.wrapped import jax_layers
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.blame import blame
 from oribi.envs.source import EnvSource
@@ -80,7 +81,8 @@ class JaxSource(EnvSource):
 
         if self.wrappers:
             raise OribiError(
-                f"wrappers are Python code, and {self.name} is compiled. Wrap its functions in JAX instead."
+                f"wrappers are Python code, and {self.name} is compiled. Put the env into its suite's own wrappers "
+                "instead, or wrap the functions of a JaxEnv, and give the result as the env."
             )
         try:
             env = self._from_suite() if self.maker is None else _adapt(self.maker, self.kwargs)
@@ -103,13 +105,16 @@ def is_jax_env(env: Any) -> bool:
 
 
 def _adapt(given: Any, kwargs: dict[str, Any]) -> JaxEnv:
-    if isinstance(given, type) or not is_jax_env(given):
+    if isinstance(given, type) or (callable(given) and not is_jax_env(given)):
         given, kwargs = given(**kwargs), {}
-    env, params = given if isinstance(given, tuple) else (given, None)
+    env, params = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     if suite := suites.suite_of(env):
         return suites.load(suite).adapt(env, params, kwargs)
     if not isinstance(env, JaxEnv):
-        raise OribiError(f"it makes a {type(env).__name__}, which is no JAX env. Leave out the backend.")
+        raise OribiError(
+            f"a {type(env).__name__} follows the interface of no JAX suite. If it is written in JAX, give its two "
+            "functions to oribi.JaxEnv, or derive a wrapper from its suite's. If not, give its class and no backend."
+        )
     if kwargs:
         raise OribiError("a JaxEnv takes no env_kwargs. Give a function that makes one, and backend='jax'.")
     return env
@@ -119,4 +124,4 @@ def _code_of(given: Any) -> list[Any]:
     env = given[0] if isinstance(given, tuple) else given
     if isinstance(env, JaxEnv):
         return [env.step, env.reset]
-    return [env if callable(env) else type(env)]
+    return [env] if callable(env) else [type(layer) for layer in jax_layers(env)]

@@ -82,11 +82,15 @@ class Stepper:
 
     def faults(self, steps: TimeStep) -> dict[str, Array]:
         """Where each thing is wrong with some steps, by its description. Compiled code cannot raise."""
-        found = {
-            f"{path} is not finite.": ~jnp.isfinite(x).all(range(steps.first.ndim, x.ndim))
-            for path, x in named_leaves(steps.observation, "observation")
-            if x.dtype == jnp.float32
-        }
+        found = {}
+        named = zip(named_leaves(steps.observation, "observation"), leaves(self.spec.observation), strict=True)
+        for (path, x), leaf in named:
+            within = tuple(range(steps.first.ndim, x.ndim))
+            if leaf.kind == "discrete":
+                outside = (x < 0) | (x >= jnp.broadcast_to(leaf.counts, x.shape))
+                found[f"{path} is outside its space of {leaf}."] = outside.any(within)
+            elif x.dtype == jnp.float32:
+                found[f"{path} is not finite."] = ~jnp.isfinite(x).all(within)
         found["the reward is not finite."] = ~jnp.isfinite(steps.reward)
         if steps.action_mask is not None:
             found[masks.ALLOWS_NOTHING] = ~(steps.action_mask.any(-1) | steps.game_over)
@@ -139,6 +143,6 @@ def _choose(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
 
 def _encode(leaf: Leaf, value: Array) -> Array:
     values = jnp.reshape(jnp.asarray(value), leaf.shape)
-    if leaf.kind == "discrete":  # Some envs count one past their space at the time limit.
-        values = values.clip(leaf.low, leaf.high) - leaf.low
+    if leaf.kind == "discrete":
+        values = values - leaf.low
     return values.astype(leaf.encoded_dtype)

@@ -10,9 +10,10 @@ import numpy as np
 from oribi.envs.backends.pool.registry import family_of, is_cheap
 from oribi.envs.batched import RowFault, TracedEnvs
 from oribi.envs.blame import blame
+from oribi.envs.running_statistics import refuse_running_statistics
 from oribi.envs.spaces.values import as_picture
 from oribi.envs.vector.envs import VectorEnvs
-from oribi.envs.vector.pool_view import PoolView
+from oribi.envs.vector.pool_view import PYTHON_VERSION, PoolView
 from oribi.envs.wrappers import Wrapper, wrap_vector
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Spec
@@ -42,7 +43,9 @@ class PoolEnvs(VectorEnvs):
         self._steps_taken = 0
         pool = make_pool(env_id, kwargs, list(seeds.values()), min(threads, len(seeds)))
         with self._blaming():
-            super().__init__(wrap_vector(PoolView(pool, declared_actions), wrappers), list(seeds.values()), info_keys)
+            env = wrap_vector(PoolView(pool, declared_actions), wrappers)
+            refuse_running_statistics(env)
+            super().__init__(env, list(seeds.values()), info_keys)
         _, info = self._unused_start
         self._raw_dtypes = [np.asarray(array).dtype for array in leaves(self._unused_start)]
         for key in () if wrappers else info_keys:
@@ -159,12 +162,9 @@ def make_pool(env_id: str, kwargs: dict[str, Any], seeds: list[int], threads: in
         for name in kwargs:
             if name in _SET_BY_ORIBI:
                 raise OribiError(f"env_kwargs cannot set {name!r}. Use the setting {_SET_BY_ORIBI[name]}.")
-            if name == "reward_clip":
-                raise OribiError("Use the agent's clip_rewards instead of reward_clip, so that scores stay raw.")
             if name not in known and name != "from_pixels" and not name.startswith("render_"):
                 raise OribiError(
-                    f"envpool's {env_id} has no option {name!r}.{suggestion(name, known)} "
-                    "For an option of gymnasium's version, set backend='gymnasium'."
+                    f"envpool's {env_id} has no option {name!r}.{suggestion(name, known)} {PYTHON_VERSION}"
                 )
         sizes = {"num_envs": len(seeds), "batch_size": at_once or len(seeds), "num_threads": threads}
         return envpool.make_gymnasium(env_id, seed=seeds, **sizes, **kwargs)

@@ -105,7 +105,7 @@ class PoolSource(EnvSource):
     def _try_rendering_elsewhere(self) -> None:
         """Without OpenGL, MuJoCo's renderer ends the process that it runs in."""
         with tempfile.TemporaryDirectory() as scratch:  # for the log that MuJoCo leaves
-            command = [sys.executable, "-c", _RENDER_ONCE, self.name]
+            command = [sys.executable, "-P", "-c", _RENDER_ONCE, self.name]
             trial = subprocess.run(command, cwd=scratch, input="", capture_output=True, text=True)
         if trial.returncode:
             last_line = (trial.stderr.strip() or trial.stdout.strip()).rpartition("\n")[2]

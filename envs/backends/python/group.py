@@ -10,6 +10,7 @@ from oribi.envs.batched import EnvEvents, EnvOptions
 from oribi.envs.source import next_seed
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError
+from oribi.specs import Spec
 
 Result = TypeVar("Result")
 Calls = dict[str, tuple[tuple[Any, ...], dict[str, Any]]]  # arguments by method, the latest call last
@@ -27,6 +28,7 @@ class EnvGroup:
     import_folders: tuple[str, ...] = ()
     wrappers: tuple[Wrapper, ...] = ()
     width: int = 1  # the rows of each object, if that is known
+    first_copy: Spec | None = None  # as in `PythonSource`
     is_borrowed: bool = False  # whether `make` gives the user's own object, which stays open
     calls: Calls = dataclasses.field(default_factory=dict)  # what each object is told before its first reset
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import queue
 import threading
@@ -13,8 +14,8 @@ import numpy as np
 
 from oribi.envs.backends.python.closing import Patience
 from oribi.envs.backends.python.group import EnvGroup
+from oribi.envs.backends.python.process_state import ProcessState
 from oribi.envs.backends.python.serial import SerialEnvs
-from oribi.envs.backends.python.turns import Turns
 from oribi.envs.batched import BatchedEnv
 from oribi.specs import Spec
 from oribi.steps import TimeStep
@@ -25,12 +26,14 @@ _POLL_SECONDS = 0.1
 
 
 class LocalEnvs(BatchedEnv):
-    """Where several threads use them, they get one of their own, because sqlite and OpenGL are bound to a thread."""
+    """Envs in this process. If several threads use them, they get their own, as sqlite and OpenGL are bound to one."""
 
     may_hang = True
 
     def __init__(self, group: EnvGroup) -> None:
-        self._turns, self._patience = Turns(next(iter(group.seeds.values()))), Patience(group.options.timeout)
+        self.process_state = ProcessState(next(iter(group.seeds.values())))
+        self._context = contextvars.copy_context()  # NumPy keeps its handling of errors there.
+        self._patience = Patience(group.options.timeout)
         self._interrupted = threading.Event()
         self._thread = _Thread() if group.options.from_any_thread else None
         self._made: list[SerialEnvs] = []  # filled in their thread, so that envs that come too late are closed too
@@ -73,10 +76,10 @@ class LocalEnvs(BatchedEnv):
         thread, self._thread = self._thread, None
         if thread is None:
             if self._made:
-                self._turns.take(close_all)
+                self._call_here(close_all)
             return
         self._patience.begin()
-        closed = thread.submit(functools.partial(self._turns.take, close_all))
+        closed = thread.submit(functools.partial(self._call_here, close_all))
         thread.finish()
         while not _is_done(closed):
             if self._patience.has_run_out:
@@ -85,12 +88,16 @@ class LocalEnvs(BatchedEnv):
 
     def _run(self, function: Callable[[], Result]) -> Result:
         if self._thread is None:
-            return self._turns.take(function)
-        outcome = self._thread.submit(functools.partial(self._turns.take, function))
+            return self._call_here(function)
+        outcome = self._thread.submit(functools.partial(self._call_here, function))
         while not _is_done(outcome):
             if self._interrupted.is_set():
                 raise InterruptedError
         return outcome.result()
+
+    def _call_here(self, function: Callable[[], Result]) -> Result:
+        call = functools.partial(self._context.run, function)
+        return self.process_state.run(call) if threading.current_thread() is threading.main_thread() else call()
 
 
 def _is_done(outcome: concurrent.futures.Future[Any]) -> bool:

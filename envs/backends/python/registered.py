@@ -21,6 +21,20 @@ _PACKAGES = {
     "dm_control/": "shimmy",
     "bsuite/": "shimmy",
 }
+# Packages whose envs envpool has rewritten under the same ids.
+_PORTED = (
+    "ale_py", "gym", "gymnasium", "gymnasium_robotics", "highway_env", "marlgrid", "metaworld", "minigrid", "myosuite",
+    "shimmy", "vizdoom",
+)  # fmt: skip
+
+
+def is_users_own(env_id: str) -> bool:
+    """Whether gymnasium's registry has an env under that id which envpool's env of the same id is no version of."""
+    if env_id not in gymnasium.registry:
+        return False
+    entry = gymnasium.registry[env_id].entry_point or gymnasium.registry[env_id].vector_entry_point
+    module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+    return module.partition(".")[0] not in _PORTED
 
 
 def import_owner(env_id: str) -> str | None:

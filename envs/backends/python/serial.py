@@ -16,6 +16,7 @@ from oribi.envs.backends.python.making import Order, own_arguments, own_copy
 from oribi.envs.batched import BatchedEnv, EnvEvents, RowFault
 from oribi.envs.blame import EnvRaised, blame
 from oribi.envs.introspection import innermost
+from oribi.envs.running_statistics import refuse_running_statistics
 from oribi.envs.source import next_seed
 from oribi.errors import OribiError
 from oribi.interruptions import is_interruption
@@ -110,7 +111,7 @@ class SerialEnvs(BatchedEnv):
     def _add_copy(self) -> Spec:
         group, row = self._group, self.num_envs
         indices, seeds = list(group.seeds)[row:], list(group.seeds.values())[row:]
-        place = Place(row, seeds, group.options.info_keys, self.events)
+        place = Place(row, seeds, group.options.info_keys, self.events, group.first_copy)
         self._copies.append(_Copy(Order(indices[0] // group.width, rows=len(indices)), place))
         spec = self._start(self._copies[-1])
         self.num_envs += _adapter(self._copies[-1]).width
@@ -128,6 +129,7 @@ class SerialEnvs(BatchedEnv):
                 )
             copy.env, copy.core = env, core
             copy.adapter = adapt(env, [own_arguments(wrapper, index) for wrapper in group.wrappers], copy.place)
+            refuse_running_statistics(copy.adapter.env)
             for name, arguments in group.calls.items():
                 copy.adapter.call(name, *own_copy(arguments, index))
             return copy.adapter.start()

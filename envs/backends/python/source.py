@@ -1,13 +1,17 @@
 """Python envs from a class, a factory or gymnasium's registry."""
 
+import contextlib
 import dataclasses
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any, Self
 
+import cloudpickle
 import gymnasium
 
+from oribi.envs.adapters.choose import refuse_other_apis
 from oribi.envs.backends.python import registered
 from oribi.envs.backends.python.group import EnvGroup
 from oribi.envs.backends.python.local import LocalEnvs
@@ -19,6 +23,8 @@ from oribi.envs.wrappers import name_of
 from oribi.errors import OribiError
 from oribi.specs import Spec
 
+_log = logging.getLogger("oribi")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PythonSource(EnvSource):
@@ -29,6 +35,9 @@ class PythonSource(EnvSource):
     make: Callable[..., Any]  # one env, from an `Order`
     creator: Any  # the class or function behind `make`, or its import path
     import_folders: tuple[str, ...] = ()  # where the env's code may look for modules, besides `sys.path`
+    # These two are known once the source has been examined.
+    first_copy: Spec | None = None  # the spaces that a run takes from the first env, which all others must fit
+    needs_worker: bool = False  # whether the env changes its process, and so cannot run beside the user's code
 
     @classmethod
     def from_factory(
@@ -36,6 +45,7 @@ class PythonSource(EnvSource):
     ) -> Self:
         """From a class or a function. Without a `name`, it goes by its import path."""
         if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
+            refuse_other_apis(factory, f"The {type(factory).__name__} cannot be the env: ")
             raise OribiError(
                 f"The env must be an id, a class, a function that makes one, or a vector env, but it is a "
                 f"{type(factory).__name__} object. Training needs many copies: pass the class, or `lambda: MyEnv(...)`."
@@ -70,8 +80,28 @@ class PythonSource(EnvSource):
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         options = options or EnvOptions()
-        group = EnvGroup(self.name, self.make, seeds, options, self.import_folders, self.wrappers, self.width)
-        return WorkerEnvs(group, workers) if workers else LocalEnvs(group)
+        group = EnvGroup(
+            self.name, self.make, seeds, options, self.import_folders, self.wrappers, self.width, self.first_copy
+        )
+        return WorkerEnvs(group, max(workers, 1)) if workers or self.needs_worker else LocalEnvs(group)
+
+    def examine(self, in_process: bool) -> tuple[Self, Spec]:
+        with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, EnvOptions(from_any_thread=False))) as envs:
+            source = dataclasses.replace(self, width=envs.width, are_players=envs.are_players, first_copy=envs.spec)
+        if isinstance(envs, LocalEnvs) and envs.process_state.has_changed_process and not self.is_one_object:
+            self._announce_worker()
+            source = dataclasses.replace(source, needs_worker=True)
+        return source, envs.spec
+
+    def _announce_worker(self) -> None:
+        cause = f"{self.name} changes the working directory or a signal handler, so it needs a worker process"
+        try:
+            cloudpickle.dumps((self.make, self.wrappers))
+        except Exception as error:
+            raise OribiError(
+                f"{cause}, but it cannot be sent to one: {error}. Create such objects inside the env."
+            ) from None
+        _log.warning(f"{cause}. It gets one in spite of workers=0.")
 
     def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         first = next(iter(seeds)) // self.width
@@ -79,7 +109,7 @@ class PythonSource(EnvSource):
         def make(order: Order) -> Any:
             return self.make(dataclasses.replace(order, to_film=order.index == first))
 
-        return dataclasses.replace(self, make=make).open(seeds, 0, options)
+        return dataclasses.replace(self, make=make, needs_worker=False).open(seeds, 0, options)
 
     def as_one_of_several(self) -> Self:
         if self.atari_protocol != "ale" or "full_action_space" in self.kwargs:
@@ -104,7 +134,7 @@ class PythonSource(EnvSource):
         return 0
 
     def describe(self, workers: int) -> str:
-        return f"in {workers} worker process(es)" if workers else "in this process"
+        return f"in {max(workers, 1)} worker process(es)" if workers or self.needs_worker else "in this process"
 
     def idle_settings(self, workers: int) -> dict[str, str]:
-        return {} if workers else {"env_timeout": "without worker processes"}
+        return {} if workers or self.needs_worker else {"env_timeout": "without worker processes"}

@@ -16,8 +16,8 @@ import cloudpickle
 import numpy as np
 
 from oribi.envs.backends.python.closing import Patience
+from oribi.envs.backends.python.process_state import STOP_SIGNALS
 from oribi.envs.backends.python.serial import SerialEnvs
-from oribi.envs.backends.python.turns import STOP_SIGNALS
 from oribi.errors import OribiError
 
 CLOSING, CLOSED = b"closing", b"closed"  # what a worker says before it closes each env, and after the last

@@ -65,6 +65,7 @@ class WorkerEnvs(BatchedEnv):
         return functools.partial(self._gather, self._options.timeout)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        name = str.__str__(name)  # A member of an enum would reach the workers as a reference to its class.
         arguments = pickle_for_worker((args, kwargs), f"An argument of {name}")
         answers = self._ask_all("call", name, arguments)
         for worker in self._workers:  # The arguments are kept as they were sent, whatever the caller does to them.

@@ -10,8 +10,10 @@ import numpy as np
 from oribi.envs.backends.tasks.envs import Part, TaskEnvs
 from oribi.envs.batched import BatchedEnv, EnvOptions
 from oribi.envs.source import EnvSource
+from oribi.envs.spaces.guard import SAME_ACTIONS, have_same_bounds, refuse_beyond_first
 from oribi.errors import OribiError
 from oribi.specs import Spec
+from oribi.trees import leaves, named_leaves
 
 SEPARATOR = ","
 
@@ -28,7 +30,8 @@ class TasksSource(EnvSource):
         protocols = {source.atari_protocol for source in sources}
         if len(protocols) > 1:
             raise OribiError(
-                f"The tasks follow different Atari protocols: {protocols}. Take them all from one backend."
+                f"The tasks follow different Atari protocols: {protocols}. List Atari games only with each other, and "
+                "either all by envpool's ids, as Pong-v5 is, or all by ale-py's, as ALE/Pong-v5 is."
             )
         return cls(
             name=SEPARATOR.join(source.name for source in sources),
@@ -72,6 +75,7 @@ class TasksSource(EnvSource):
                     f"One policy needs the same spaces in every task, but from {first_name} to {name}, "
                     f"{'; '.join(differences)}. Give them the same with a wrapper, or train on each by itself."
                 )
+            _refuse_other_bounds(first_name, specs[0], name, spec)
         examined = dataclasses.replace(
             self, sources=sources, width=sources[0].width, are_players=sources[0].are_players
         )
@@ -126,3 +130,17 @@ class TasksSource(EnvSource):
 
     def code(self) -> list[Any]:
         return [thing for source in self.sources for thing in source.code()]
+
+
+def _refuse_other_bounds(first_name: str, first: Spec, name: str, spec: Spec) -> None:
+    """A policy has one range of actions, in training and afterwards, so a task may not have a narrower one either."""
+    for (path, firsts), leaf in zip(named_leaves(first.action, "action"), leaves(spec.action), strict=True):
+        if not have_same_bounds(firsts, leaf):
+            raise OribiError(
+                f"One policy acts within one set of bounds, but {path} is {firsts} in {first_name} and {leaf} in "
+                f"{name}. {SAME_ACTIONS}"
+            )
+    try:
+        refuse_beyond_first(spec, first)
+    except OribiError as error:
+        raise OribiError(f"{name}: {error}") from None

@@ -1,5 +1,6 @@
 """Copies of an env that differ, or that share something."""
 
+import contextlib
 import functools
 import threading
 
@@ -12,6 +13,7 @@ import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
 from oribi.envs.backends.python.making import own_copy
+from oribi.envs.lookup import find_env
 
 
 def with_spaces(observation=None, action=None, index=0):
@@ -34,21 +36,66 @@ def test_copies_with_other_spaces_are_named(differing, workers, message, monkeyp
         opened(differing, workers, count=4)
 
 
-def test_each_copy_gets_actions_within_its_own_bounds():
-    limits = [1, 0.5, 2]
-    with opened(lambda index: with_spaces(action=spaces.Box(-limits[index], limits[index], (1,))), count=3) as envs:
-        envs.reset()
-        envs.step(np.ones((3, 1), np.float32))
-        assert np.ravel(envs.call("get", "action")).tolist() == [1, 0.5, 1]
-        (warning,) = envs.take_events().warnings
-    assert "beyond the bounds" in warning
+def for_training(env, wrappers=()):
+    source, _ = find_env(env, {}, wrappers=wrappers).examine(in_process=True)
+    return contextlib.closing(source.open({0: 0, 1: 1}, 0))
 
 
-def test_a_copy_with_more_symbols_than_the_network_knows_is_named():
-    with opened(lambda index: with_spaces(spaces.Box(0, 3 + index, (2, 2), np.uint8))) as envs:
-        run_steps(envs, 1)
-        (warning,) = envs.take_events().warnings
-    assert "observation space reaches beyond" in warning
+def valve(low, high):
+    return with_spaces(action=spaces.Box(low, high, (1,)))
+
+
+def actions_taken(envs, value):
+    envs.reset()
+    envs.step(np.full((2, 1), value, np.float32))
+    return np.ravel(envs.call("get", "action")).tolist()
+
+
+def test_a_copy_with_narrower_bounds_gets_actions_within_them():
+    with for_training(lambda index: valve(-1, 1 - index / 2)) as envs:
+        assert actions_taken(envs, 1) == [1, 0.5]
+        assert not envs.take_events().warnings
+
+
+@pytest.mark.parametrize(
+    ("env", "high"),
+    [
+        (lambda index: valve(0, 1 + 19 * index), 20),
+        ([lambda: valve(0, 1), lambda: valve(0, 20)], 20),
+        ([lambda: valve(0, 1), lambda: valve(0, 0.5)], 0.5),
+    ],
+)
+def test_copies_and_tasks_with_other_bounds_are_refused_until_they_are_rescaled(env, high):
+    with pytest.raises(oribi.OribiError, match="RescaleAction") as refusal:
+        for_training(env)
+    advised = eval(str(refusal.value).partition("wrappers=")[2][:-1], {"functools": functools, "gymnasium": gym})
+    with for_training(env, advised) as envs:
+        np.testing.assert_allclose([actions_taken(envs, -1), actions_taken(envs, 1)], [[0, 0], [1, high]], atol=1e-5)
+
+
+def test_a_trained_policy_may_act_in_wider_bounds_with_a_warning():
+    with opened(lambda: valve(-1, 1)) as narrow, opened(lambda: valve(-2, 2)) as envs:
+        envs.conform_to(narrow.spec)
+        assert actions_taken(envs, 1) == [1, 1]
+        assert "beyond the bounds" in envs.take_events().warnings[0]
+
+
+@pytest.mark.parametrize("as_tasks", [False, True])
+def test_an_env_with_more_symbols_than_the_first_is_refused(as_tasks):
+    def grid(index):
+        return with_spaces(spaces.Box(0, 3 + index, (2, 2), np.uint8))
+
+    with pytest.raises(oribi.OribiError, match=r"observation is .*\[0, 4\], which reaches beyond.*widest bounds"):
+        for_training([lambda: grid(0), lambda: grid(1)] if as_tasks else grid)
+
+
+def test_a_copy_with_a_mask_that_the_first_lacks_is_refused():
+    class Masked(Plain):
+        def action_masks(self):
+            return [1, 0, 1] if self.index else None
+
+    with pytest.raises(oribi.OribiError, match=r"env 1.*Offer one in every env"):
+        for_training(Masked)
 
 
 class Changing(Plain):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import dm_env
 import numpy as np
 import pettingzoo
@@ -36,6 +38,7 @@ class Duel(Plain):
     [
         (lambda: Relay(choices=(3, 3, 2)), r"spaces of 'runner_2' are not those of 'runner_0': action was 3 choices"),
         (Turns, "take turns.*parallel_env"),
+        (Turns(), "take turns.*parallel_env"),
         (Duel, "several players need PettingZoo's parallel API"),
     ],
 )
@@ -70,3 +73,16 @@ def test_a_dm_env(end, flag):
         steps = run_steps(envs, 5, action=2)
     assert [step.observation["left"][0, 0] for step in steps] == [2, 1, 0] * 2
     assert (column(steps, "reward"), column(steps, flag)) == ([0, 2, 2] * 2, [0, 0, 1] * 2)
+
+
+def test_an_env_of_dm_control_is_seeded():
+    class Noisy(Countdown):
+        def __init__(self):
+            self.task = SimpleNamespace(random=np.random.RandomState())
+
+        def reset(self):
+            return dm_env.restart({"left": self.task.random.rand(1)})
+
+    with opened(Noisy) as one, opened(Noisy) as other:
+        first, again = (envs.reset().observation["left"].ravel().tolist() for envs in (one, other))
+    assert first == again and first[0] != first[1]

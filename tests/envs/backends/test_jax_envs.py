@@ -11,24 +11,8 @@ from jax.extend.random import threefry_2x32
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, walk
+from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, play, walk
 from oribi.envs.backends.jax.keys import quick_key, threefry
-from oribi.envs.batched import EnvOptions
-from oribi.envs.lookup import find_env
-from oribi.envs.spaces.actions import ActionDecoder
-from oribi.runtime.acting.rollouts import stack
-
-
-def play(env, count, seeds=range(5), kwargs=None, backend="auto", info_keys=()):
-    """Steps `[count + 1, envs]` under the first legal action."""
-    envs = find_env(env, kwargs or {}, backend).open(dict(enumerate(seeds)), 0, EnvOptions(info_keys))
-    steps, decode = [envs.reset()], ActionDecoder(envs.spec)
-    for _ in range(count):
-        action = steps[-1].previous_action.copy()
-        if steps[-1].action_mask is not None:
-            action[:, 0] = steps[-1].action_mask.argmax(1)
-        steps.append(envs.step(decode(action)))
-    return stack(steps), envs
 
 
 def test_an_episode_ends_with_its_final_observation_and_the_next_step_is_a_fresh_start():

@@ -1,11 +1,13 @@
 """What an env may expect of its process, and what it may do to it."""
 
 import concurrent.futures
-import os
+import contextlib
+import functools
 import random
 import signal
 import sqlite3
 import sys
+import threading
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,27 +16,42 @@ import pytest
 
 import oribi
 from batches import column, opened, run_steps
-from odd_envs import Fragile, Observer, Plain, SlowToClose
+from odd_envs import Fragile, Meddler, Observer, Plain, SlowToClose
+from oribi.envs.batched import EnvOptions
+from oribi.envs.lookup import find_env
 
 
-def test_a_worker_has_the_scripts_arguments_and_the_same_global_generators_as_this_process(monkeypatch):
+def test_a_worker_has_the_scripts_arguments_and_the_global_generators_that_the_main_thread_lends(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script.py", "--pay", "3"])
     np.random.seed(1), random.seed(1), np.random.randn()
     rewards = []
     for workers in (0, 1):
-        with opened(Observer, workers) as envs:
+        with opened(Observer, workers, options={"from_any_thread": False}) as envs:
             rewards.append(column(run_steps(envs, 4), "reward"))
             assert envs.call("get", "arguments") == [["--pay", "3"]] * 2
     assert rewards[0] == rewards[1] and len(set(rewards[0])) == 5
     assert (random.random(), np.random.randn()) == (random.Random(1).random(), np.random.RandomState(1).randn(2)[1])
 
 
-def test_groups_in_this_process_do_not_draw_from_each_others_generators():
-    with opened(Observer) as alone:
-        expected = column(run_steps(alone, 30), "reward")
-    with opened(Observer) as first, opened(Observer) as second, concurrent.futures.ThreadPoolExecutor() as threads:
-        found = list(threads.map(lambda envs: column(run_steps(envs, 30), "reward"), (first, second)))
-    assert found == [expected] * 2
+def test_the_caller_has_its_own_process_while_another_thread_is_inside_an_envs_step():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    class Waiting(Plain):
+        def step(self, action):
+            entered.set()
+            may_leave.wait()
+            return super().step(action)
+
+    before = signal.signal, np.random.get_bit_generator()
+    np.random.seed(1), random.seed(1)
+    expected = zip(np.random.RandomState(1).rand(2), iter(random.Random(1).random, None), strict=False)
+    with opened(Waiting) as envs, concurrent.futures.ThreadPoolExecutor() as threads:
+        stepping = threads.submit(run_steps, envs, 1)
+        entered.wait()
+        during, first = (signal.signal, np.random.get_bit_generator()), (np.random.rand(), random.random())
+        may_leave.set()
+        stepping.result()
+    assert during == before and [first, (np.random.rand(), random.random())] == list(expected)
 
 
 def test_a_registered_id_gets_its_index():
@@ -60,24 +77,32 @@ def test_an_env_has_one_thread_for_its_whole_life():
     assert Path("closed").exists()
 
 
-@pytest.mark.parametrize("from_any_thread", [False, True])
-def test_what_an_env_does_to_this_process_stays_with_the_env(from_any_thread, tmp_path):
-    class Meddler(Plain):
-        def __init__(self):
-            super().__init__()
-            os.chdir(tmp_path / "assets")
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            np.seterr(all="raise")
-
-        def info(self):
-            return {"at_home": Path.cwd().name == "assets"}
-
-    (tmp_path / "assets").mkdir()
-    before = Path.cwd(), signal.getsignal(signal.SIGTERM), np.geterr(), signal.signal
-    with opened(Meddler, count=1, options={"info_keys": ("at_home",), "from_any_thread": from_any_thread}) as envs:
+@pytest.mark.parametrize("trains", [False, True])
+def test_what_an_env_does_to_its_process_stays_with_the_env(trains):
+    Path("assets").mkdir()
+    before = Path.cwd(), signal.getsignal(signal.SIGTERM), np.geterr()
+    source = find_env(Meddler, {}).examine(in_process=True)[0] if trains else find_env(Meddler, {})
+    with contextlib.closing(source.open({0: 0}, 0, EnvOptions(("at_home",), from_any_thread=trains))) as envs:
         run_steps(envs, 1)
         assert envs.take_events().info["at_home"] == [1]
-        assert before == (Path.cwd(), signal.getsignal(signal.SIGTERM), np.geterr(), signal.signal)
+        assert before == (Path.cwd(), signal.getsignal(signal.SIGTERM), np.geterr())
+    assert source.describe(0) == ("in 1 worker process(es)" if trains else "in this process")
+
+
+def test_an_env_that_needs_a_worker_and_cannot_reach_one_is_not_told_to_go_without():
+    Path("assets").mkdir()
+    with pytest.raises(oribi.OribiError, match=r"needs a worker process.*inside the env\.$"):
+        find_env(functools.partial(Meddler, threading.Lock()), {}).examine(in_process=True)
+
+
+def test_workers_get_the_working_directory_only_if_a_module_came_from_it():
+    assert find_env("odd_envs:Plain", {}).import_folders == ()
+    Path("nearby_wrappers.py").write_text("import gymnasium\nclass Same(gymnasium.Wrapper): pass")
+    try:
+        with opened(Plain, 1, wrappers=["nearby_wrappers:Same"]) as envs:
+            assert column(run_steps(envs, 1), "reward") == [0, 1]
+    finally:
+        del sys.modules["nearby_wrappers"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -1,3 +1,6 @@
+import dataclasses
+import re
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -63,27 +66,45 @@ def test_a_mask_is_found_wherever_envs_commonly_offer_one(origin, batched):
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_a_mask_that_comes_only_later_is_obeyed_with_a_warning(batched):
-    late = offering(info=lambda self: {"action_mask": LEGAL} if self.time > 1 else {})
-    with opened(SyncVectorEnv([late]) if batched else late, count=1) as envs:
-        envs.reset()
-        taken = []
-        for _ in range(5):
-            envs.step(np.array([1]))
-            taken += envs.call("get", "action")
+def test_a_mask_that_comes_only_later_is_refused_until_the_reset_offers_one(batched):
+    def masked_from_step_two(before):
+        env = offering(info=lambda self: {"action_mask": LEGAL} if self.time > 1 else before)
+        return opened(SyncVectorEnv([env]) if batched else env, count=1)
+
+    with masked_from_step_two({}) as envs, pytest.raises(oribi.OribiError, match=r"step 2\): info.*with all ones"):
+        run_steps(envs, 2)
+    with masked_from_step_two({"action_mask": np.ones(3, bool)}) as envs:
+        assert [step.action_mask.sum() for step in run_steps(envs, 2)] == [3, 3, 2]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_policy_that_was_trained_without_the_mask_is_kept_to_it_with_a_warning(batched):
+    env = in_info("action_mask", LEGAL)
+    with opened(SyncVectorEnv([env]) if batched else env, count=1) as envs:
+        envs.conform_to(dataclasses.replace(envs.spec, mask_source=None))
+        run_steps(envs, 1, action=1)
+        assert envs.call("get", "action") in ([0], [2])
         (warning,) = envs.take_events().warnings
-    assert taken[:2] == [1, 1] and set(taken[2:]) <= {0, 2}
-    assert "from the first reset on" in warning
+    assert "trained without" in warning
 
 
-@pytest.mark.parametrize(
-    "env", [in_info("valid_actions", ["north", "south"]), offering(action_masks=lambda self: [1, 0])]
-)
+@pytest.mark.parametrize("env", [in_info("valid_actions", ["north", "south"]), offering(action_mask=True)])
 def test_what_only_looks_like_a_mask_is_not_dropped_silently(env):
     with opened(env) as envs:
         assert run_steps(envs, 1)[-1].action_mask is None
         (warning,) = envs.take_events().warnings
     assert "is not used as a mask" in warning
+
+
+@pytest.mark.parametrize("origin", [origin for origin in WAYS if "mask" in origin])
+def test_a_mask_of_another_size_than_the_action_is_refused(origin):
+    def make():
+        env = WAYS[origin]()
+        env.action_space = spaces.Discrete(4)
+        return env
+
+    with pytest.raises(oribi.OribiError, match=re.escape(origin) + " has 3 entries.*one entry for each choice"):
+        opened(make)
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -108,6 +108,9 @@ def test_a_fault_names_the_row():
         (lambda: envpool.make_gymnasium("TicTacToe-v1"), "several players"),
         (lambda: SyncVectorEnv([lambda env=Plain(): env] * 2), "one and the same object"),  # noqa: B008
         (lambda: AsyncVectorEnv([Mission], context="spawn"), "shared_memory=False"),
+        (lambda: envpool.make_gymnasium("Pong-v5", reward_clip=True), "clip_rewards"),
+        (lambda: gym.make_vec("ALE/Breakout-v5", 1), "reward_clipping=False"),
+        (lambda: gym.make_vec("ALE/Pong-v5", 1, episodic_life=True), "episodic_life=False"),
         (lambda: Simulator(2, mode="sometimes"), "autoreset_mode is 'sometimes'"),
     ],
 )
@@ -129,3 +132,34 @@ def test_a_single_env_may_hold_a_pool():
 def test_a_native_vector_env_of_gymnasium():
     with opened(lambda num_envs: gym.make_vec("CartPole-v1", num_envs, max_episode_steps=3), count=5) as envs:
         assert column(run_steps(envs, 7), "truncated", 4) == [0, 0, 0, 1] * 2
+
+
+def test_ale_pys_vector_env_is_accepted_once_its_rewards_are_the_games():
+    with opened(gym.make_vec("ALE/Breakout-v5", 1, reward_clipping=False), count=1) as envs:
+        assert envs.spec.choices == (4,)
+
+
+class Crowd(gym.vector.VectorEnv):
+    """As SuperSuit's are: it has the spaces of one env, and a list of infos."""
+
+    num_envs, observation_space, action_space = 2, gym.spaces.Box(0, 1, (3,)), gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return np.zeros((2, 3)), [{}, {}]
+
+    def step(self, actions):
+        return np.zeros((2, 3)), np.ones(2), np.zeros(2), np.zeros(2), [{}, {"time": 4}]
+
+
+@pytest.mark.parametrize("made", [False, True])
+def test_a_vector_env_without_single_spaces_is_refused_until_it_has_them(made):
+    with pytest.raises(oribi.OribiError, match="vector env Crowd has no single_observation_space and no single_action"):
+        opened(Crowd() if made else Crowd)
+
+    class Mended(Crowd):
+        single_observation_space, single_action_space = Crowd.observation_space, Crowd.action_space
+
+    with opened(Mended() if made else Mended, options=TIMES) as envs:
+        assert run_steps(envs, 1)[-1].reward.tolist() == [1, 1]
+        events = envs.take_events()
+    assert (events.info["time"], events.info_rows["time"]) == ([4], [1])

@@ -8,6 +8,9 @@ import importlib.util
 from types import ModuleType
 from typing import Any
 
+import gymnasium
+
+from oribi.envs.backends.jax.wrapped import jax_layers
 from oribi.errors import OribiError
 
 # Each by the attributes that its envs have, in the order in which they are tried.
@@ -22,8 +25,16 @@ SUITES = {
 
 def suite_of(env: Any) -> str | None:
     """The suite whose interface an env or its class follows, whether or not that suite is installed."""
-    members = set(dir(env))
-    return next((name for name, needed in SUITES.items() if members.issuperset(needed)), None)
+    for layer in jax_layers(env):
+        kind = layer if isinstance(layer, type) else type(layer)
+        if issubclass(kind, gymnasium.Env | gymnasium.vector.VectorEnv):
+            break
+        members = set(dir(layer))
+        if suite := next((name for name, needed in SUITES.items() if members.issuperset(needed)), None):
+            return suite
+        if not hasattr(kind, "__getattr__"):  # gymnax's wrappers have the members only by passing them on.
+            break
+    return None
 
 
 def load(name: str) -> ModuleType:

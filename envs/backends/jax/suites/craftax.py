@@ -1,12 +1,11 @@
 """Craftax. It follows gymnax's old interface, with another name for the time limit."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from oribi.envs.backends.jax.env import JaxEnv
-from oribi.envs.backends.jax.suites.gymnax import with_reset_and_spaces
+from oribi.envs.backends.jax.suites.gymnax import Transition, from_gymnax_interface
 from oribi.envs.backends.jax.suites.shared import with_fields
 
 
@@ -25,10 +24,11 @@ def make(env_id: str, kwargs: dict[str, Any]) -> JaxEnv:
 def adapt(env: Any, params: Any, kwargs: dict[str, Any]) -> JaxEnv:
     """With the env's default parameters unless others are given."""
     params = with_fields(env.default_params if params is None else params, kwargs)
+    return dataclasses.replace(from_gymnax_interface(env, params, _step_env), costly_reset=True)
+
+
+def _step_env(env: Any, step_env: Callable[..., Any], key: Any, state: Any, action: Any, params: Any) -> Transition:
+    observation, state, reward, ended, info = step_env(key, state, action, params)
     unlimited = dataclasses.replace(params, max_timesteps=2**31 - 1)
-
-    def step(key: jax.Array, state: Any, action: Any) -> tuple[Any, ...]:
-        observation, state, reward, _, info = env.step_env(key, state, action, params)
-        return state, observation, reward, env.is_terminal(state, unlimited), info
-
-    return dataclasses.replace(with_reset_and_spaces(env, params, step, params.max_timesteps), costly_reset=True)
+    is_only_late = env.is_terminal(state, params) & ~env.is_terminal(state, unlimited)
+    return observation, state, reward, ended & ~is_only_late, ended, info

@@ -9,8 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from oribi.envs.backends.jax.env import JaxEnv
-from oribi.envs.backends.jax.suites.shared import box_of, refuse_arguments
+from oribi.envs.backends.jax.suites.shared import box_of, is_on_accelerator, refuse_arguments
+from oribi.envs.backends.jax.wrapped import jax_layers, without_resets_and_batches
 from oribi.envs.spaces.masks import MASK_KEY
+
+# Parts that leave their declared space: a count at the time limit, and TSP's position of -1 before the first move.
+_STRAYS = {"Snake": "step_count", "Tetris": "step_count", "TSP": "position"}
+_CHEAP_RESETS = {"CVRP", "Game2048", "Knapsack", "Snake", "Tetris", "TSP"}  # Their resets are a few random draws.
 
 
 def ids() -> list[str]:
@@ -30,14 +35,21 @@ def make(env_id: str, kwargs: dict[str, Any]) -> JaxEnv:
 def adapt(env: Any, params: Any, kwargs: dict[str, Any]) -> JaxEnv:
     """A mask with an entry for each combination of choices makes them one choice."""
     refuse_arguments(kwargs)
+    env = without_resets_and_batches(env, "jumanji", "AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper")
+    *_, core = jax_layers(env)
     shown = _as_dicts(jax.eval_shape(env.reset, jax.random.PRNGKey(0))[1].observation)
     mask_shape = shown[MASK_KEY].shape if isinstance(shown, dict) and MASK_KEY in shown else None
     choices = np.asarray(getattr(env.action_spec, "num_values", ()))
     is_joint = choices.size > 1 and mask_shape == tuple(choices.ravel())
     is_masked = is_joint or (mask_shape is not None and np.prod(mask_shape) == choices.sum())
+    games = {kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("jumanji.")}
+    strays = [_STRAYS[game] for game in games if isinstance(shown, dict) and _STRAYS.get(game) in shown]
+    last_values = {name: getattr(core.observation_spec, name).maximum for name in strays}
 
     def observe(timestep: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = _as_dicts(timestep.observation), dict(timestep.extras or {})
+        for name, last in last_values.items():
+            observation[name] = jnp.clip(observation[name], 0, last)
         if mask_shape is not None:
             observation["allowed"] = mask = observation.pop(MASK_KEY)
             if is_masked:  # A player may be walled in from the start, and then plays on to the time limit.
@@ -58,7 +70,8 @@ def adapt(env: Any, params: Any, kwargs: dict[str, Any]) -> JaxEnv:
 
     observation_space = _convert(env.observation_spec, jax.eval_shape(reset, jax.random.PRNGKey(0))[1])
     action_space = spaces.Discrete(int(choices.prod())) if is_joint else _convert(env.action_spec, env.action_spec)
-    return JaxEnv(reset, step, observation_space, action_space, costly_reset=True)
+    is_costly = not (games & _CHEAP_RESETS and is_on_accelerator())
+    return JaxEnv(reset, step, observation_space, action_space, costly_reset=is_costly)
 
 
 def _as_dicts(observation: Any) -> Any:

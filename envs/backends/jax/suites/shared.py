@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium import spaces
 
@@ -28,6 +29,11 @@ def refuse_arguments(kwargs: dict[str, Any]) -> None:
     """For an env that has been made, and has no parameters apart from itself."""
     if kwargs:
         raise OribiError(f"The env is made already, so it cannot take env_kwargs such as {next(iter(kwargs))!r}.")
+
+
+def is_on_accelerator() -> bool:
+    """Whether JAX runs on one. A loop over the resets that are due makes it wait for the host on every step."""
+    return jax.default_backend() != "cpu"
 
 
 def box_of(shown: Any, low: Any = -np.inf, high: Any = np.inf) -> spaces.Box:

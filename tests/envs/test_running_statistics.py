@@ -1,0 +1,100 @@
+"""Wrappers whose running statistics would be lost are refused, wherever they are applied."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import oribi
+from batches import column, opened, run_steps
+from odd_envs import Plain
+
+
+class Clipped(wrappers.NormalizeObservation):
+    def observation(self, observation):
+        return super().observation(observation).clip(-5, 5)
+
+
+class Holder(Plain):
+    def __init__(self, inner):
+        super().__init__()
+        self._simulator = inner
+
+
+def frozen(env):
+    env.update_running_mean = False
+    return env
+
+
+PLACES = {
+    "wrappers": lambda wrap: (Plain, [wrap, wrappers.OrderEnforcing]),
+    "factory": lambda wrap: (lambda: wrappers.OrderEnforcing(wrap(Plain())), []),
+    "envpool": lambda wrap: ("CartPole-v1", [wrap]),
+    "on a vector env": lambda wrap: (SyncVectorEnv([Plain] * 2), [wrap]),
+    "inside a vector env": lambda wrap: (
+        SyncVectorEnv([Plain, lambda: wrap(Plain())], observation_mode="different"),
+        [],
+    ),
+    "inside an env": lambda wrap: (lambda: Holder(wrap(Plain())), []),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_normalised_rewards_are_refused_until_their_statistics_are_frozen(place):
+    env, stack = PLACES[place](wrappers.NormalizeReward)
+    with pytest.raises(oribi.OribiError, match=r"NormalizeReward.*normalize_rewards.*update_running_mean"):
+        opened(env, wrappers=stack)
+    env, stack = PLACES[place](lambda env: frozen(wrappers.NormalizeReward(env)))
+    with opened(env, wrappers=stack) as envs:
+        np.testing.assert_allclose(column(run_steps(envs, 3), "reward", 1), [0, 1, 1, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "stack"),
+    [
+        (lambda: Plain, [Clipped]),
+        (lambda: Plain, [wrappers.NormalizeObservation, wrappers.NormalizeReward, frozen]),
+        (lambda: Plain, [wrappers.vector.NormalizeObservation]),
+        (lambda: "CartPole-v1", [wrappers.vector.NormalizeObservation]),
+        (lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Plain] * 2)), []),
+        (lambda: "Normalised-v0", []),
+    ],
+)
+def test_normalised_observations_are_refused(make, stack, monkeypatch):
+    added = (wrappers.NormalizeObservation.wrapper_spec(),)
+    spec = gym.envs.registration.EnvSpec("Normalised-v0", Plain, additional_wrappers=added)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with pytest.raises(oribi.OribiError, match=r"NormalizeObservation.*normalize_observations"):
+        opened(make(), wrappers=stack)
+
+
+def test_wrappers_in_other_processes_are_found():
+    with pytest.raises(oribi.OribiError, match="normalize_rewards"):
+        opened(lambda: AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(Plain())], context="spawn"), count=1)
+
+
+class Gauge(Plain):
+    """Pays for saying whether a reading is above or below 1000."""
+
+    def __init__(self):
+        self.observation_space, self.action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Discrete(2)
+
+    def observe(self):
+        self.is_high = self.np_random.integers(2)
+        return [990 + 20 * self.is_high]
+
+    def info(self):
+        return {}
+
+    def step(self, action):
+        reward = float(action == self.is_high)
+        return self.observe(), reward, True, False, {}
+
+
+@pytest.mark.thorough
+def test_the_advised_settings_give_a_stored_policy_that_does_what_it_learned():
+    agent = oribi.Impala(batch_size=8, unroll_length=8, normalize_rewards=True)
+    network = oribi.Network(normalize_observations=True)
+    oribi.train(agent, Gauge, network=network, steps=4000, num_envs=8, workers=0, out="run", quiet=True)
+    assert oribi.evaluate(oribi.load("run"), Gauge, episodes=10, greedy=True).mean == 1
