@@ -141,13 +141,8 @@ class Spec:
             self.observation,
             stored.observation,
         )
-        origin = self.mask_origin if self.mask_is_optional == stored.mask_is_optional else stored.mask_origin
+        origin = self.mask_origin if stored.mask_source else ""
         return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source, mask_origin=origin)
-
-    @property
-    def mask_is_optional(self) -> bool:
-        """Whether a policy may act without it. Release 4a48b6a saw no mask in such places, so programs pass none."""
-        return self.mask_source == "info" and self.mask_origin not in ("", "info['action_mask']")
 
     def to_json(self) -> dict[str, Any]:
         """The form that settings.json stores."""
@@ -156,7 +151,7 @@ class Spec:
             "action": _to_json(self.action),
             "mask_source": self.mask_source,
             **({"tasks": list(self.tasks)} if self.tasks else {}),
-            **({"mask_origin": self.mask_origin} if self.mask_is_optional else {}),
+            **({"mask_origin": self.mask_origin} if self.mask_origin else {}),
         }
 
     @classmethod

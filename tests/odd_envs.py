@@ -42,6 +42,9 @@ class Plain(gym.Env):
         self.pay = pay * times
         return self.index
 
+    def raise_pay(self, amount):
+        self.pay += amount
+
     def fail(self):
         raise ZeroDivisionError("no such level")
 

@@ -10,7 +10,8 @@ from oribi.envs.adapters.deepmind import DeepMindEnv
 from oribi.envs.adapters.players import PlayersAdapter
 from oribi.envs.adapters.single import SingleAdapter
 from oribi.envs.adapters.vector import VectorAdapter
-from oribi.envs.backends.jax.source import is_jax_env
+from oribi.envs.backends.jax.env import JaxEnv
+from oribi.envs.backends.jax.suites import suite_of
 from oribi.envs.introspection import class_names
 from oribi.envs.vector.standard import is_vector_env
 from oribi.envs.wrappers import Wrapper, is_vector_wrapper, wrap_one
@@ -37,7 +38,7 @@ def refuse_other_apis(env: Any, subject: str = "") -> None:
 def adapt(env: Any, wrappers: Sequence[Wrapper], place: Place) -> Adapter:
     """The object under its wrappers, with the adapter that suits it."""
     refuse_other_apis(env)
-    if is_jax_env(env):
+    if isinstance(env, JaxEnv) or suite_of(env[0] if isinstance(env, tuple) and env else env):
         raise OribiError("it makes an env that is written in JAX. Set backend='jax'.")
     if is_vector_env(env):
         return VectorAdapter(env, place, wrappers)

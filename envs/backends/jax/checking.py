@@ -13,7 +13,7 @@ from oribi.envs.backends.jax.env import JaxEnv
 from oribi.envs.backends.jax.keys import quick_key
 from oribi.envs.blame import blame
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.masks import MASK_KEY
+from oribi.envs.spaces.masks import MASK_KEY, describe_place, mask_keys
 from oribi.errors import OribiError
 from oribi.specs import Spec
 from oribi.steps import Array
@@ -69,7 +69,7 @@ def _check_with(make_key: Callable[[Array], Array], env: JaxEnv, name: str) -> C
     first = _trace(f"{name}'s reset", lambda key: _reset(env, key), key)
     spec = describe_spaces(env.observation_space, env.action_space, first.info)
     if spec.mask_source:
-        spec = dataclasses.replace(spec, mask_origin=f"{spec.mask_source}[{MASK_KEY!r}]")
+        spec = dataclasses.replace(spec, mask_origin=describe_place(spec.mask_source, mask_keys(spec) or (MASK_KEY,)))
     if any(leaf.kind == "text" for leaf in spec.named_leaves().values()):
         raise OribiError(f"{name} has a space of text, which JAX code cannot give. Declare its tokens as a Box.")
     action = map_tree(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.encoded_dtype), spec.action)

@@ -13,7 +13,7 @@ from oribi.errors import OribiError
 from oribi.specs import Spec
 
 Result = TypeVar("Result")
-Calls = dict[str, tuple[tuple[Any, ...], dict[str, Any]]]  # arguments by method, the latest call last
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method's name and its arguments
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5  # seconds between tries, for a simulator that is still shutting down
 
 
@@ -30,7 +30,7 @@ class EnvGroup:
     width: int = 1  # the rows of each object, if that is known
     first_copy: Spec | None = None  # as in `PythonSource`
     is_borrowed: bool = False  # whether `make` gives the user's own object, which stays open
-    calls: Calls = dataclasses.field(default_factory=dict)  # what each object is told before its first reset
+    calls: tuple[Call, ...] = ()  # what each object is told, in order, before its first reset
 
     def reseeded(self) -> "EnvGroup":
         """The same envs with new seeds, so that replacements do not run into the same fault."""
@@ -38,8 +38,7 @@ class EnvGroup:
 
     def after_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "EnvGroup":
         """The same envs, whose replacements get this call too."""
-        earlier = {other: arguments for other, arguments in self.calls.items() if other != name}
-        return dataclasses.replace(self, calls=earlier | {name: (args, kwargs)})
+        return dataclasses.replace(self, calls=(*self.calls, (name, args, kwargs)))
 
 
 def keep_replacing(replace: Callable[[], Result], fault: OribiError, options: EnvOptions, events: EnvEvents) -> Result:

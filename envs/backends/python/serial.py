@@ -130,8 +130,8 @@ class SerialEnvs(BatchedEnv):
             copy.env, copy.core = env, core
             copy.adapter = adapt(env, [own_arguments(wrapper, index) for wrapper in group.wrappers], copy.place)
             refuse_running_statistics(copy.adapter.env)
-            for name, arguments in group.calls.items():
-                copy.adapter.call(name, *own_copy(arguments, index))
+            for name, args, kwargs in group.calls:
+                copy.adapter.call(name, *own_copy((args, kwargs), index))
             return copy.adapter.start()
         except BaseException as error:
             raise blame(error, self._where(copy, error))  # noqa: B904

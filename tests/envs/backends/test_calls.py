@@ -28,8 +28,9 @@ def test_a_call_reaches_every_env_and_a_bad_one_is_no_restart(workers):
 
 
 @pytest.mark.parametrize(("how", "workers"), [("raises", 0), ("exits", 1)])
-def test_a_replacement_gets_the_latest_call_again(how, workers):
+def test_a_replacement_gets_every_call_again_in_order(how, workers):
     with opened(Fragile, workers, count=1, options={"restart": True}, how=how) as envs:
         envs.call("set_pay", 2)
-        envs.call("set_pay", 7)
+        envs.call("raise_pay", 2)
+        envs.call("raise_pay", 3)
         assert column(run_steps(envs, 4), "reward") == [0, 7, 7, 0, 7]

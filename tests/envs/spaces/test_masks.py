@@ -11,6 +11,7 @@ import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
 from oribi.envs.spaces.observations import encode_mask
+from oribi.specs import Spec
 
 LEGAL = np.array([True, False, True])
 
@@ -59,7 +60,7 @@ def test_a_mask_is_found_wherever_envs_commonly_offer_one(origin, batched):
 
     with opened(SyncVectorEnv([make] * 2) if batched else make) as envs:
         steps = run_steps(envs, 5)
-    assert envs.spec.mask_origin == origin
+    assert Spec.from_json(envs.spec.to_json()).mask_origin == origin
     assert all(step.action_mask.tolist() == [LEGAL.tolist()] * 2 for step in steps)
     shown, _ = make().reset()
     assert encode_mask(envs.spec, shown, {"action_mask": LEGAL}).tolist() == LEGAL.tolist()  # as a policy reads it
