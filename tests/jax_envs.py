@@ -8,24 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 import oribi
-from oribi.envs.batched import EnvOptions
-from oribi.envs.lookup import find_env
-from oribi.envs.spaces.actions import ActionDecoder
-from oribi.runtime.acting.rollouts import stack
 
 LINE = spaces.Box(-np.inf, np.inf, (3,))
-
-
-def play(env, count, seeds=range(5), kwargs=None, backend="auto", info_keys=()):
-    """Steps `[count + 1, envs]` under the first legal action."""
-    envs = find_env(env, kwargs or {}, backend).open(dict(enumerate(seeds)), 0, EnvOptions(info_keys))
-    steps, decode = [envs.reset()], ActionDecoder(envs.spec)
-    for _ in range(count):
-        action = steps[-1].previous_action.copy()
-        if steps[-1].action_mask is not None:
-            action[:, 0] = steps[-1].action_mask.argmax(1)
-        steps.append(envs.step(decode(action)))
-    return stack(steps), envs
 
 
 def walk(action_space=None, max_steps=7, poison=None, masked=False, **options):

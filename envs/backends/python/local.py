@@ -96,8 +96,9 @@ class LocalEnvs(BatchedEnv):
         return outcome.result()
 
     def _call_here(self, function: Callable[[], Result]) -> Result:
-        call = functools.partial(self._context.run, function)
-        return self.process_state.run(call) if threading.current_thread() is threading.main_thread() else call()
+        if threading.current_thread() is threading.main_thread():
+            return self._context.run(self.process_state.run, function)
+        return self._context.run(function)
 
 
 def _is_done(outcome: concurrent.futures.Future[Any]) -> bool:

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from jax.extend.random import threefry_2x32
+from jax_batches import play
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, play, walk
+from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, walk
 from oribi.envs.backends.jax.keys import quick_key, threefry
 
 

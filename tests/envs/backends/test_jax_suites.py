@@ -11,10 +11,11 @@ import pytest
 from gymnasium import spaces
 from gymnax.environments import CartPole
 from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
+from jax_batches import play
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from jax_envs import WALK, OldGymnax, Params, play
+from jax_envs import WALK, OldGymnax, Params
 from oribi.envs.lookup import find_env
 
 BRIEF = {"max_steps_in_episode": 3}
