@@ -8,9 +8,11 @@ CUDA_THAT_FITS = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --for
 	| awk -F, '$$1 + 0 >= 580 && $$2 + 0 >= 7.5 { new++ } END { print (NR && new == NR) ? "cuda13" : "cuda12" }')
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),$(firstword $(CUDA_INSTALLED) $(CUDA_THAT_FITS)))
 BIN := $(VENV)/bin
+# Another installer with pip's flags can stand in, such as PIP='uv pip'.
+PIP ?= $(BIN)/pip
 PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt -C editable_mode=strict --editable
+INSTALL := $(PIP) install --quiet --no-compile --constraint constraints.txt -C editable_mode=strict --editable
 # pip would compile on one core. Some packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib build || true
 

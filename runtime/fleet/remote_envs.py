@@ -39,7 +39,7 @@ class RemoteEnvs(OpenEnvs):
         self.spec, self.num_envs, self.events = recipe.model.spec, len(recipe.envs), EnvEvents()
         self.restarts, self.is_open, self.node = 0, False, ""
         self._recipe, self._launch, self._on_open = recipe, launch, on_open
-        self._calls = {call.name: pickle_call(call) for call in calls}  # the latest of each method, and that one last
+        self._calls = [pickle_call(call) for call in calls]  # A new process gets them all again, in order.
         self._has_acted = False  # in its present process
         self._interrupted, self._relaunching = False, threading.Lock()
         self.link = Link(launch.resources)
@@ -78,8 +78,7 @@ class RemoteEnvs(OpenEnvs):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         pickled = pickle_call(EnvCall(name, args, kwargs))
         results = self.ask("call_envs", pickled)
-        self._calls.pop(name, None)
-        self._calls[name] = pickled
+        self._calls.append(pickled)
         return from_bytes(results, f"What {name} returned")
 
     def interrupt(self) -> None:
@@ -97,7 +96,7 @@ class RemoteEnvs(OpenEnvs):
         refuse_other_versions(self.node, versions)
         which = self._recipe.number, launch.first_step, self.restarts
         try:
-            self.link.ask(timeout, "open", launch.shipment, *which, list(self._calls.values()))
+            self.link.ask(timeout, "open", launch.shipment, *which, self._calls)
         except ActorLost:
             raise
         except OribiError as error:

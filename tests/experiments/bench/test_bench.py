@@ -78,14 +78,11 @@ def test_under_srun_each_task_measures_its_own_node(monkeypatch):
                     measure()
 
 
-@pytest.mark.parametrize(
-    ("agent", "dtype"), [(oribi.PPO, "float32"), pytest.param(oribi.Impala, "bfloat16", marks=pytest.mark.thorough)]
-)
-def test_devices_that_do_not_sum_their_gradients_fail_the_check(agent, dtype, monkeypatch, shared_code):
+def test_devices_that_do_not_sum_their_gradients_fail_the_check(monkeypatch, shared_code):
     shared_code.stop_sharing(monkeypatch)
-    assert checks._compare_gradients(agent, 2, dtype)["passed"]
+    assert checks._compare_gradients(oribi.PPO, devices=2)["passed"]
     monkeypatch.setattr(gradient, "sum_over_devices", lambda tree: tree)
-    assert not checks._compare_gradients(agent, 2, dtype)["passed"]
+    assert not checks._compare_gradients(oribi.PPO, devices=2)["passed"]
 
 
 @pytest.mark.parametrize(

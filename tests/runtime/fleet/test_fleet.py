@@ -50,6 +50,9 @@ class Levels(Counter):
     def set_level(self, level):
         self.level = level
 
+    def raise_level(self, by):
+        self.level += by
+
     def get_level(self):
         return self.level
 
@@ -135,7 +138,8 @@ def test_a_dead_or_hung_actors_games_are_cut_and_its_replacement_gets_the_calls(
         warnings() as heard,
         trainer(pacing=pacing, remote_timeout=3) as running,
     ):
-        running.call_envs("set_level", 7)
+        running.call_envs("raise_level", 3)
+        running.call_envs("raise_level", 4)
         for restarts, number in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
             list(itertools.islice(running, 5))
             min(actor_processes(), key=lambda process: process.create_time()).send_signal(number)
