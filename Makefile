@@ -8,7 +8,7 @@ CUDA_THAT_FITS = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --for
 	| awk -F, '$$1 + 0 >= 580 && $$2 + 0 >= 7.5 { new++ } END { print (NR && new == NR) ? "cuda13" : "cuda12" }')
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU '),$(firstword $(CUDA_INSTALLED) $(CUDA_THAT_FITS)))
 BIN := $(VENV)/bin
-# Another installer with pip's flags can stand in, such as PIP='uv pip'.
+# A faster installer can stand in, such as PIP='uv --no-config pip'. uv ignores pip's settings.
 PIP ?= $(BIN)/pip
 PACKAGES := $(shell find core agents envs experiments networks runtime -type d -not -name __pycache__)
 # An editable install links each source file, so it is redone when a folder gains or loses one.
