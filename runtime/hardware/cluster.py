@@ -62,9 +62,8 @@ def join_hosts(settings: RuntimeSettings, signal: Callable[[], int]) -> Hosts:
             lifelines = Lifelines(joining, cluster.coordinator, cluster.is_on_loopback)
         except OribiError as error:
             raise OribiError(f"Cannot join the hosts at {cluster.coordinator}: {error}") from None
-        dataclasses.replace(joining, one_has_ended=lifelines.any_cut).together(
-            lambda: _connect(cluster, joining.timeout)
-        )
+        joining = dataclasses.replace(joining, one_has_ended=lifelines.any_cut)
+        joining.together(lambda: _connect(cluster, settings.host_timeout))
         _lifelines = lifelines
     find_platform()  # This starts JAX, which must come after the hosts have joined.
     if settings.num_hosts not in (None, jax.process_count()):
