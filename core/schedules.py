@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import numbers
 import typing
 from collections.abc import Callable
@@ -34,16 +33,18 @@ def is_float_setting(annotation: Any) -> bool:
 def read_float_or_schedule(value: Any, validate: Callable[[Any], Any]) -> Any:
     """`validate` checks one number. A schedule comes as pairs, or as text in JSON or in the form 0:0.02,1e6:0."""
     pairs = _pairs_in(value) if isinstance(value, str) else value
+    if callable(pairs) or isinstance(pairs, dict | bool):
+        raise ValueError(f"it should be a number or a schedule, and {_FORM}")
     if not (isinstance(pairs, list | tuple) or np.ndim(pairs) > 1):
         return validate(value)
     try:
         points = [(float(step), number) for step, number in pairs if not isinstance(step, bool)]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError(_FORM) from None
     if not points or len(points) < len(pairs) or any(isinstance(pair, str) for pair in pairs):
         raise ValueError(_FORM)
     steps = [step for step, _ in points]
-    whole = all(math.isfinite(step) and step >= 0 and step.is_integer() for step in steps)
+    whole = all(0 <= step < 2**62 and step.is_integer() for step in steps)
     if not whole or any(later <= earlier for earlier, later in itertools.pairwise(steps)):
         raise ValueError("a schedule's steps must be whole numbers from 0, in rising order")
     schedule = Schedule((int(step), validate(number)) for step, number in points)
@@ -56,6 +57,6 @@ def _pairs_in(text: str) -> Any:
     if text.lstrip().startswith("["):
         try:
             return json.loads(text.replace("(", "[").replace(")", "]"))
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ValueError(_FORM) from None
     return [pair.split(":") for pair in text.replace(",", " ").split()] if ":" in text else text

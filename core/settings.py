@@ -1,12 +1,20 @@
 """The base of every group of settings: frozen, validated and strict about names."""
 
 import contextlib
+import contextvars
 import dataclasses
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+import reprlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 
 from oribi.errors import OribiError, suggestion
+
+ReadWatcher = Callable[[type["Settings"], str, Any], None]
+_read_watcher = contextvars.ContextVar[ReadWatcher | None]("read_watcher", default=None)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 def _read_count(value: Any) -> Any:
@@ -20,7 +28,7 @@ def _read_count(value: Any) -> Any:
 
 
 Count = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_read_count)]
-PositiveCount = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_read_count)]
+PositiveCount = Annotated[int, pydantic.Field(ge=1, lt=2**62), pydantic.BeforeValidator(_read_count)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -54,6 +62,14 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise OribiError(_explain(self._title(), error, settings)) from None
 
+    if not TYPE_CHECKING:  # A type checker would take it to mean that every attribute exists.
+
+        def __getattribute__(self, name: str) -> Any:
+            value = object.__getattribute__(self, name)
+            if watcher := _read_watcher.get():
+                watcher(type(self), name, value)
+            return value
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise OribiError(f"Settings are frozen. Use .replace({name}=...) for a changed copy.")
 
@@ -83,6 +99,16 @@ class Settings(pydantic.BaseModel):
 Group = TypeVar("Group", bound=Settings)
 
 
+@contextlib.contextmanager
+def watching_reads(watcher: ReadWatcher) -> Iterator[None]:
+    """Calls `watcher` with the class, the name and the value whenever this thread reads an attribute of settings."""
+    token = _read_watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _read_watcher.reset(token)
+
+
 def given_values(settings: Settings) -> dict[str, Any]:
     """The settings that were passed to the constructor, without those that were left at their defaults."""
     return {name: value for name, value in settings if name in settings.model_fields_set}
@@ -106,7 +132,7 @@ def _explain(title: str, error: pydantic.ValidationError, given: dict[str, Any])
         name = str(fault["loc"][0]) if fault["loc"] else ""
         reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if name in given:
-            reason = f"{name}={given[name]!r} is not valid: {reason}"
+            reason = f"{name}={_SHORT.repr(given[name])} is not valid: {reason}"
         elif name:
             reason = f"{name}: {reason}"
         reasons.setdefault(name, reason)  # A union reports once for each member, and the first says enough.

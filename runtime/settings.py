@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from oribi.settings import Count, DefaultAtMost, NonNegative, Positive, PositiveCount, Settings
+from oribi.settings import Count, NonNegative, Positive, PositiveCount, Settings
 
 # Far beyond any machine, and small enough that a slip of the keyboard is refused before it allocates anything.
 MOST_ENVS, MOST_THREADS, MOST_DEVICES = 2**20, 2**14, 2**8
@@ -21,15 +21,15 @@ class RuntimeSettings(Settings):
     """Envs over all actors, hosts and tasks, up to 1,048,576. Each player of a game counts as one."""
     workers: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     """Processes for Python envs, or threads for envpool, on each host. 0 steps Python envs in this process."""
-    actors: Annotated[Annotated[PositiveCount, Field(le=MOST_THREADS)] | None, DefaultAtMost("num_envs")] = None
+    actors: Annotated[PositiveCount, Field(le=MOST_THREADS)] | None = None
     """Actor threads on each host. By default 1 on a CPU and 2 for each accelerator that acts."""
     devices: Annotated[PositiveCount, Field(le=MOST_DEVICES)] | None = None
-    """Learner devices on each host. By default, all that actors do not have to themselves."""
+    """Learner devices on each host. By default, all that actors leave free, or one GPU for a light network."""
     actor_devices: Annotated[Count, Field(le=MOST_DEVICES)] = 0
     """Devices on each host that only act. With 0, actors share the learner's."""
     pacing: Literal["fixed", "free"] = "fixed"
     """fixed gives the same bits for a seed; free takes whichever unroll is ready first."""
-    lag: Count = 1
+    lag: Annotated[Count, Field(le=MOST_THREADS)] = 1
     """Unrolls that an actor may run ahead of the learner. 0 makes them take turns."""
     info_keys: tuple[str, ...] = ()
     """Keys of the env's info whose means are reported, from training and from evaluations."""
@@ -48,7 +48,7 @@ class RuntimeSettings(Settings):
     rank: Count | None = None
     """This process's number, from 0."""
     host_timeout: Annotated[Positive, Field(le=1e6)] = 1800.0
-    """Seconds that a host waits for the others, evaluations included, before the run saves and fails."""
+    """Seconds that a host waits for the others, at the start and through evaluations, before the run fails."""
     remote_actors: Annotated[Count, Field(le=MOST_THREADS)] = 0
     """Actors on a Ray cluster for each host, in place of threads. `workers` then counts for each. It needs Ray."""
     ray_address: str | None = None

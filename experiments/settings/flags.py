@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from oribi.errors import OribiError
-from oribi.experiments.settings.groups import Groups, Setting, refuse_name, settings_of
+from oribi.experiments.settings.groups import Groups, Setting, parse, refuse_name, settings_of
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
         sections = {owner: self.add_argument_group(f"{owner} settings") for owner in groups}
         for name, setting in settings.items():
             options: dict[str, Any] = {"nargs": "+" if setting.is_a_collection else None}
+            if setting.is_a_collection and setting.takes(dict):
+                options["action"] = "append"
             if setting.field.annotation is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             text = (setting.field.description or "").replace("%", "%%")
@@ -74,6 +76,11 @@ def _with_hyphens(word: str) -> str:
 def _from_words(name: str, value: Any, setting: Setting) -> Any:
     """Reads `none`, `64 64`, `64,64`, `key=value ...` and JSON."""
     words = value if isinstance(value, list) else [value]
+    if isinstance(words[0], list):  # The flag of a dict may be repeated, and its entries add up.
+        *earlier, merged = (_from_words(name, each, setting) for each in words)
+        for entries in reversed(earlier):
+            merged = entries | merged if isinstance(entries, dict) and isinstance(merged, dict) else merged
+        return merged
     if words in (["none"], ["None"]) and setting.takes(type(None)):
         return None
     if not isinstance(value, list):
@@ -81,9 +88,9 @@ def _from_words(name: str, value: Any, setting: Setting) -> Any:
     text = " ".join(words)
     if text.startswith(("[", "{")):
         try:
-            return json.loads(text)
+            return parse(json.loads, text, flag(name))
         except ValueError as error:
-            raise OribiError(f"{flag(name)} {text} is not valid JSON: {error}.") from None
+            raise OribiError(f"{flag(name)} {text[:200]} is not valid JSON: {error}.") from None
     if (setting.owner, setting.name) == ("network", "convolutions"):
         return [word.split(",") for word in words]
     if not setting.takes(dict):
@@ -91,11 +98,11 @@ def _from_words(name: str, value: Any, setting: Setting) -> Any:
     if not all("=" in word for word in words):
         raise OribiError(f"{flag(name)} takes key=value pairs or a JSON object, but got {text!r}.")
     pairs = [word.split("=", 1) for word in words]
-    return {key: _literal(value) for key, value in pairs}
+    return {key: _literal(value, flag(name)) for key, value in pairs}
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str, origin: str) -> Any:
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return parse(json.loads, {"True": "true", "False": "false", "None": "null"}.get(text, text), origin)
     except ValueError:
         return text

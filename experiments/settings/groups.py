@@ -1,5 +1,6 @@
 """Settings as users type them, in flags and TOML files. Values stay as typed, for the settings to validate."""
 
+import json
 import tomllib
 import typing
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from oribi.schedules import is_float_setting
 from oribi.settings import Settings
 
 Groups = dict[str, type[Settings]]  # by owner
+_MOST_LEVELS, _MOST_BITS = 32, 1024  # of nested lists and tables, and of a whole number
 
 
 class Setting(NamedTuple):
@@ -52,13 +54,35 @@ def settings_of(groups: Groups) -> dict[str, Setting]:
 def read_toml(path: str) -> dict[str, Any]:
     """The file's tables, or a refusal that says what is wrong with it."""
     try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        return parse(tomllib.loads, Path(path).expanduser().read_text(encoding="utf-8-sig"), path)
     except OSError as error:
         raise OribiError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise OribiError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise OribiError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse(loads: Callable[[str], Any], text: str, origin: str) -> Any:
+    """Reads TOML or JSON, and refuses values that are too deep or too long for Python to copy and print."""
+    refusal = OribiError(f"{origin} is nested too deeply, or has a number that is too long to read.")
+    try:
+        parsed = loads(text)
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError):
+        raise
+    except (RecursionError, ValueError):
+        raise refusal from None
+    level = [parsed]
+    for _ in range(_MOST_LEVELS):
+        if any(isinstance(value, int) and value.bit_length() > _MOST_BITS for value in level):
+            raise refusal
+        nested = [
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        ]
+        level = [value for values in nested for value in values]
+    if level:
+        raise refusal
+    return parsed
 
 
 def by_full_name(values: dict[str, Any], groups: Groups, others: Iterable[str] = ("env",)) -> dict[str, Any]:
