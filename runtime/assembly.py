@@ -15,8 +15,9 @@ from oribi.runtime.batching.mixed import MixedSource
 from oribi.runtime.batching.queue import QueueSource
 from oribi.runtime.batching.replay import ReplaySource
 from oribi.runtime.batching.source import BatchSource
-from oribi.runtime.checks import check_agent, check_memory, count_bytes, trace_with_settings
+from oribi.runtime.checks import check_agent, check_memory, count_bytes
 from oribi.runtime.fleet.fleet import Fleet
+from oribi.runtime.float_use import trace_with_settings
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.learner import Learner
 from oribi.runtime.loop import ActorLoop
@@ -41,7 +42,7 @@ def assemble(
     check_memory({"learner state": count_bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
     act = compile_act(first, model)
     trace = functools.partial(_trace, first, model, act, layout, settings)
-    traced, (batch_source, learner, memory_use) = trace_with_settings(first, trace)
+    floats, (batch_source, learner, memory_use) = trace_with_settings(first, model, trace)
     recipes = plan_actors(source, model, layout, settings, batch_source.unroll_length)
     kept_in = batch_source.block_size if batch_source.fresh else None
     recipes = [dataclasses.replace(recipe, block_size=kept_in) for recipe in recipes]
@@ -51,7 +52,7 @@ def assemble(
         Episodes(layout.num_envs, model.spec.tasks),
         EnvMonitor(settings.info_keys, settings.max_restarts),
         learner,
-        Steering(agent, traced, progress),
+        Steering(agent, floats, progress),
         batch_source,
         Fleet(first, recipes, act, settings, layout.hosts)
         if settings.remote_actors

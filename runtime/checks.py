@@ -2,32 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Callable
 
 import jax
 
 from oribi.agents import Agent
 from oribi.errors import OribiError, format_bytes
 from oribi.runtime.batching.source import MOST_UPDATES_AT_ONCE
-from oribi.runtime.blame import blaming
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.hardware.machine import available_memory
-from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock
-from oribi.runtime.steering import find_traceable, float_names, with_settings
 from oribi.trees import Tree
-from oribi.waiting import Result
-
-
-def trace_with_settings(agent: Agent, trace: Callable[[Clock], Result]) -> tuple[list[str], Result]:
-    """Traces with as many of the agent's float settings on the clock as its code can take, and names those."""
-    traced = float_names(agent)
-    try:
-        return traced, trace(with_settings(ZERO_CLOCK, agent, traced))
-    except Exception:
-        with blaming(agent):
-            trace(ZERO_CLOCK)  # If it fails with plain numbers too, the fault is another.
-            traced = find_traceable(agent, trace)
-            return traced, trace(with_settings(ZERO_CLOCK, agent, traced))
 
 
 def check_agent(agent: Agent, layout: Layout) -> None:
@@ -55,9 +38,14 @@ def count_bytes(tree: Tree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def check_memory(memory_use: dict[str, int]) -> None:
-    """The estimate leaves out the libraries, the envs and the network's activations."""
-    available = available_memory()
+def check_memory(memory_use: dict[str, int], on_devices: int | None = None) -> None:
+    """Raises if these bytes exceed the host's memory, or the `on_devices` bytes of the devices that will hold them.
+
+    The estimate leaves out the libraries, the envs and the network's activations.
+    """
+    available, kind = available_memory(), "memory"
+    if on_devices is not None and on_devices < available:
+        available, kind = on_devices, "device memory"
     if sum(memory_use.values()) > available:
         largest = max(memory_use, key=memory_use.__getitem__)
         size = memory_use[largest]
@@ -66,5 +54,5 @@ def check_memory(memory_use: dict[str, int]) -> None:
         )
         raise OribiError(
             f"This run needs {format_bytes(size)} ({size:,} bytes) for {largest}, "
-            f"but {format_bytes(available)} of memory is available. Lower {remedy}."
+            f"but {format_bytes(available)} of {kind} is available. Lower {remedy}."
         )

@@ -4,9 +4,10 @@ Compiled code gets their present values as an argument, so a change compiles not
 """
 
 import dataclasses
+import functools
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,6 +19,9 @@ from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.progress import ZERO_CLOCK, Clock, Progress
 from oribi.schedules import Schedule, is_float_setting
 from oribi.steps import Array
+
+if TYPE_CHECKING:
+    from oribi.runtime.float_use import FloatUse
 
 
 @jax.tree_util.register_dataclass
@@ -33,13 +37,29 @@ def traced_agent(agent: Agent, clock: Clock) -> Agent:
     """The agent as compiled code sees it, with the values that the clock carries."""
     if clock.settings is None:
         return agent
-    return agent.model_copy(update=dict(zip(clock.settings.names, clock.settings.values, strict=True)))
+    return with_values(agent, dict(zip(clock.settings.names, clock.settings.values, strict=True)))
+
+
+def with_values(agent: Agent, values: dict[str, Any]) -> Agent:
+    """A copy with those settings, which are not validated. Its cached properties are computed anew."""
+    copy = agent.model_copy()
+    for name in cached_properties(type(agent)):
+        vars(copy).pop(name, None)
+    vars(copy).update(values)
+    return copy
+
+
+@functools.cache
+def cached_properties(kind: type) -> list[str]:
+    """The names of a class's `functools.cached_property`s."""
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
+    return [name for name, member in members if isinstance(member, functools.cached_property)]
 
 
 def agent_at(agent: Agent, step: int) -> Agent:
     """The agent with each schedule replaced by its value at that step."""
     scheduled = {name: value.at(step) for name, value in agent if isinstance(value, Schedule)}
-    return agent.model_copy(update=scheduled) if scheduled else agent
+    return with_values(agent, scheduled) if scheduled else agent
 
 
 def float_names(agent: Agent) -> list[str]:
@@ -54,30 +74,11 @@ def with_settings(clock: Clock, agent: Agent, names: Sequence[str]) -> Clock:
     return clock._replace(settings=FloatSettings(tuple(names), values))
 
 
-def find_traceable(agent: Agent, trace: Callable[[Clock], object]) -> list[str]:
-    """The float settings that the agent's code can take as traced values, given that it cannot take all.
-
-    A user's loss may branch on one, or hand it to NumPy. Such a setting is compiled in, as a constant.
-    """
-
-    def traceable(names: list[str]) -> list[str]:
-        try:
-            trace(with_settings(ZERO_CLOCK, agent, names))
-        except Exception:
-            return in_halves(names) if len(names) > 1 else []
-        return names
-
-    def in_halves(names: list[str]) -> list[str]:
-        return traceable(names[: len(names) // 2]) + traceable(names[len(names) // 2 :])
-
-    return in_halves(float_names(agent))
-
-
 class Steering(Component):
-    """`traced` names the settings that compiled code takes as arguments. No other can change."""
+    """The agent's settings at the present step."""
 
-    def __init__(self, agent: Agent, traced: Sequence[str], progress: Progress) -> None:
-        self._agent, self._traced, self._progress = agent, tuple(traced), progress
+    def __init__(self, agent: Agent, floats: "FloatUse", progress: Progress) -> None:
+        self._agent, self.floats, self._traced, self._progress = agent, floats, tuple(floats.traced), progress
         self._first = agent_at(agent, 0)
         self._steered = {name: None for name, value in agent if isinstance(value, Schedule)}
         self._check(agent, list(self._steered))
@@ -89,10 +90,19 @@ class Steering(Component):
         changed = self._agent.replace(**changes)
         self._check(changed, list(changes))
         validated = {name: getattr(changed, name) for name in changes}
-        self._agent = self._agent.model_copy(update=validated)
+        self._agent = with_values(self._agent, validated)
         self._steered |= dict.fromkeys(changes)
         self.checksum = zlib.crc32(repr(sorted(validated.items())).encode(), self.checksum)
         return validated
+
+    def check_effect(self, names: Iterable[str]) -> None:
+        """Raises unless changes of those float settings would take effect.
+
+        `set` does not ask this, because it also repeats the changes that a stored run has made.
+        """
+        for name in names:
+            if name in float_names(self._first) and (reason := self.floats.why_fixed(name)):
+                raise OribiError(f"{name} cannot change during a run, because {reason}.")
 
     @property
     def agent(self) -> Agent:
@@ -128,7 +138,7 @@ class Steering(Component):
         if value is None or getattr(self._first, name) is None:
             return "switching it on or off would change the compiled code. Start the run with a value for it"
         if name not in self._traced:
-            return f"{kind.__name__} needs it as a Python number, as in an `if`. Compute with jax.numpy instead"
+            return self.floats.why_fixed(name)
         steps = [step for step, _ in value] if isinstance(value, Schedule) else [0]
         if any(structure_of(agent_at(agent, step)) != structure_of(self._first) for step in steps):
             return "it decides the agent's outputs, its passes or the sizes of its replay"
@@ -145,5 +155,5 @@ def structure_of(agent: Agent) -> tuple[Any, ...]:
     """What compiled code takes for fixed, and a float setting might decide."""
     agent = agent_at(agent, 0)
     replay = agent.replay()
-    sizes = replay and (replay.capacity, replay.period, replay.burn_in, replay.batches_at_once, replay.ratio is None)
-    return agent.outputs(), tuple(agent.passes()), sizes
+    sizes = replay and (replay.capacity, replay.min_size, replay.period, replay.burn_in, replay.batches_at_once)
+    return agent.outputs(), tuple(agent.passes()), sizes, replay and replay.ratio is None

@@ -20,7 +20,7 @@ from oribi.runtime.learning.state import initial_state
 from oribi.runtime.steering import float_names
 
 _MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530, and each compiled program takes dozens.
-_made, _originals = {}, {}
+_made, _originals, _read = {}, {}, {}
 
 
 def _share(owner, name, key):
@@ -70,7 +70,21 @@ def _initial_state(agent, model):
     return model, str(traced), repr(traced.consts), jax.tree.structure(shapes)
 
 
+def _with_earlier_reads(trace_with_settings):
+    """Shared code is not traced again, so the settings that it read the first time count for later runs too."""
+
+    def remembering(agent, model, trace):
+        floats, result = trace_with_settings(agent, model, trace)
+        floats.read_in_step |= _read.get(key := (type(agent), repr(dict(_without_floats(agent)))), set())
+        _read[key] = floats.read_in_step
+        return floats, result
+
+    return remembering
+
+
 def share_compiled_code():
+    _originals[assembly, "trace_with_settings"] = assembly.trace_with_settings
+    assembly.trace_with_settings = _with_earlier_reads(assembly.trace_with_settings)
     _share(setup, "BuiltModel", _model)
     _share(setup, "Serving", lambda model, agent: (model, _without_floats(agent)))
     _share(assembly, "compile_act", _acting)

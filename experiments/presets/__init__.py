@@ -2,14 +2,14 @@
 
 Exactly one table applies to a run, and it holds settings of the run, the agent and the network side by side. It is
 named after the agent's class, or else after the nearest class that it inherits from. A table whose name goes on with
-"with memory" or "without images" takes its place for such runs.
+"with memory", "without images" or "for control" takes its place for such runs.
 """
 
 import importlib.resources
 import tomllib
 from typing import Any
 
-from oribi.agents import Agent
+from oribi.agents import SAC, Agent
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Spec
@@ -45,21 +45,40 @@ def read_preset(name: str) -> dict[str, dict[str, Any]]:
     return tomllib.loads(_FILES.joinpath(f"{name}.toml").read_text(encoding="utf-8"))
 
 
-def preset_table(name: str, agent: type[Agent], *, memory: bool = False, images: bool = True) -> dict[str, Any]:
-    """The table that applies to such an agent, with or without a memory and an image to look at."""
+def preset_table(name: str, agent: type[Agent], *variants: str) -> dict[str, Any]:
+    """The table for such an agent: that of the first of the variants that has one, or else the plain one."""
     tables = read_preset(name)
     title = next(kind.__name__ for kind in agent.__mro__ if is_built_in(kind) and kind.__name__ in tables)
-    for applies, variant in ((memory, f"{title} with memory"), (not images, f"{title} without images")):
-        if applies and variant in tables:
-            return tables[variant]
-    return tables[title]
+    return next((tables[f"{title} {variant}"] for variant in variants if f"{title} {variant}" in tables), tables[title])
 
 
-def usual_activation(name: str, table: dict[str, Any], normalize_layers: bool) -> dict[str, Any]:
-    """The activation that a preset pairs with such layers, as settings: that of `table`, or else another agent's."""
-    tables = (table, *read_preset(name).values())
-    alike = next((each for each in tables if each.get("normalize_layers", False) == normalize_layers), table)
-    return {"activation": alike["activation"]} if "activation" in alike else {}
+def table_for(name: str, agent: type[Agent], spec: Spec, *, memory: bool) -> dict[str, Any]:
+    """The table for such an agent on an env with those spaces."""
+    applies = {"with memory": memory, "for control": _is_control(spec), "without images": not _has_images(spec)}
+    return preset_table(name, agent, *(variant for variant in applies if applies[variant]))
+
+
+def check_suits(
+    name: str, table: dict[str, Any], agent: type[Agent], source: EnvSource, spec: Spec, chose_clipping: bool
+) -> None:
+    """Raises if the table was made for another kind of env, and would change the task on this one."""
+    usual = f"Leave out preset, which gives it {env_family(source, spec)}"
+    if table.get("clip_rewards") and not (source.atari_protocol or chose_clipping):
+        raise OribiError(
+            f"The preset {name} has {agent.__name__}'s settings for Atari, which clip rewards to 1, but {source.name} "
+            f"is not known as an Atari game. {usual}. To use those settings anyway, set clip_rewards to true or false."
+        )
+    if name == "paper" and issubclass(agent, SAC) and _has_images(spec):
+        raise OribiError(f"SAC's paper has no settings for images, which {source.name} shows. {usual}.")
+
+
+def _has_images(spec: Spec) -> bool:
+    return any(leaf.role == "image" for leaf in leaves(spec.observation))
+
+
+def _is_control(spec: Spec) -> bool:
+    """Whether the env has continuous actions and no image, as MuJoCo's have."""
+    return spec.continuous_size > 0 and not _has_images(spec)
 
 
 def is_built_in(kind: type) -> bool:

@@ -71,6 +71,8 @@ class RunSettings(RuntimeSettings):
 
 # These decide what is learned, so a resumed run must keep them. The others may change from one start to the next.
 FIXED_FOR_A_RUN = ("seed", "num_envs", "pacing", "lag", "preset")
+# These need an `out`.
+OF_THE_FOLDER = ("checkpoint_seconds", "keep_checkpoints", "checkpoint_replay")
 # These follow the machine that a run is started on. A resumed run keeps every other setting that is left out.
 OF_THE_MACHINE = (
     "workers",

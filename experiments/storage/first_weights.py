@@ -1,43 +1,73 @@
-"""The weights that a new run starts from in place of random ones: pretrained modules', and those of `init_from`."""
+"""The weights that a new run starts from in place of random ones: pretrained modules', and those of `init_from`.
+
+Weights mean something only under the network's settings, the spaces and the kind of outputs that they were trained
+with. Settings that the user leaves out come along with them, and a part whose meaning would change is not taken.
+"""
 
 import contextlib
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
+from oribi.experiments import presets
+from oribi.experiments.settings.owners import Config
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.loading import read_checkpoint
+from oribi.experiments.storage.recording.env_arguments import plain_json
+from oribi.experiments.storage.recording.records import stored_spec
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, name_arrays
 from oribi.networks import Network
 from oribi.networks.building import places
 from oribi.networks.building.places import Place
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.serving.policy import Policy, trained_model_of
-from oribi.trees import Tree
+from oribi.runtime.serving.policy import Policy, serving_of
+from oribi.specs import Leaf, Spec
+from oribi.trees import Tree, leaves
 
 Weights = dict[Place, Tree]
 # Where a tower's weights may come from, if only one of the two networks has a separate value.
 _OTHER_TOWER = {"shared": "policy", "policy": "shared", "value": "shared"}
-# Presets differ in these, between agents and between releases, but weights are of no use under other values.
-_MEANING_OF_WEIGHTS = ("activation", "convolution_activation", "normalize_layers")
+_OF_ALL_LAYERS = ("activation", "convolution_activation", "normalize_layers")
+_OF_THE_TORSO = ("torso", "convolutions", "dense", "image_layout", "normalize_observations", "normalize_images")
+_FREE_TO_CHANGE = ("frozen", "head", "initial_log_std", "compute_dtype")
 
 
-def settings_of_first_weights(settings: RunSettings) -> dict[str, Any]:
-    """The network's settings that must stay for the weights of `init_from` to act as they did."""
-    given = settings.init_from
-    if given is None:
+class _Origin(NamedTuple):
+    """The run that weights come from."""
+
+    network: dict[str, Any]  # its plain settings, as JSON
+    agent: dict[str, Any]
+    outputs: str
+    spec: Spec
+
+
+def carried_settings(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
+    """The network's settings that come along with the weights of `init_from`, in place of the preset's."""
+    if given.run.init_from is None:
         return {}
-    if isinstance(given, Policy):
-        network = dict(trained_model_of(given).model.network)
-    elif isinstance(given, os.PathLike):
-        network = dict(Network()) | RunFolder(given).read().network
-    else:  # Plain params show no more than this.
-        return {"normalize_layers": any(":torso:LayerNorm_0:" in name for name in _as_checkpoint(given).arrays)}
-    return {name: network[name] for name in _MEANING_OF_WEIGHTS}
+    if (origin := _find_origin(given.run.init_from)) is None:
+        return _shown_by_params(given, source, spec)
+    names = set(origin.network) - set(_FREE_TO_CHANGE)
+    if given.run.init_partial:
+        shapes, earlier = ([leaf.shape for leaf in leaves(each.observation)] for each in (spec, origin.spec))
+        names &= {*_OF_ALL_LAYERS, *(_OF_THE_TORSO if shapes == earlier else ())}
+    return {name: origin.network[name] for name in names}
+
+
+def check_meaning_is_kept(config: Config, model: BuiltModel) -> None:
+    """Raises if all the weights of `init_from` are asked for, and some would act otherwise in this run."""
+    if config.run.init_from is not None and not config.run.init_partial:
+        for role, reason in _changed_meanings(config.run.init_from, model, dict(config.agent)).items():
+            raise OribiError(
+                f"init_from does not fit this run: its {role} {reason}. Give this run the same to take all weights. "
+                "Set init_partial to take just the parts that fit."
+            )
 
 
 def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, str | None]:
@@ -50,8 +80,10 @@ def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, st
     if settings.init_from is not None:
         source, whose = _read_source(settings)
         if settings.init_partial:
-            taken = _fitting_parts(source, shapes)
-            account = _account(taken, shapes, whose)
+            changed = _changed_meanings(settings.init_from, model, {})
+            alike = {place: x for place, x in shapes.items() if places.name_of(place).split(".")[-1] not in changed}
+            taken = _fitting_parts(source, alike)
+            account = _account(taken, shapes, whose, changed)
         else:
             taken = _all_parts(source, model, whose)
         weights |= taken
@@ -106,13 +138,14 @@ def _fill(source: Checkpoint, place: Place, shapes: Tree, whose: str) -> Tree:
     return filled
 
 
-def _account(taken: Weights, shapes: dict[Place, Tree], whose: str) -> str:
+def _account(taken: Weights, shapes: dict[Place, Tree], whose: str, changed: dict[str, str]) -> str:
+    reasons = "".join(f" Its {role} {reason}." for role, reason in changed.items())
     if not taken:
-        raise OribiError(f"{whose} has no part that fits this network.")
+        raise OribiError(f"{whose} has no part that fits this network.{reasons}")
     names = list(dict.fromkeys(map(places.name_of, taken)))
     with_weights = dict.fromkeys(places.name_of(place) for place in shapes if jax.tree.leaves(shapes[place]))
     left = [name for name in with_weights if name not in names]
-    return f"{whose} gives these parts: {', '.join(names)}. These start anew: {', '.join(left) or 'none'}."
+    return f"{whose} gives these parts: {', '.join(names)}. These start anew: {', '.join(left) or 'none'}.{reasons}"
 
 
 def _check_frozen_normalizer(model: BuiltModel, weights: Weights) -> None:
@@ -123,3 +156,112 @@ def _check_frozen_normalizer(model: BuiltModel, weights: Weights) -> None:
             "The normaliser is frozen, as it is with a frozen torso, but has no statistics to keep. Set "
             "normalize_observations and normalize_images to false, or start from a run that has them."
         )
+
+
+def _changed_meanings(init_from: Any, model: BuiltModel, agent: dict[str, Any]) -> dict[str, str]:
+    """The parts that would act otherwise here even where their shapes fit, by role, each with the reason."""
+    if (origin := _find_origin(init_from)) is None:
+        return {}
+    network, spec = _plain_settings(dict(model.network)), model.spec
+
+    def changed(before: Mapping[str, Any], now: Mapping[str, Any], *names: str) -> list[str]:
+        names = tuple(name for name in names if name in before and name in now and before[name] != now[name])
+        return [f"had {name}={before[name]!r}, and this run has {now[name]!r}" for name in names]
+
+    inputs = changed(origin.network, network, "previous_action", "previous_reward")
+    torso = changed(
+        origin.network, network, "convolutions", "image_layout", "normalize_observations", "normalize_images"
+    )
+    if isinstance(model.network.torso, str):
+        torso += changed(origin.network, network, "activation", "convolution_activation")
+    if _how_observed(origin.spec) != _how_observed(spec):
+        torso.append(
+            f"observed {_describe(origin.spec.observation)}, and this run observes {_describe(spec.observation)}"
+        )
+    head = inputs + changed(origin.agent, agent, "dueling", "quantiles", "value_rescaling")
+    head += changed(origin.network, network, "activation") if model.network.head_dense else []
+    head += changed({"outputs": origin.outputs}, {"outputs": model.outputs}, "outputs")
+    if _bounds(origin.spec) != _bounds(spec):
+        head.append(
+            f"acted in {_describe(origin.spec.action, False)}, and this run acts in {_describe(spec.action, False)}"
+        )
+    reasons = {"torso": torso, "memory": inputs if model.network.memory != "none" else [], "head": head}
+    if origin.spec.tasks != spec.tasks and set(origin.spec.tasks) == set(spec.tasks):
+        in_order = [f"had the tasks in the order {', '.join(origin.spec.tasks)}"]
+        reasons |= dict.fromkeys(model.own_parts.declared, in_order)
+    return {role: found[0] for role, found in reasons.items() if found}
+
+
+def _find_origin(init_from: Any) -> _Origin | None:
+    """None for arrays that are not those of a policy in this process."""
+    if isinstance(init_from, os.PathLike):
+        stored = RunFolder(init_from).read()
+        if (spec := stored_spec(stored)) is None:
+            raise OribiError(f"The spaces in the settings.json of {init_from} are damaged.")
+        return _Origin(_plain_settings(dict(Network()) | stored.network), stored.agent, stored.outputs, spec)
+    if (serving := serving_of(init_from.params if isinstance(init_from, Policy) else init_from)) is None:
+        return None
+    model = serving.model
+    return _Origin(_plain_settings(dict(model.network)), dict(serving.agent), model.outputs, model.spec)
+
+
+def _plain_settings(network: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a network without its modules, which a user must pass again."""
+    plain = {
+        name: value for name, value in network.items() if isinstance(value, str | int | float | list | tuple | None)
+    }
+    return plain_json({name: value for name, value in plain.items() if name in Network.model_fields})
+
+
+def _shown_by_params(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
+    """Arrays show their layer norm and their normaliser. Their activation is known where the presets leave no doubt."""
+    params: Any = given.run.init_from
+    towers = params.get("weights")
+    if not (isinstance(towers, Mapping) and all(isinstance(tower, Mapping) for tower in towers.values())):
+        raise OribiError("init_from takes a run's folder, a policy, or a dict in the layout of policy.params.")
+    normalized = {
+        leaf.role for number, leaf in enumerate(leaves(spec.observation)) if str(number) in params.get("normalizer", ())
+    }
+    shown: dict[str, Any] = {
+        "normalize_observations": "vector" in normalized,
+        "normalize_images": "image" in normalized,
+    }
+    if not isinstance(given.network.torso, str):
+        return shown
+    shown["normalize_layers"] = any("LayerNorm_0" in tower.get("torso", ()) for tower in towers.values())
+    if "activation" in given.network.model_fields_set:
+        return shown
+    name = given.run.preset or presets.env_family(source, spec)
+    own = presets.table_for(name, type(given.agent), spec, memory=given.network.memory != "none")
+    tables = [own, *presets.read_preset(name).values()]
+    if "separate_value" not in given.network.model_fields_set:
+        tables[1:] = [table for table in tables[1:] if table.get("separate_value", False) == ("value" in towers)]
+    alike = [table for table in tables if table.get("normalize_layers", False) == shown["normalize_layers"]]
+    activation, *others = sorted({table.get("activation", Network().activation) for table in alike or tables})
+    if others:
+        raise OribiError(
+            f"These params do not say whether they were trained with {activation} or {' or '.join(others)}. Give "
+            "init_from=policy.with_params(params), or name the activation, as in oribi.Network(activation=...)."
+        )
+    return shown | {"activation": activation}
+
+
+def _how_observed(spec: Spec) -> list[Any]:
+    """What decides how the torso reads each part. Float vectors are not scaled by their bounds."""
+
+    def scale(leaf: Leaf) -> Any:
+        is_unscaled = leaf.role == "vector" and leaf.encoded_dtype == np.float32
+        return None if is_unscaled else (float(leaf.low.min()), float(leaf.high.max()))
+
+    return [(leaf.role, scale(leaf)) for leaf in leaves(spec.observation)]
+
+
+def _bounds(spec: Spec) -> list[Any]:
+    def real(leaf: Leaf, bound: np.ndarray) -> list[float]:
+        return np.where(leaf.bounded, bound, np.inf).astype(np.float32).ravel().tolist()
+
+    return [(leaf.kind, real(leaf, leaf.low), real(leaf, leaf.high)) for leaf in leaves(spec.action)]
+
+
+def _describe(space: Tree, with_roles: bool = True) -> str:
+    return " and ".join(f"{leaf} as {leaf.role}" if with_roles else str(leaf) for leaf in leaves(space))

@@ -1,4 +1,4 @@
-"""Many runs on a JAX env, in one compiled program."""
+"""Many runs on a JAX env, in as few compiled programs as they allow."""
 
 import itertools
 import logging
@@ -28,7 +28,7 @@ def train_seeds(
     """Trains a run for each seed on a JAX env, all at once. With `out`, each is stored as an ordinary run inside it.
 
     Args:
-        agent: as for `train`, or a list of agents that differ only in the values of float settings.
+        agent: as for `train`, or a list of agents. Those that differ only in float settings share a program.
         env: a JAX env, as an id with its `backend` or as an object.
         seeds: those of the runs. Agents times seeds may be up to 1,024.
         network: as for `train`.

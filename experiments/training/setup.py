@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import json
+import logging
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from oribi.agents import Agent
 from oribi.envs.lookup import find_env, list_tasks
@@ -13,14 +15,14 @@ from oribi.envs.spaces.roles import with_roles
 from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.logs.wandb_log import require_wandb
-from oribi.experiments.settings.idle import warn_of_idle_settings
-from oribi.experiments.settings.kinship import refuse_other_differences
+from oribi.experiments.settings.idle import check_idle_settings
 from oribi.experiments.settings.owners import Config, given_names
-from oribi.experiments.settings.resolve import meet_needs, resolve
+from oribi.experiments.settings.program_key import OF_THE_ENV, as_key, program_key
+from oribi.experiments.settings.resolve import meet_needs, refuse_newer_settings, resolve
 from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.storage.conflicts import refuse_conflicts
+from oribi.experiments.storage.conflicts import continued_record
 from oribi.experiments.storage.env_identity import describe_env
-from oribi.experiments.storage.first_weights import settings_of_first_weights
+from oribi.experiments.storage.first_weights import carried_settings, check_meaning_is_kept
 from oribi.experiments.storage.record import Record
 from oribi.experiments.storage.recording import records
 from oribi.experiments.storage.run_folder import RunFolder
@@ -36,6 +38,7 @@ from oribi.runtime.blame import blaming
 from oribi.runtime.compiled.assembly import assemble_compiled
 from oribi.runtime.compiled.devices import refuse_idle_settings
 from oribi.runtime.components import Components
+from oribi.runtime.float_use import FloatUse
 from oribi.runtime.hardware.cluster import join_hosts
 from oribi.runtime.hardware.determinism import deterministic_kernels
 from oribi.runtime.hardware.hosts import Hosts
@@ -43,12 +46,16 @@ from oribi.runtime.hardware.layout import Layout, lay_out
 from oribi.runtime.hardware.machine import usable_cores
 from oribi.runtime.hardware.platform import simulate_devices
 from oribi.runtime.hardware.xla_flags import WITHOUT_TILED_EMITTER, starting_with
+from oribi.runtime.learning.loss_checks import check_users_loss
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.serving import Serving
 from oribi.runtime.serving.stand_in import serving_agent
-from oribi.runtime.steering import agent_at
+from oribi.runtime.steering import agent_at, float_names
+from oribi.schedules import Schedule
 from oribi.settings import fill_in
 from oribi.specs import Spec
+
+_log = logging.getLogger("oribi")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +76,29 @@ class Experiment:
         """The run as it is now, to act with. Later training does not change it."""
         learner, clock = self.components.learner, self.components.steering.clock
         env = LiveEnv(self.record, self.source, self.running)
-        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), env)
+        longest = int(max((episode.length for episode in self.components.episodes.recent), default=0))
+        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), env, longest)
+
+
+class _Env(NamedTuple):
+    """An env that has been examined."""
+
+    source: EnvSource
+    spec: Spec
+    record: dict[str, Any]  # from `describe_env`
+    identity: str  # that record and the spaces, as JSON
+
+
+class _Run(NamedTuple):
+    """A run whose settings are resolved."""
+
+    given: Config
+    config: Config
+    stored: Record | None
+    env: _Env
+
+    def key(self, fixed_floats: Container[str] = ()) -> Hashable:
+        return program_key(self.config, self.env.identity, fixed_floats)
 
 
 def set_up(
@@ -86,44 +115,130 @@ def set_up(
 def set_up_together(
     runs: Sequence[tuple[Agent, RunSettings]], env: Any, network: Network | None, signal: Callable[[], int]
 ) -> list[Experiment]:
-    """The same for runs on a JAX env that differ only in their seeds, folders and float settings, and share a loop."""
+    """Sets up several runs on one JAX env. Those with the same `program_key` share a compiled loop."""
     given = [_checked(Config(agent, Network() if network is None else network, settings)) for agent, settings in runs]
+    resolved, hosts = _resolve_all(given, env, signal)
+    pending, experiments = dict(enumerate(resolved)), dict[int, Experiment]()
+    while pending:
+        experiments |= _set_up_program(pending, hosts, alone=len(runs) == 1)
+        pending = {number: run for number, run in pending.items() if number not in experiments}
+    in_order = [experiments[number] for number in range(len(runs))]
+    _check_effects(resolved, in_order)
+    warn_of_unused_hardware(given[0], in_order[0].config, in_order[0].layout)
+    return in_order
+
+
+def _resolve_all(given: list[Config], env: Any, signal: Callable[[], int]) -> tuple[list[_Run], Hosts]:
+    """Runs that name the env alike share one examination of it."""
     stored = [RunFolder(each.run.out).stored_run() if each.run.out else None for each in given]
     inherited = [
         records.inherited_settings(record, each.run) if record else None
         for record, each in zip(stored, given, strict=True)
     ]
-    source = _find_source(env, given[0], stored[0])
-    env_record = describe_env(source)  # Making an env may change what its factory has captured.
-    hosts = _claim_hardware(fill_in(given[0].run, inherited[0]["run"] if inherited[0] else {}), source, signal)
-    source, spec = _examine(source, given[0].run, stored[0])
-    env_record["env"]["width"] = source.width
-    of_first_weights = None if all(stored) else settings_of_first_weights(given[0].run)
-    configs = [
-        resolve(each, earlier, source, spec, of_first_weights) for each, earlier in zip(given, inherited, strict=True)
-    ]
-    refuse_other_differences(configs)
-    if configs[0].run.wandb_project:
-        require_wandb()
-    model = _build_model(configs[0], given[0].network, spec)
-    layout, all_components, memory_use = _assemble(configs, given[0].run, model, source, hosts)
-    if not all(stored):  # A stored run goes on as it began.
-        check_agreement(model)
-    with blaming(configs[0].agent):
-        serving = Serving(model, serving_agent(agent_at(configs[0].agent, 0), model))
+    keys = [_env_key(each, record) for each, record in zip(given, stored, strict=True)]
+    examples = {key: (each, record) for key, each, record in zip(keys, given, stored, strict=True)}
+    sources = {key: _find_source(env, *example) for key, example in examples.items()}
+    described = {key: describe_env(source) for key, source in sources.items()}  # Making an env may change its captures.
+    settings = [fill_in(each.run, own["run"] if own else {}) for each, own in zip(given, inherited, strict=True)]
+    for source in sources.values():
+        if len(given) > 1 and not (source.is_pure and all(each.jit for each in settings)):
+            raise OribiError(f"train_seeds needs a JAX env and jit. For many runs on {source.name}, use oribi sweep.")
+    most_demanding = max(settings, key=lambda each: (each.deterministic, each.devices or 0))
+    hosts = _claim_hardware(most_demanding, sources[keys[0]], signal)
+    envs = {key: _examine(sources[key], each.run, record, described[key]) for key, (each, record) in examples.items()}
 
-    experiments = []
-    for own, config, earlier, components in zip(given, configs, stored, all_components, strict=True):
+    runs = []
+    for each, record, own, key in zip(given, stored, inherited, keys, strict=True):
+        source, spec, *_ = envs[key]
+        carried = None if record else carried_settings(each, source, spec)
+        config = resolve(each, own, source, spec, carried, hosts=hosts.count, alone=len(given) == 1)
+        if config.run.wandb_project:
+            require_wandb()
+        runs.append(_Run(each, config, record, envs[key]))
+    return runs, hosts
+
+
+def _env_key(given: Config, stored: Record | None) -> Hashable:
+    """All that `_find_source` and `_examine` depend on."""
+    settings = [getattr(given.run, name) for name in (*OF_THE_ENV, "preset", "evaluate_every")]
+    earlier = stored and stored.model_dump(include={"env", "env_data", "spaces"})
+    return type(given.agent), as_key(settings), json.dumps(earlier)
+
+
+def _set_up_program(pending: dict[int, _Run], hosts: Hosts, alone: bool) -> dict[int, Experiment]:
+    """Sets up the first of the runs, and all that can share its program.
+
+    Only tracing shows which float settings a program builds in. If the runs differ in one, fewer are traced again.
+    """
+    first = next(iter(pending.values()))
+    model = _build_model(first.config, first.given.network, first.env.spec)
+
+    def alike(runs: dict[int, _Run], floats: FloatUse) -> dict[int, _Run]:
+        key = first.key(floats.fixed) if len(runs) > 1 else None
+        return {number: run for number, run in runs.items() if run is first or run.key(floats.fixed) == key}
+
+    agent = agent_at(first.config.agent, 0)
+    with blaming(agent):
+        sharing = alike(pending, FloatUse(agent, model, float_names(agent), set()))
+    while True:
+        layout, all_components, memory_use = _assemble(list(sharing.values()), model, hosts, alone)
+        fewer = alike(sharing, all_components[0].steering.floats)
+        if len(fewer) == len(sharing):
+            break
+        sharing = fewer
+    if not all(run.stored for run in sharing.values()):  # A stored run goes on as it began.
+        check_agreement(model)
+        check_users_loss([run.config.agent for run in sharing.values()], model)
+    with blaming(agent):
+        serving = Serving(model, serving_agent(agent, model))
+
+    experiments = {}
+    for (number, (given, config, earlier, env)), components in zip(sharing.items(), all_components, strict=True):
         config = config._replace(network=model.network)
-        ever_given = given_names(own).union(earlier.given or () if earlier else ())
-        record = records.describe_run(config, ever_given, env_record, serving, layout)
-        if own.run.out and earlier:
-            refuse_conflicts(earlier, record, RunFolder(own.run.out).path)
-            record = record.model_copy(update={"starts": earlier.starts})
-        experiments.append(Experiment(config, source, model, layout, components, serving, memory_use, record))
-    warn_of_idle_settings(given[0], experiments[0].config, spec, source.idle_settings(layout.workers))
-    warn_of_unused_hardware(given[0], experiments[0].config, layout)
+        ever_given = given_names(given).union(earlier.given or () if earlier else ())
+        record = records.describe_run(config, ever_given, env.record, serving, layout)
+        if given.run.out and earlier:
+            record = continued_record(earlier, record, RunFolder(given.run.out).path)
+            refuse_newer_settings(given.agent, earlier.agent)
+            refuse_newer_settings(given.network, earlier.network)
+        else:
+            check_meaning_is_kept(config, model)
+        experiments[number] = Experiment(config, env.source, model, layout, components, serving, memory_use, record)
     return experiments
+
+
+def _check_effects(runs: list[_Run], experiments: list[Experiment]) -> None:
+    """Refuses settings, schedules and differences between runs that would have no effect."""
+    pairs, warnings = list(zip(runs, experiments, strict=True)), dict[str, str]()
+    apart_from_seeds = {(id(run.given.agent), id(each.model), not run.stored): (run, each) for run, each in pairs}
+    for (given, _, stored, env), experiment in apart_from_seeds.values():
+        config, of_the_env = experiment.config, env.source.idle_settings(experiment.layout.workers)
+        warnings |= check_idle_settings(given, config, env.spec, of_the_env, _tolerated(experiment, stored))
+        if not stored:
+            scheduled = [name for name, value in config.agent if isinstance(value, Schedule)]
+            experiment.components.steering.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
+
+    new = [experiment for run, experiment in apart_from_seeds.values() if not run.stored]
+    for name in dict.fromkeys(name for each in new for name in float_names(each.config.agent)):
+        having = [each for each in new if name in float_names(each.config.agent)]
+        is_varied = len({getattr(each.config.agent, name) for each in having}) > 1 and f"agent.{name}" not in warnings
+        if is_varied and all(name in each.components.steering.floats.unread for each in having):
+            raise OribiError(
+                f"The runs differ in {name}, but nothing in them reads it, so it would make no difference. "
+                "Leave it out, or switch on the part that uses it."
+            )
+    for warning in warnings.values():
+        _log.warning(warning)
+
+
+def _tolerated(experiment: Experiment, stored: Record | None) -> set[str]:
+    """Idle settings that are not refused: those that a stored run began with, or that a user's class reads itself."""
+    is_built_in = presets.is_built_in(type(experiment.config.agent))
+    names = set() if is_built_in else {f"agent.{name}" for name in experiment.components.steering.floats.read_in_step}
+    for owner in Config._fields if stored else ():
+        before, now = getattr(stored, owner), getattr(experiment.record, owner)
+        names |= {f"{owner}.{name}" for name in now if now[name] == before.get(name)}
+    return names
 
 
 def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[], int]) -> Hosts:
@@ -140,15 +255,16 @@ def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[
 
 
 def _assemble(
-    configs: list[Config], given: RunSettings, model: BuiltModel, source: EnvSource, hosts: Hosts
+    runs: list[_Run], model: BuiltModel, hosts: Hosts, alone: bool
 ) -> tuple[Layout, Sequence[Components], dict[str, int]]:
     """Without jit, a JAX env is stepped from an actor's thread like any other."""
-    agent, _, settings = configs[0]
+    (agent, _, settings), source = runs[0].config, runs[0].env.source
     if source.is_pure and settings.jit:
-        refuse_idle_settings(given, source.name)
-        return assemble_compiled([(config.agent, config.run) for config in configs], model, source, hosts)
-    if len(configs) > 1:
-        raise OribiError(f"train_seeds needs a JAX env and jit. For many runs on {source.name}, use oribi sweep.")
+        for run in runs:
+            refuse_idle_settings(run.given.run, source.name)
+        if len(runs) == 1 and not alone and settings.devices:  # Those devices are for runs, and not for shards of one.
+            return assemble_compiled([(agent, settings.replace(devices=1))], model, source, hosts)
+        return assemble_compiled([(run.config.agent, run.config.run) for run in runs], model, source, hosts)
     layout = lay_out(settings, agent, source, model, hosts)
     components, memory_use = assemble(agent, model, source, layout, settings)
     return layout, [components], memory_use
@@ -201,8 +317,10 @@ def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
     return source
 
 
-def _examine(source: EnvSource, settings: RunSettings, stored: Record | None) -> tuple[EnvSource, Spec]:
+def _examine(source: EnvSource, settings: RunSettings, stored: Record | None, described: dict[str, Any]) -> _Env:
     """A stored run keeps the guesses that it was trained with."""
     earlier = records.stored_spec(stored) if stored else None
     source, spec = (source.for_policy(earlier) if earlier else source).examine(in_process=settings.workers == 0)
-    return source, with_roles(spec.with_guesses_of(earlier) if earlier else spec, settings.observe_as)
+    spec = with_roles(spec.with_guesses_of(earlier) if earlier else spec, settings.observe_as)
+    described["env"]["width"] = source.width
+    return _Env(source, spec, described, json.dumps([described["env"], described["env_data"], spec.to_json()]))

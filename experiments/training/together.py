@@ -1,4 +1,4 @@
-"""The loop of several runs that share one compiled program. Each has its own folder, listeners and fate."""
+"""Training several runs on a JAX env, in as few compiled programs as they allow."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from oribi.experiments.signals import StopSignals, stop_for
 from oribi.experiments.training.setup import Experiment, set_up_together
 from oribi.experiments.training.starting import start
 from oribi.experiments.training.summary import describe_experiment
-from oribi.experiments.training.trainer import Run, failing_as_a_run
+from oribi.experiments.training.trainer import Run, failing_as_a_run, refusing_without_memory
 from oribi.networks import Network
 from oribi.runtime.compiled.loop import CompiledLoop
 from oribi.runtime.hardware.hosts import Hosts
@@ -29,6 +29,7 @@ class _Running:
     reporter: Reporter
     resources: contextlib.ExitStack
     failure: str | None = None
+    result: Run = dataclasses.field(init=False)
 
     @property
     def goes_on(self) -> bool:
@@ -38,7 +39,7 @@ class _Running:
         try:
             self.loop.member.check()
             self.reporter.after_round(self.reporter.wants_report())
-        except OribiError as error:
+        except (OribiError, OSError) as error:
             self.failure = str(error)
         if self.failure or self.loop.progress.finished:
             self.close()
@@ -48,38 +49,53 @@ class _Running:
             with self.resources:
                 if self.loop.progress.started and not self.loop.member.stopped:
                     self.reporter.stop(alone=False)
-        except OribiError as error:
+        except Exception as error:  # The other runs must still be saved.
             self.failure = self.failure or str(error)
+
+    def take_result(self) -> None:
+        policy = Policy(self.experiment.trained_model(), self.experiment.config.run.seed)
+        self.result = Run(policy, self.loop.progress.steps, self.reporter.reports)
 
 
 def train_together(
     runs: Sequence[tuple[Agent, RunSettings]], env: Any, network: Network | None
 ) -> list[tuple[Run, str | None]]:
-    """Trains them to their ends, or saves them all on a signal. Returns each with the reason if it has failed."""
+    """Trains them to their ends, or saves them all on a signal. Returns each with the reason if it has failed.
+
+    All are started before any trains, so a refusal costs no work. Their programs then run one after another.
+    """
     with StopSignals() as signals, contextlib.ExitStack() as closing:
         experiments = set_up_together(runs, env, network, signal=lambda: signals.received)
-        running = [_start(experiment, signals, closing) for experiment in experiments]
-        settings = experiments[0].config.run
-        display = Display(settings.steps, _slowest(running), settings.quiet)
-        closing.callback(display.close)
-        display.say(
-            f"{len(runs)} runs in one program, of which this is the first:\n{describe_experiment(experiments[0])}"
-        )
-        with signals.deferred(), failing_as_a_run():
-            stop = _train(running, signals, display)
-            closing.close()
-    if stop:
-        raise stop_for(stop)
-    return [(_result(run), run.failure) for run in running]
+        with refusing_without_memory():
+            running = [_start(experiment, signals, closing) for experiment in experiments]
+        for group in dict.fromkeys(run.loop.member.group for run in running):
+            members = [run for run in running if run.loop.member.group is group]
+            if stop := _train_program(members, signals):
+                raise stop_for(stop)
+            for run in members:
+                run.take_result()
+            group.release()
+    return [(run.result, run.failure) for run in running]
 
 
 def _start(experiment: Experiment, signals: StopSignals, closing: contextlib.ExitStack) -> _Running:
     if not isinstance(loop := experiment.components, CompiledLoop):
         raise OribiError(f"train_seeds needs a JAX env and jit. For {experiment.source.name}, use oribi sweep.")
     resources = closing.enter_context(contextlib.ExitStack())
-    run = _Running(experiment, loop, start(experiment, signals, resources, quiet=True), resources)
-    closing.callback(run.close)
-    return run
+    return _Running(experiment, loop, start(experiment, signals, resources, quiet=True), resources)
+
+
+def _train_program(running: list[_Running], signals: StopSignals) -> int:
+    """Trains and saves the runs of one program. Returns the number of any signal that has stopped it."""
+    settings = running[0].experiment.config.run
+    display = Display(settings.steps, min(run.loop.progress.steps for run in running), settings.quiet)
+    with signals.deferred(), failing_as_a_run(), contextlib.ExitStack() as closing:
+        closing.callback(display.close)
+        for run in running:
+            closing.callback(run.close)
+        first = describe_experiment(running[0].experiment)
+        display.say(f"{len(running)} runs in one program, of which this is the first:\n{first}")
+        return _train(running, signals, display)
 
 
 def _train(running: list[_Running], signals: StopSignals, display: Display) -> int:
@@ -103,12 +119,3 @@ def _train(running: list[_Running], signals: StopSignals, display: Display) -> i
             scores = [report["episode_return"] for report in latest if "episode_return" in report]
             display.on_report(summary | ({"episode_return": statistics.fmean(scores)} if scores else {}), Hosts())
     return 0
-
-
-def _slowest(running: list[_Running]) -> int:
-    return min(run.loop.progress.steps for run in running)
-
-
-def _result(run: _Running) -> Run:
-    policy = Policy(run.experiment.trained_model(), run.experiment.config.run.seed)
-    return Run(policy, run.loop.progress.steps, run.reporter.reports)

@@ -25,7 +25,9 @@ from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.components import StopRequested
 from oribi.runtime.serving.policy import Policy
 
-_OUT_OF_MEMORY = " A device is out of memory. Lower batch_size or num_envs, or end whatever else is using it."
+_OUT_OF_MEMORY = (
+    " A device is out of memory. Lower batch_size, num_envs or any replay_capacity, or end what else uses it."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,8 @@ class Trainer:
             self._signals = resources.enter_context(StopSignals())
             run_settings, signals = RunSettings(**settings), self._signals  # type: ignore[arg-type]
             self._experiment = set_up(agent, env, network, run_settings, signal=lambda: signals.received)
-            self._reporter = start(self._experiment, self._signals, resources)
+            with refusing_without_memory():
+                self._reporter = start(self._experiment, self._signals, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._components, self._hosts = self._experiment.components, self._experiment.layout.hosts
         self._lost_a_host = False
@@ -109,13 +112,15 @@ class Trainer:
     def set(self, **settings: Any) -> None:
         """Changes float settings of the agent from the next update on. On several hosts, call it alike on each.
 
-        Nothing is compiled. The change is stored, and reports show it as `setting/NAME`.
+        Nothing is compiled. The change is stored, and reports show it as `setting/NAME`. A setting that would not take
+        effect is refused, such as one that is read only at the start.
 
         Args:
             **settings: a number or a schedule for each, such as `learning_rate=1e-4`.
         """
         self._check_open()
         with self._signals.deferred():
+            self._components.steering.check_effect(settings)
             validated = self._components.steering.set(settings)
             if validated and self._folder_to_write:
                 changes.add_settings(self._folder_to_write, self.steps, validated)
@@ -206,6 +211,17 @@ class Trainer:
             if self._signals.received:
                 raise stop_for(self._signals.received, alone=True) from None
             raise RunFailed(str(error)) from None
+
+
+@contextlib.contextmanager
+def refusing_without_memory() -> Iterator[None]:
+    """A block that starts a run, in which a device's lack of memory is a refusal with the remedy."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OribiError(f"The run cannot start: {first_line(error)}{_OUT_OF_MEMORY}") from error
 
 
 @contextlib.contextmanager

@@ -67,6 +67,10 @@ class Group:
             self._call(min(math.ceil(steps / self._steps_per_round), affordable))
         return int(by_host["signal"].max()), bool(by_host["report"].any())
 
+    def release(self) -> None:
+        """Frees the devices' memory, once every member has been saved and its result has been taken."""
+        self._state, self._fetched = None, {}
+
     def part_of(self, member: Member, name: str) -> Tree:
         """This host's share of the part of that run's `RunState` with that name, in NumPy arrays."""
         assert self._state is not None

@@ -1,6 +1,8 @@
 """Schedules, and steering a run as it trains."""
 
 import contextlib
+import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -8,13 +10,16 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.experiments import cli
-from support import AGENTS, SMALL, flat, small_network, train
-from toy_envs import Sampler
+from oribi.experiments.storage import changes
+from oribi.runtime.steering import with_values
+from support import AGENTS, SMALL, experiment, flat, small_network, train
+from toy_envs import UNIT, Sampler
 
 
 def trainer(agent=AGENTS["impala"], env=Sampler, **settings):
@@ -65,7 +70,8 @@ class Showing(oribi.Impala):
     def loss(self, model, params, state, batch, context):
         loss = super().loss(model, params, state, batch, context)
         weight = 2.0 if self.branch > 0 else 1.0
-        return oribi.agents.Loss(weight * loss.per_step, {"in_loss": self.knob, "in_act": batch.extras["knob"]})
+        shown = {"in_loss": self.knob, "in_act": batch.extras["knob"]}
+        return oribi.agents.Loss(weight * loss.per_step, loss.metrics | shown)
 
 
 def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_a_branch_stays_fixed():
@@ -101,6 +107,90 @@ def test_a_level_schedule_learns_what_its_number_does_and_the_replays_settings_f
     assert_allclose(*(flat(train(each, Sampler).policy.params) for each in (agent, level)))
     stopping = train(agent.replace(replay_ratio=[(60, 4), (61, 1e-6)]), Sampler, 150).metrics
     assert len({report["updates"] for report in stopping if report["step"] > 80}) == 1 < stopping[-1]["updates"]
+
+
+class Reading(oribi.Impala):
+    """Each float is read in the place that it is named after."""
+
+    in_loss: float = 1.0
+    in_cached_property: float = 1.0
+    in_evaluation: float = 1.0
+    in_own_parts: float = 1.0
+    in_network_needs: float = 1.0
+    in_initial_state: float = 1.0
+    in_validator: float = 1.0
+    nowhere: float = 1.0
+    derived: float = 0.0
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _derive(cls, settings):
+        return {"derived": 2 * settings.get("in_validator", 1.0)} | settings
+
+    @functools.cached_property
+    def doubled(self):
+        return 2 * self.in_cached_property
+
+    def network_needs(self, spaces, network):
+        return oribi.agents.Needs(further_outputs={"extra": round(self.in_network_needs)})
+
+    def own_parts(self, model):
+        return {"weight": self.in_own_parts}
+
+    def initial_state(self, params):
+        return super().initial_state(params) | {"start": jnp.float32(self.in_initial_state)}
+
+    def next_state(self, state, params, metrics, updates):
+        return super().next_state(state, params, metrics, updates) | {"start": state["start"]}
+
+    def learned_value(self, prediction, action):
+        return self.in_evaluation * prediction.value
+
+    def loss(self, model, params, state, batch, context):
+        loss = super().loss(model, params, state, batch, context)
+        weight = self.in_loss * self.in_own_parts * self.doubled * self.derived
+        return dataclasses.replace(loss, per_step=weight * loss.per_step)
+
+
+def test_a_float_can_change_only_if_the_traced_step_alone_reads_it():
+    agent = Reading(unroll_length=4, batch_size=4)
+    steering = experiment(agent, Sampler, initialize=False).components.steering
+    steering.check_effect(["in_loss", "in_cached_property", "in_evaluation", "derived", "learning_rate", "discount"])
+    for name, cause in {
+        "in_own_parts": "own_parts reads it",
+        "in_network_needs": "network_needs reads it",
+        "in_initial_state": "initial_state reads it",
+        "in_validator": "derives another value",
+        "nowhere": "nothing in this run reads it",
+        "trust_region": "nothing in this run reads it",
+    }.items():
+        with pytest.raises(oribi.OribiError, match=f"{name} cannot change .*{cause}"):
+            steering.check_effect([name])
+    assert agent.doubled == 2 and with_values(agent, {"in_cached_property": 5}).doubled == 10
+
+
+SMALL_SAC = oribi.SAC(critic_dense=(4,), unroll_length=4, batch_size=4, replay_ratio=4, replay_capacity=400)
+
+
+@pytest.mark.thorough
+def test_a_first_value_is_neither_scheduled_nor_set_but_a_run_that_once_set_it_resumes():
+    settings = {"env_kwargs": {"action_space": UNIT}, "out": "run"}
+    with pytest.raises(oribi.OribiError, match="initial_temperature cannot change"):
+        trainer(SMALL_SAC.replace(initial_temperature=[(0, 1), (9, 2)]), **settings)
+    with trainer(SMALL_SAC, **settings) as run:
+        next(iter(run))
+        with pytest.raises(oribi.OribiError, match="initial_temperature cannot change"):
+            run.set(learning_rate=0.5, initial_temperature=5)
+        run.set(target_entropy=0, replay_ratio=2, target_rate=0.5)
+    changes.add_settings(Path("run"), 0, {"initial_temperature": 5})
+    with trainer(SMALL_SAC, **settings) as run:
+        assert "setting/learning_rate" not in list(run)[-1]
+
+
+@pytest.mark.parametrize("value", [lambda progress: 0.1, {0: 0.1}, True])
+def test_what_is_neither_a_number_nor_a_schedule_is_told_how_to_write_one(value):
+    with pytest.raises(oribi.OribiError, match=r"a schedule is a list of \(step, value\) pairs"):
+        oribi.PPO(learning_rate=value)
 
 
 class Levels(Sampler):

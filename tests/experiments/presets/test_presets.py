@@ -35,7 +35,7 @@ def test_every_table_of_a_preset_is_for_an_agent_and_holds_only_valid_settings(n
     assert {"Agent", "ActorCritic", *(type(agent).__name__ for agent in AGENTS.values())} <= set(tables)
     for title, table in tables.items():
         agent, _, variant = title.partition(" ")
-        assert variant in ("", "with memory", "without images")
+        assert variant in ("", "with memory", "without images", "for control")
         resolved = [fill_in(kind(), table) for kind in (getattr(oribi.agents, agent), oribi.Network, RunSettings)]
         assert set(table) <= {setting for group in resolved for setting in group.model_fields_set}
 

@@ -16,7 +16,7 @@ FAMILIES = [
     ("planes", "Breakout-MinAtar", DISCRETE),
     ("pixels", "D1Basic-v1", DISCRETE),
     *((preset, "Breakout-v5", DISCRETE) for preset in ("atari", "atari_small", "atari_gpu", "paper")),
-    ("paper", "Hopper-v4", (oribi.SAC,)),
+    ("paper", "Hopper-v4", (oribi.SAC, oribi.PPO)),
 ]
 SMALL_REPLAY = {"replay_capacity": 2_000, "replay_min_size": 64, "replay_ratio": 1.0}
 QUICK = ("grid", oribi.R2D2, "none")

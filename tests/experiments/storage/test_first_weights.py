@@ -5,12 +5,15 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from oribi.experiments.storage.first_weights import first_weights
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from support import AGENTS, SMALL, flat, small_network, train
-from toy_envs import ACTION_SPACES, Sampler
+from oribi.runtime.serving.policy import Policy, trained_model_of
+from support import AGENTS, SMALL, experiment, flat, small_network, train
+from toy_envs import ACTION_SPACES, UNIT, Sampler
 
 IMPALA = AGENTS["impala"]
 
@@ -45,13 +48,61 @@ def test_weights_act_as_they_did_whatever_the_takers_preset_would_choose(giver, 
     source = train(giver, Sampler, network=oribi.Network(**own), out="run")
     observation, _ = Sampler().reset(seed=0)
     source.policy.act(observation)
-    for init_from, given in ((source.policy, {}), ("run", {}), (source.policy.params, own)):
+    copied = jax.tree.map(np.array, source.policy.params)
+    for init_from, given in ((source.policy, {}), ("run", {}), (source.policy.params, {}), (copied, own)):
         with oribi.Trainer(
             AGENTS[taker], Sampler, network=oribi.Network(**given), init_from=init_from, **SMALL
         ) as trainer:
             policy = trainer.policy
         policy.act(observation)
         assert_allclose(policy.outputs, source.policy.outputs, rtol=1e-5)
+
+
+def untrained(agent, network=None, **env_kwargs):
+    return Policy(experiment(agent, Sampler, network, env_kwargs=env_kwargs).trained_model())
+
+
+def test_the_whole_network_comes_along_unless_the_user_sets_it():
+    own = {"dense": (5,), "memory": "gru", "memory_size": 3, "previous_reward": True, "normalize_observations": False}
+    source = untrained(IMPALA, oribi.Network(activation="elu", separate_value=False, **own))
+    taker = experiment(AGENTS["ppo"], Sampler, oribi.Network(), initialize=False, init_from=source)
+    assert dict(taker.config.network) == dict(trained_model_of(source).model.network)
+
+
+WIDER = spaces.Box(-2, 2, UNIT.shape)
+
+
+@pytest.mark.parametrize(
+    ("giver", "taker", "network", "env_kwargs", "cause"),
+    [
+        (IMPALA, IMPALA, {"activation": "elu"}, {}, "torso had activation='relu', and this run has 'elu'"),
+        (IMPALA, IMPALA, {"normalize_observations": False}, {}, "torso had normalize_observations=True"),
+        (IMPALA, IMPALA, {}, {"action_space": WIDER}, r"head acted in .*\[-1, 1\], and this run acts in .*\[-2, 2\]"),
+        (IMPALA, AGENTS["r2d2"], {}, {}, "head had outputs='policy'"),
+        (AGENTS["r2d2"], AGENTS["r2d2"].replace(value_rescaling=False), {}, {}, "head had value_rescaling=True"),
+    ],
+)
+def test_weights_that_fit_in_shape_but_would_act_otherwise_are_refused(giver, taker, network, env_kwargs, cause):
+    source = untrained(giver, **dict.fromkeys(env_kwargs, UNIT))
+    with pytest.raises(oribi.OribiError, match=cause):
+        experiment(taker, Sampler, small_network(**network), init_from=source, env_kwargs=env_kwargs)
+
+
+def test_init_partial_leaves_out_a_head_for_other_bounds():
+    settings = {"init_from": untrained(IMPALA, action_space=UNIT), "env_kwargs": {"action_space": WIDER}}
+    taker = experiment(IMPALA, Sampler, initialize=False, init_partial=True, **settings)
+    _, account = first_weights(taker.config.run, taker.model)
+    assert "gives these parts: torso, normalizer. These start anew: head. Its head acted in" in account
+
+
+def test_copied_arrays_whose_activation_is_in_doubt_are_refused_and_either_remedy_works():
+    source = untrained(AGENTS["a3c"])
+    copied = jax.tree.map(np.array, source.params)
+    with pytest.raises(oribi.OribiError, match="trained with relu or tanh"):
+        experiment(IMPALA, Sampler, init_from=copied)
+    for init_from, network in ((source.with_params(copied), None), (copied, small_network(activation="tanh"))):
+        taker = experiment(IMPALA, Sampler, network, initialize=False, init_from=init_from)
+        assert dict(taker.config.network) == dict(trained_model_of(source).model.network)
 
 
 def test_just_the_parts_that_fit_are_taken_and_named_and_a_frozen_torso_keeps_its_normaliser(caplog):

@@ -1,18 +1,23 @@
 """Many runs in one program are the runs that each would be alone."""
 
+import dataclasses
+import itertools
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.cli.workers import sweep_worker
-from oribi.experiments.sweeps.jobs import bundle
-from oribi.experiments.sweeps.scheduler import run_all
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.training.setup import set_up_together
+from oribi.runtime.hardware.platform import Platform
+from oribi.runtime.reporting import Reporter
+from oribi.runtime.serving.policy import trained_model_of
 from support import AGENTS, SMALL, flat, small_network, train
-from toy_envs import Counter
+from toy_envs import UNIT, Counter
 
 AGENT = AGENTS["impala"].replace(optimizer_epsilon=1e-3)
 SETTINGS = SMALL | {"network": small_network(), "devices": 2, "steps": 600, "report_every": 100}
@@ -49,7 +54,6 @@ def test_runs_that_are_at_different_steps_resume_together():
     ("agent", "env", "settings", "words"),
     [
         (AGENT, Counter, {"seeds": [0, 1]}, "needs a JAX env"),
-        ([AGENT, AGENT.replace(batch_size=2)], WALK, {"seeds": [0]}, "differ in batch_size"),
         (AGENT, WALK, {"seeds": 3}, "a list of seeds"),
         (AGENT, WALK, {"seeds": [1, 1]}, "given twice"),
         (AGENT, WALK, {"seeds": []}, "from 1 to 1,024"),
@@ -60,15 +64,87 @@ def test_what_cannot_share_a_program_is_refused(agent, env, settings, words):
         oribi.train_seeds(agent, env, **SETTINGS | settings)
 
 
-def test_a_sweep_trains_kindred_runs_in_one_program_and_names_the_one_that_fails(capsys):
-    Path("sweep.toml").write_text(
-        'agents = ["impala"]\nenvs = ["jax_envs:WALK"]\nseeds = [0, 1]\nsteps = 10_000\ndense = [8]\n'
-        "[vary]\nlearning_rate = [1e-3, 1e30]\nunroll_length = [4, 8]\n"
+def programs(runs, network=None, env=WALK):
+    """For each run, the number of the program that it would train in. Each program must hold what its runs record."""
+    runs = [(agent, RunSettings(**SMALL | settings)) for agent, settings in runs]
+    experiments = set_up_together(runs, env, network or small_network(), signal=lambda: 0)
+    groups = [experiment.components.member.group for experiment in experiments]
+    for experiment, group in zip(experiments, groups, strict=True):
+        built_in, traced = dict(group.members[0].steering.agent), experiment.components.steering.floats.traced
+        recorded = {name: value for name, value in experiment.config.agent if name not in traced}
+        assert recorded == {name: built_in[name] for name in recorded}
+    return [list(dict.fromkeys(groups)).index(group) for group in groups]
+
+
+def test_runs_share_a_program_unless_they_differ_in_what_it_builds_in():
+    agents = [AGENT.replace(clip=None), AGENT.replace(clip=0.2), AGENT.replace(clip=0.3, learning_rate=0.1)]
+    assert programs([(agent, {"seed": seed}) for seed in (0, 1) for agent in agents]) == [0, 1, 1] * 2
+
+
+class Floats(oribi.A3C):
+    in_the_loss: float = 1.0
+    in_an_if: float = 1.0
+    in_a_part: float = 1.0
+    unread: float = 1.0
+
+    def own_parts(self, model):
+        return {"weight": self.in_a_part}
+
+    def loss(self, model, params, state, batch, context):
+        loss = super().loss(model, params, state, batch, context)
+        return dataclasses.replace(loss, per_step=loss.per_step * (self.in_the_loss if self.in_an_if > 0 else 1))
+
+
+FLOATS = Floats(unroll_length=4, batch_size=4)
+
+
+@pytest.mark.thorough
+def test_a_users_floats_may_differ_wherever_they_are_read():
+    changes = [{}, {"in_the_loss": 2}, {"in_an_if": -1}, {"in_a_part": 2}, {"in_a_part": 2, "in_the_loss": 3}]
+    assert programs([(FLOATS.replace(**change), {}) for change in changes]) == [0, 0, 1, 2, 2]
+    with pytest.raises(oribi.OribiError, match="differ in unread, but nothing in them reads it"):
+        programs([(FLOATS, {}), (FLOATS.replace(unread=2), {})])
+
+
+@pytest.mark.thorough
+def test_each_run_starts_from_its_own_temperature():
+    sizes = {"critic_dense": (4,), "unroll_length": 4, "batch_size": 4, "replay_ratio": 4, "replay_capacity": 400}
+    agents = [oribi.SAC(initial_temperature=value, learning_rate=0, **sizes) for value in (0.01, 1.0)]
+    env = dataclasses.replace(WALK, action_space=UNIT, step=lambda key, place, action: WALK.step(key, place, 1))
+    runs = oribi.train_seeds(agents, env, seeds=[0], **SETTINGS | {"steps": 100})
+    assert_allclose([np.exp(run.policy.params["parts"]["log_temperature"]) for run in runs], [0.01, 1], rtol=1e-5)
+
+
+@pytest.mark.thorough
+def test_a_stored_run_keeps_its_own_network_beside_new_runs():
+    train(AGENT, WALK, 100, small_network(activation="elu"), out="runs/seed0")
+    runs = oribi.train_seeds(AGENT, WALK, seeds=range(3), out="runs", **SETTINGS | {"steps": 200})
+    activations = [
+        json.loads(Path(f"runs/seed{seed}/settings.json").read_text())["network"]["activation"] for seed in range(3)
+    ]
+    assert (
+        activations
+        == [trained_model_of(run.policy).model.network.activation for run in runs]
+        == ["elu", "relu", "relu"]
     )
-    _, jobs = read_sweep("sweep.toml")
-    assert [len(together) for together in bundle(jobs)] == [4, 4]
-    with pytest.raises(oribi.OribiError, match="2 of 4 runs failed"):
-        run_all(bundle(jobs)[0], None, sweep_worker.__name__)
-    assert [job.is_finished() for job in bundle(jobs)[0]] == [True, False] * 2
-    assert capsys.readouterr().err.count("20 updates in a row were not finite") == 2
-    assert "4 runs in one program" in (jobs[0].folder / "train.log").read_text()
+
+
+@pytest.mark.thorough
+def test_a_run_that_cannot_be_saved_costs_the_others_nothing(monkeypatch, caplog):
+    stop, calls = Reporter.stop, itertools.count()
+
+    def fail_once(self, alone):
+        if next(calls) == 0:
+            raise OSError("No space left on device")
+        stop(self, alone=alone)
+
+    monkeypatch.setattr(Reporter, "stop", fail_once)
+    oribi.train_seeds(AGENT, WALK, seeds=range(3), out="runs", **SETTINGS)
+    others = [seed for seed in range(3) if f"seed{seed} failed: No space left" not in caplog.text]
+    assert len(others) == 2 and all(Path(f"runs/seed{seed}/checkpoints/600").is_dir() for seed in others)
+
+
+def test_replay_on_a_device_is_held_against_the_devices_memory(monkeypatch):
+    monkeypatch.setattr(Platform, "device_memory", 10**6)
+    with pytest.raises(oribi.OribiError, match=r"for replay, but 1.0 MB of device memory .* Lower replay_capacity"):
+        programs([(AGENTS["r2d2"].replace(replay_capacity=10**6), {})])

@@ -5,15 +5,14 @@ import os
 import signal
 import sys
 
+import jax
 import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
+from oribi.runtime.learning.learner import Learner
 from support import (
-    AGENTS,
-    experiment,
     flat,
-    small_network,
     train,
 )
 from toy_envs import Counter, Sampler
@@ -63,7 +62,10 @@ def test_bad_input_gets_one_clear_message(attempt, message):
         attempt()
 
 
-def test_a_setting_whose_part_is_switched_off_is_pointed_out(caplog):
-    experiment(AGENTS["r2d2"].replace(burn_in=2), Sampler, small_network(memory_size=8))
-    assert "burn_in has no effect without memory" in caplog.text
-    assert "memory_size has no effect" in caplog.text
+def test_a_device_that_is_out_of_memory_at_the_start_gets_the_remedy(monkeypatch):
+    def warm_up(self):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 GiB.")
+
+    monkeypatch.setattr(Learner, "warm_up", warm_up)
+    with pytest.raises(oribi.OribiError, match=r"cannot start: .* Lower batch_size"):
+        train("impala", Sampler)
