@@ -35,12 +35,12 @@ def _code_facts(results: list[Result]) -> Iterable[Fact]:
     for result in results:
         for curve in result.curves:
             run = curve.run
-            owners = {"agent": run.algorithm, "network": result.method, "env": run.task.env}
+            owners = {"agent": run.algorithm, "network": result.method, "env": result.title}
             for start in run.starts:
                 for library, version in start.versions.items():
                     yield f"The version of {library}", version, run.folder
                 for part, digest in start.code.items():
-                    subject = f"The {part} code of {owners.get(part, result.method)}"
+                    subject = f"The {part} code of {owners.get(part.partition(' ')[0], result.method)}"
                     yield subject, digest and digest[:_HASH_DIGITS], run.folder
 
 
