@@ -1,5 +1,6 @@
 """One of envpool's pools as a vector env whose spaces say what is true. All of envpool's conventions are here."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from oribi.envs.vector.layer import Layer
 from oribi.errors import OribiError
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+_FILTERING = threading.Lock()  # Actors whose blocks overlapped would leave all warnings ignored for good.
 PYTHON_VERSION = "If gymnasium has this env too, set backend='gymnasium'."
 
 
@@ -45,7 +47,7 @@ class PoolView(Layer):
         pool = vector_core(env)
         self._config, kind = pool.config, type(pool).__name__
         _check_pool(pool)
-        with warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
+        with _FILTERING, warnings.catch_warnings(action="ignore"):  # envpool declares float32 bounds in float64.
             observation_space, action_space = _mend(env.single_observation_space), _mend(env.single_action_space)
         if kind.startswith("Vizdoom") and not (declared_actions or self._config["use_combined_action"]):
             raise OribiError(

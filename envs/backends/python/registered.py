@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import warnings
 from typing import Any
 
 import gymnasium
@@ -61,8 +60,7 @@ def make_registered(env_spec: Any, kwargs: dict[str, Any], order: Order, **more:
     if order.to_film and takes_keyword(creator, "render_mode"):
         kwargs = kwargs | {"render_mode": "rgb_array"}
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            env = gymnasium.make(env_spec, disable_env_checker=True, **kwargs)
+        env = gymnasium.make(env_spec, disable_env_checker=True, **kwargs)
     except (gymnasium.error.Error, TypeError) as error:
         raise OribiError(f"gymnasium cannot make it: {error}") from None
     return _as_stacked_frames(env) if atari_screen else env

@@ -57,7 +57,17 @@ class Wrapper(GymnaxWrapper):
         return shaped(self._env.step(*arguments))
 
 
-@pytest.mark.parametrize("make", [Subclass, lambda: LogWrapper(Wrapper(FlattenObservationWrapper(Counter())))])
+class Derived(Wrapper, CartPole):
+    """A wrapper that has a `step_env` of its own, which its `step` does not use."""
+
+    def __init__(self):
+        Wrapper.__init__(self, Counter())
+
+    def reset(self, *arguments):
+        return self._env.reset(*arguments)
+
+
+@pytest.mark.parametrize("make", [Subclass, Derived, lambda: LogWrapper(Wrapper(FlattenObservationWrapper(Counter())))])
 @pytest.mark.parametrize("fatal_step", [2, 3, 9])
 def test_gymnax_runs_the_users_step_and_keeps_the_final_observation(make, fatal_step):
     steps, _ = play(make(), 4, seeds=[0], kwargs=BRIEF | {"gravity": fatal_step})

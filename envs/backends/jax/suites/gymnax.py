@@ -46,9 +46,7 @@ def _step_env(env: Any, step_env: Callable[..., Any], key: Any, state: Any, acti
     if hasattr(env, "is_truncated"):
         return observation, next_state, reward, ended, env.is_truncated(next_state, params), info
     terminated = ended
-    if _LIMIT in field_names(
-        params
-    ):  # The limit may shape the step too, so only the flag comes from a step without it.
+    if _LIMIT in field_names(params):  # The limit may shape the step, so only the flag comes from a step without it.
         terminated &= step_env(key, state, action, dataclasses.replace(params, **{_LIMIT: _NO_LIMIT}))[3]
     return observation, next_state, reward, terminated, ended, info
 
@@ -58,10 +56,9 @@ def from_gymnax_interface(env: Any, params: Any, split_end: Callable[..., Transi
 
     `split_end` takes the innermost env, its `step_env` and that method's arguments, and tells why an episode ends.
     """
-    core = next(layer for layer in jax_layers(env) if hasattr(type(layer), "step_env") or "step_env" in vars(layer))
-    is_plain = core is env and _has_suites_own(env, "step")
-    advance = functools.partial(split_end, env, env.step_env) if is_plain else _own_step(env, core, split_end)
-    start = env.reset_env if core is env and _has_suites_own(env, "reset") else env.reset
+    is_plain = _adds_nothing(env, "step")
+    advance = functools.partial(split_end, env, env.step_env) if is_plain else _own_step(env, split_end)
+    start = env.reset_env if _adds_nothing(env, "reset") else env.reset
 
     def reset(key: jax.Array) -> tuple[Any, Any]:
         observation, state = start(key, params)
@@ -69,41 +66,38 @@ def from_gymnax_interface(env: Any, params: Any, split_end: Callable[..., Transi
 
     def step(key: jax.Array, state: Any, action: Any) -> tuple[Any, ...]:
         observation, state, reward, terminated, truncated, info = advance(key, state, action, params)
-        return (
-            state,
-            observation,
-            reward,
-            terminated,
-            info | {"truncated": jnp.logical_or(truncated, info.get("truncated", False))},
-        )
+        truncated = jnp.logical_or(truncated, info.get("truncated", False))
+        return state, observation, reward, terminated, info | {"truncated": truncated}
 
     _, shown = jax.eval_shape(reset, jax.random.PRNGKey(0))
     return JaxEnv(reset, step, _convert(env.observation_space(params), shown), _convert(env.action_space(params)))
 
 
-def _has_suites_own(env: Any, method: str) -> bool:
-    """Whether the env's `step` or `reset` is that of the suite's base class, or absent."""
+def _adds_nothing(env: Any, method: str) -> bool:
+    """Whether the env's `step` or `reset` is the suite's own, so that `step_env` or `reset_env` can stand for it."""
     owner = next((kind for kind in type(env).__mro__ if method in vars(kind)), None)
-    return method not in vars(env) and (owner is None or owner.__module__ in _BASE_MODULES)
+    is_suites = method not in vars(env) and (owner is None or owner.__module__ in _BASE_MODULES)
+    return is_suites and f"{method}_env" in dir(env)
 
 
-def _own_step(env: Any, core: Any, split_end: Callable[..., Transition]) -> Callable[..., Transition]:
+def _own_step(env: Any, split_end: Callable[..., Transition]) -> Callable[..., Transition]:
     """A transition through the user's `step`, which resets the env at an episode's end.
 
     The reward and the end come from the env as it is. The final observation comes from the same step of a copy whose
     `step_env` never reports an end, and the cause of the end from that of a copy whose `step_env` has no time limit.
-    XLA computes what the three have in common once.
     """
+    *_, core = (layer for layer in jax_layers(env) if "step_env" in dir(layer))
     reached = set()
 
     def copy_with(may_terminate: bool) -> Any:
-        def step_env(self: Any, key: Any, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
+        def step_env(key: Any, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
             reached.add(may_terminate)
             observation, state, reward, terminated, _, info = split_end(core, core.step_env, key, state, action, params)
             return observation, state, reward, jnp.logical_and(terminated, may_terminate), info
 
         members = {"step_env": step_env} | ({"is_truncated": lambda *_: False} if hasattr(core, "is_truncated") else {})
-        changed = copy_of(core, type(type(core).__name__, (type(core),), members))
+        # With a class of its own, the copy never equals the env, so `jit` traces it anew.
+        changed = copy_of(core, type(type(core).__name__, (type(core),), {}), **members)
         return rewrapped(env, lambda layer: changed if layer is core else layer)
 
     endless, unlimited = copy_with(may_terminate=False), copy_with(may_terminate=True)
