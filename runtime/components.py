@@ -1,9 +1,10 @@
 """The stateful parts of a run on one host, and the seam through which it is trained."""
 
 import abc
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from oribi.runtime.acting.collector import EnvCall
@@ -47,8 +48,13 @@ class Components(abc.ABC):
         """The transitions in each unroll of a batch."""
 
     @abc.abstractmethod
-    def start(self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = ()) -> None:
-        """Makes the envs, and those calls of them. The learner must have its state by now."""
+    def start(
+        self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
+    ) -> None:
+        """Makes the envs, and those calls of them. The learner must have its state by now.
+
+        Training is refused until the user has called the methods in `awaited_calls`.
+        """
 
     @abc.abstractmethod
     def train_until_report(self, hosts: Hosts, reporter: "Reporter", signal: Callable[[], int]) -> "Report":
@@ -57,6 +63,17 @@ class Components(abc.ABC):
     @abc.abstractmethod
     def call_envs(self, call: EnvCall) -> list[Any]:
         """Each env's result."""
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """A block that counts as time in training."""
+        self.learner.stopwatch.skip()
+        self.progress.start()
+        try:
+            yield
+        finally:
+            self.progress.pause()
+            self.learner.stopwatch.lap("other")
 
     def seconds(self) -> dict[str, Counter[str]]:
         """Time so far by activity, for each role that has threads of its own."""

@@ -93,7 +93,14 @@ class Reporter:
             listener.on_save(self.reports[-1] if self.reports else {})
 
     def stop(self, alone: bool) -> None:
-        """Reports what this host alone knows of any last steps, and tells the listeners that training has ended."""
+        """Reports what this host alone knows of any last steps, and tells the listeners that training has ended.
+
+        After a host is lost, nothing is evaluated.
+        """
+        if alone:
+            for component in self._components:
+                component.abandon()
+            self._listeners = [listener for listener in self._listeners if not listener.every]  # It needs the devices.
         with contextlib.suppress(RunFailed):  # A log that cannot be written must not cost the checkpoint.
             self._report(Hosts())
         for listener in self._listeners:

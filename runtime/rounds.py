@@ -21,10 +21,11 @@ class Round(NamedTuple):
     ready: bool  # whether every host has enough to learn from
     report_wanted: bool
     signal: int  # 0 unless a host was told to stop
+    failure: Exception | None = None  # of any host
 
 
 def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], int], report_wanted: bool) -> Round:
-    """If any host has failed, every host raises here, while the learner's state is whole."""
+    """If any host has failed, every host hears of it here, while the learner's state is whole."""
     components.learner.stopwatch.lap("other")
     unrolls: list[Unroll] = []
     failure = None
@@ -42,7 +43,7 @@ def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], in
     by_host = hosts.gather(steps=sum(counts), ready=ready, failed=bool(failure), **wishes)
     components.learner.stopwatch.lap("wait")
     if by_host["failed"].any():
-        raise failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
+        failure = failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
     check_same_changes(by_host["changes"])
 
     # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
@@ -57,4 +58,5 @@ def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], in
         ready=bool(by_host["ready"].all()),
         report_wanted=bool(by_host["report"].any()),
         signal=int(by_host["signal"].max()),
+        failure=failure,
     )

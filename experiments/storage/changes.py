@@ -1,7 +1,6 @@
 """changes.jsonl: what `trainer.set` and `trainer.call_envs` did to a run, a line for each."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,6 @@ from oribi.errors import OribiError
 from oribi.experiments.storage.recording.env_arguments import decode_argument, encode_argument
 from oribi.experiments.storage.run_folder import CHANGES_FILE, append, parse_report
 from oribi.runtime.acting.collector import EnvCall
-
-_log = logging.getLogger("oribi")
 
 
 def add_settings(run: Path, step: int, settings: dict[str, Any]) -> None:
@@ -40,22 +37,17 @@ def changed_settings(changes: list[dict[str, Any]], kind: type[Agent]) -> dict[s
     return {name: value for table in tables for name, value in table.items() if name in kind.model_fields}
 
 
-def calls_to_repeat(changes: list[dict[str, Any]]) -> list[EnvCall]:
-    """The latest call of each method, in their order. One whose arguments were not stored gets a warning instead."""
-    latest: dict[str, dict[str, Any]] = {}
+def calls_to_repeat(changes: list[dict[str, Any]]) -> tuple[list[EnvCall], set[str]]:
+    """The stored calls in their order, and the methods whose latest call cannot be repeated from what is stored."""
+    calls, unrepeatable = [], set()
     for change in changes:
-        if isinstance(change.get("call"), str):
-            latest.pop(change["call"], None)
-            latest[change["call"]] = change
-    calls = []
-    for name, change in latest.items():
-        try:
-            calls.append(_call_in(change))
-        except (OribiError, KeyError, TypeError, ValueError):
-            _log.warning(
-                f"The run called its envs' {name!r}, which cannot be repeated from what is stored. Call it again."
-            )
-    return calls
+        if isinstance(name := change.get("call"), str):
+            try:
+                calls.append(_call_in(change))
+                unrepeatable.discard(name)
+            except (OribiError, KeyError, TypeError, ValueError):
+                unrepeatable.add(name)
+    return calls, unrepeatable
 
 
 def _call_in(change: dict[str, Any]) -> EnvCall:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,9 +28,12 @@ from oribi.experiments.storage.trust import remember_own_run
 from oribi.experiments.training.compilation_cache import can_use_cache, compilation_cache
 from oribi.experiments.training.setup import Experiment
 from oribi.experiments.training.summary import describe_experiment
+from oribi.process import SharedChange
 from oribi.runtime.acting.collector import EnvCall
 from oribi.runtime.reporting import Listener, Report, Reporter
 
+_MORE_OPEN_FILES = 2048  # Each stored run holds its lock open, and `train_seeds` takes up to 1,024 runs.
+_SPARE_OPEN_FILES = 32  # for writing logs and checkpoints
 _log = logging.getLogger("oribi")
 
 
@@ -50,9 +55,11 @@ def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.E
         resources.enter_context(compilation_cache.held())
     folder = RunFolder(settings.out).path if settings.out else None
     if folder and hosts.leads:
+        resources.enter_context(_room_for_locks.held())
+        _check_open_files()
         resources.enter_context(locked(folder, "trainer"))
-    resumed = folder is not None and resume(folder, components, hosts)
-    calls = _repeat_changes(experiment, folder) if folder and resumed else []
+    resumed = folder is not None and resume(folder, components, hosts, settings)
+    calls, awaited_calls = _repeat_changes(experiment, folder) if folder and resumed else ([], set())
     if not resumed:
         weights, account = first_weights(settings, experiment.model)
         components.learner.initialize(settings.seed, weights)
@@ -73,7 +80,7 @@ def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.E
     experiment.running.set()
     resources.callback(experiment.running.clear)
     resources.callback(components.close)
-    components.start(hosts, settings.seed, calls)
+    components.start(hosts, settings.seed, calls, awaited_calls)
     if folder and hosts.leads:
         _record_start(experiment, folder, resumed)
     listeners = []
@@ -83,8 +90,30 @@ def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.E
     return Reporter(components, hosts, listeners, _report_period(experiment), earlier_reports)
 
 
-def _repeat_changes(experiment: Experiment, folder: Path) -> list[EnvCall]:
-    """Sets again what the user had set by the checkpoint's step, and returns the calls to make of the new envs."""
+@contextlib.contextmanager
+def _higher_limit_on_open_files() -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _MORE_OPEN_FILES, hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+_room_for_locks = SharedChange(_higher_limit_on_open_files)
+
+
+def _check_open_files() -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if len(os.listdir("/dev/fd")) + _SPARE_OPEN_FILES > limit:
+        raise OribiError(
+            f"This process may open only {limit:,} files, and each stored run holds one. "
+            "Train fewer runs at once, or raise the hard limit that `ulimit -Hn` shows."
+        )
+
+
+def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall], set[str]]:
+    """Sets again what the user had set by the checkpoint's step, and returns `changes.calls_to_repeat`."""
     agent, step = experiment.config.agent, experiment.components.progress.steps
     made = changes.read_changes(folder, step)
     settings = changes.changed_settings(made, type(agent))

@@ -35,6 +35,8 @@ class ActorThreads(Collector):
         self._outboxes: list[Outbox] = [queue.Queue() for _ in range(1 if self._free else len(recipes))]
         self._actors: list[Actor] = []
         self._in_last_round: list[Actor] = []
+        self._latest_seconds: dict[Actor, float] = {}  # that each actor took for its latest unroll
+        self._has_begun = False
         self._open_envs = contextlib.ExitStack()
         self._waiting_share = WaitingShare()
 
@@ -42,15 +44,16 @@ class ActorThreads(Collector):
         self._newest, compiling = snapshot, threading.Lock()
         for recipe, device in zip(self._recipes, self._devices, strict=True):
             rollout = self._open(recipe, device, first_step, calls)
-            self._open_envs.callback(rollout.envs.close)
             self._actors.append(Actor(rollout, self._outboxes[0 if self._free else recipe.number], self._settings.jit))
+            self._open_envs.callback(self._actors[-1].close)
         for actor in self._actors:
             actor.warm_up(snapshot, compiling)
-            for _ in range(self._settings.lag + 1):
-                actor.give(self._ticket(actor.rollout, snapshot))
             actor.start()
+        if not self.awaited_calls:
+            self._begin()
 
     def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
+        self._begin()
         self._in_last_round = []
         unrolls: list[Unroll] = []
         while len(unrolls) < len(self._outboxes):
@@ -66,6 +69,13 @@ class ActorThreads(Collector):
             self._in_last_round.append(actor)
             unrolls.append(result)
         return unrolls
+
+    def least_seconds(self, unrolls: list[Unroll]) -> dict[int, float]:
+        """With free pacing any actor may deliver, so unrolls come no faster than if all were as fast as the fastest."""
+        if not self._free:
+            return super().least_seconds(unrolls)
+        self._latest_seconds[self._in_last_round[0]] = unrolls[0].seconds
+        return {0: min(self._latest_seconds.values()) / len(self._actors)}
 
     def publish(self, snapshot: Snapshot) -> None:
         self._newest = snapshot
@@ -88,8 +98,13 @@ class ActorThreads(Collector):
         with self._open_envs:
             for actor in self._actors:
                 actor.interrupt()
-            for actor in self._actors:
-                actor.join()
+
+    def _begin(self) -> None:
+        """Gives the actors their first tickets, unless they have had them."""
+        for actor in () if self._has_begun else self._actors:
+            for _ in range(self._settings.lag + 1):
+                actor.give(self._ticket(actor.rollout, self._newest))
+        self._has_begun = True
 
     def _open(self, recipe: ActorRecipe, device: Any, first_step: int, calls: Sequence[EnvCall]) -> Rollout:
         return recipe.open(self._act, device, first_step, calls)

@@ -29,8 +29,9 @@ class Unroll(NamedTuple):
     envs: np.ndarray  # the env of each of the trajectory's unrolls, numbered within this host
     trajectory: Trajectory
     snapshot: Snapshot  # what it was collected with
-    events: EnvEvents
+    events: EnvEvents  # The rows of its `info` count through `trajectory.valid`, flattened.
     begins_anew: bool = False  # whether these envs replace others, whose games were lost unfinished
+    seconds: float = 0.0  # that the actor took to collect it
 
 
 class EnvCall(NamedTuple):
@@ -44,13 +45,22 @@ class EnvCall(NamedTuple):
 class Collector(Component, abc.ABC):
     """Takes parameters and gives trajectories, a round at a time. Nothing runs until `start`."""
 
+    awaited_calls: frozenset[str] = frozenset()  # the envs' methods that the user must call again before training
+
     @abc.abstractmethod
     def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
-        """Makes the envs, makes those calls and begins to act. Random streams follow from the seed and `first_step`."""
+        """Makes the envs and those calls, and begins to act. Random streams follow from the seed and `first_step`.
+
+        While there are `awaited_calls`, acting begins only with the first `collect`.
+        """
 
     @abc.abstractmethod
     def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
         """The next round's unrolls, or none if `give_up` says so first. An error in acting is raised here."""
+
+    def least_seconds(self, unrolls: list[Unroll]) -> dict[int, float]:
+        """The time that the last round's unrolls took to collect, for each thread of work that runs side by side."""
+        return {int(unroll.envs[0]): unroll.seconds for unroll in unrolls}
 
     @abc.abstractmethod
     def publish(self, snapshot: Snapshot) -> None:

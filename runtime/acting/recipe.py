@@ -46,7 +46,8 @@ class ActorRecipe:
         seeds = env_seeds(range(in_the_run[0], in_the_run[-1] + 1), *env_stream)
         key = make_key(*host_stream(settings.seed, Stream.ACTORS, self.rank, first_step), self.number)
         state = ActorState(self.model.blank_memory(len(seeds)), key)
-        assignment = Assignment(self.envs, env_positions(in_the_run, settings), self.unroll_length, device)
+        positions = env_positions(in_the_run, settings)
+        assignment = Assignment(self.envs, positions, self.unroll_length, device, settings.info_keys)
         with contextlib.ExitStack() as on_failure:
             if self.steps_apart:
                 apart = self.source.open_apart(seeds, self.workers, at_once=len(seeds) // 4)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oribi.envs.batched import BatchedEnv, OpenEnvs, TracedEnvs
+from oribi.envs.batched import BatchedEnv, EnvEvents, OpenEnvs, TracedEnvs
 from oribi.envs.spaces.actions import ActionDecoder
 from oribi.errors import OribiError
 from oribi.runtime.acting.act import Act, ActorState, Behaviour, Extras
@@ -28,6 +28,7 @@ class Assignment(NamedTuple):
     env_position: np.ndarray  # as in `Context`
     unroll_length: int
     device: Any
+    info_keys: tuple[str, ...] = ()
 
 
 class Rollout(abc.ABC):
@@ -39,6 +40,7 @@ class Rollout(abc.ABC):
         self._decoder = ActionDecoder(envs.spec)
         self._env_position = self._put(assignment.env_position)
         self._interrupted = threading.Event()
+        self._events = EnvEvents()  # of the unroll so far
 
     def collect(self, snapshot: Snapshot) -> Unroll:
         """The next unrolls, acted with the snapshot's parameters, which may be on any device or on the host."""
@@ -65,7 +67,8 @@ class Rollout(abc.ABC):
 
     def _make_unroll(self, snapshot: Snapshot, behaviour: Behaviour) -> Unroll:
         rows, trajectory = self._collect(behaviour)
-        return Unroll(self.assignment.envs[rows], trajectory, snapshot, self.envs.take_events())
+        self._events.merge(self.envs.take_events())
+        return Unroll(self.assignment.envs[rows], trajectory, snapshot, self._events.take())
 
     def _behaviour(self, snapshot: Snapshot) -> Behaviour:
         params = replica(snapshot.params, self.assignment.device)
@@ -83,7 +86,7 @@ class SteppedRollout(Rollout):
     def __init__(self, envs: BatchedEnv, assignment: Assignment, act: Act, state: ActorState) -> None:
         super().__init__(envs, assignment)
         self._act, self._state = act, self._put(state)
-        self._step = envs.reset()
+        self._step, self._keeps_info = envs.reset(), bool(assignment.info_keys)
         self._shown = self._show(self._step)
 
     def warm_up(self, snapshot: Snapshot) -> None:
@@ -91,13 +94,15 @@ class SteppedRollout(Rollout):
 
     def _collect(self, behaviour: Behaviour) -> tuple[slice, Trajectory]:
         steps, shown, extras, first_memory = [self._step], [self._shown], [], self._state.memory
-        for _ in range(self.assignment.unroll_length):
+        for time in range(self.assignment.unroll_length):
             if self._interrupted.is_set():
                 raise InterruptedError
             action, recorded, self._state = self._act(behaviour, self._state, self._shown)
             action = self._fetch(action)
             self.stopwatch.lap("inference")
             self._step = self.envs.step(self._decoder(action))._replace(previous_action=action)
+            if self._keeps_info:
+                self._events.merge(self.envs.take_events(), range(time * len(action), (time + 1) * len(action)))
             self._shown = self._show(self._step)
             self.stopwatch.lap("env")
             steps.append(self._step)

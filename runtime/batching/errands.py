@@ -1,38 +1,55 @@
 """Work that is done in the order in which it is asked for, whether in another thread or not."""
 
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from oribi.waiting import Result
 
+_STOPPING_SECONDS = 30.0
+
 
 class Errands:
-    """Once one has failed, so do all later ones. Nobody need wait for an errand just to hear of its error."""
+    """A serial executor. Once a call has failed, so do all later ones, so nobody need wait just to hear of an error.
+
+    Its thread is a daemon, unlike a `ThreadPoolExecutor`'s, because a call may wait for ever on a blocked device.
+    """
 
     def __init__(self, threaded: bool) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="oribi-replay") if threaded else None
-        self._failure: Exception | None = None
+        self._threaded = threaded
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="oribi-replay", daemon=True)
 
     def start(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         """Calls the function after all earlier errands. Without a thread, that is now."""
-        if self._thread:
-            return self._thread.submit(self._run, function, *arguments)
-        done: Future[Result] = Future()
-        done.set_result(function(*arguments))
-        return done
+        outcome: Future[Result] = Future()
+        if not self._threaded:
+            outcome.set_result(function(*arguments))
+            return outcome
+        if self._thread.ident is None:
+            self._thread.start()
+        self._calls.put((outcome, lambda: function(*arguments)))
+        return outcome
+
+    def abandon(self) -> None:
+        """Lets the thread end after the errands that were started. Later ones run at once, without waiting for them."""
+        self._threaded = False
+        self._calls.put(None)
 
     def close(self) -> None:
-        """Finishes those that were started, and ends the thread."""
-        thread, self._thread = self._thread, None
-        if thread:
-            thread.shutdown()
+        """Ends the thread, and waits for it unless it is stuck."""
+        self.abandon()
+        if self._thread.is_alive():
+            self._thread.join(_STOPPING_SECONDS)
 
-    def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        if self._failure:
-            raise self._failure
-        try:
-            return function(*arguments)
-        except Exception as error:
-            self._failure = error
-            raise
+    def _work(self) -> None:
+        failure = None
+        for outcome, call in iter(self._calls.get, None):
+            try:
+                if failure:
+                    raise failure
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(failure := error)

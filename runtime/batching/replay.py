@@ -92,13 +92,16 @@ class ReplaySource(BatchSource):
         self._next = self._errands.start(self._draw)
 
     def get_state(self) -> State:
-        return State(replay=self._errands.start(lambda: self.store.buffer.get_state).result())
+        return State(replay=lambda: self._errands.start(lambda: self.store.buffer.get_state()).result())
 
     def set_state(self, stored: StoredState) -> None:
         self.store.restore(stored)
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         return {"replay_size": int(hosts.sum(self._errands.start(lambda: self.store.buffer.size).result()))}
+
+    def abandon(self) -> None:
+        self._errands.abandon()
 
     def close(self) -> None:
         self._errands.close()

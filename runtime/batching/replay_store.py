@@ -15,7 +15,7 @@ from oribi.errors import OribiError
 from oribi.networks import normalizer
 from oribi.runtime import trajectories
 from oribi.runtime.acting.collector import Unroll
-from oribi.runtime.component import StoredState
+from oribi.runtime.component import REPLAY, StoredState
 from oribi.runtime.hardware.layout import Layout
 from oribi.runtime.learning.statistics import reward_scale
 from oribi.runtime.monitoring.progress import Clock
@@ -86,7 +86,7 @@ class ReplayStore:
     def restore(self, stored: StoredState) -> None:
         """If the checkpoint has no sound replay, the buffer stays empty."""
         arrays = self.buffer.get_state()
-        if stored.read_host_arrays(into=arrays):
+        if stored.read_host_arrays(REPLAY, into=arrays):
             self.buffer.set_state(arrays)
         else:
             del self.buffer  # The next use makes an empty one.

@@ -1,7 +1,7 @@
 """The host's side of a compiled loop. It hears reports and nothing else."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from oribi.errors import OribiError
@@ -24,22 +24,24 @@ class CompiledLoop(Components):
     def batch_length(self) -> int:
         return self.member.shared.rounds.source.batch_length
 
-    def start(self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = ()) -> None:
+    def start(
+        self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
+    ) -> None:
         """Its group starts with the first call."""
 
     def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
         self.member.group.warm_up()
-        self.progress.start()
-        while True:
-            self.learner.stopwatch.lap("other")
-            stop, report_wanted = self.member.group.advance(reporter.steps_until_due(), signal, reporter.wants_report())
-            self.learner.stopwatch.lap("compiled")
-            if stop:
-                reporter.report()
-                raise StopRequested(stop)
-            self.member.check()
-            if report := reporter.after_round(report_wanted):
-                return report
+        with self.timed():
+            while True:
+                self.learner.stopwatch.lap("other")
+                stop, wanted = self.member.group.advance(reporter.steps_until_due(), signal, reporter.wants_report())
+                self.learner.stopwatch.lap("compiled")
+                failure = self.member.failure()
+                if failure or stop:
+                    reporter.report()  # All hosts make it together, so that the checkpoint has all their counts.
+                    raise failure or StopRequested(stop)
+                if report := reporter.after_round(wanted):
+                    return report
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         raise OribiError(f"JAX envs are pure functions, and have no methods to call, such as {call.name}.")

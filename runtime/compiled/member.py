@@ -1,13 +1,13 @@
 """One run in a compiled loop, as the host sees it: what it starts from, what it hears, and what it saves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from oribi.envs.backends.jax.envs import env_keys
-from oribi.envs.batched import EnvEvents
 from oribi.envs.source import env_seeds
 from oribi.errors import RunFailed
 from oribi.runtime.acting.recipe import env_positions
@@ -17,9 +17,10 @@ from oribi.runtime.compiled.group import Group
 from oribi.runtime.compiled.learner import CompiledLearner
 from oribi.runtime.compiled.orders import Orders, make_orders
 from oribi.runtime.compiled.rounds import Log, Rounds, RunState, Version
-from oribi.runtime.component import Component, State, StoredState
+from oribi.runtime.component import ENV_STATES, REPLAY, Component, State, StoredState
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.keys import Stream, host_stream
+from oribi.runtime.learning.health import MOST_SKIPPED_IN_A_ROW
 from oribi.runtime.monitoring.env_monitor import EnvMonitor
 from oribi.runtime.monitoring.episodes import Episodes, Games
 from oribi.runtime.monitoring.progress import Progress
@@ -55,6 +56,7 @@ class Member(Component):
     _restored: dict[str, Tree] = dataclasses.field(default_factory=dict)
     _rounds_stored: int = 0
     _fault: str | None = None
+    _diverged: bool = False
 
     def join(self, group: Group) -> None:
         """Becomes one of its members."""
@@ -86,54 +88,65 @@ class Member(Component):
         if self.stopped or self.progress.finished:
             return
         steps, envs = log.steps[:rounds], self.shared.lanes.envs
-        self.learner.hear(jax.tree.map(lambda x: x[:rounds], log.accounts))
         self._rounds_stored += rounds
+        self._diverged = bool(log.accounts.skipped_in_a_row[rounds - 1] >= MOST_SKIPPED_IN_A_ROW)
+        # In a group, a run idles in the rounds after its last step.
+        rounds = min(rounds, 1 + int((steps.astype(np.int64) < self.progress.total_steps - self.progress.steps).sum()))
+        self.learner.hear(jax.tree.map(lambda x: x[:rounds], log.accounts))
         in_round, times, rows = np.nonzero(log.games[:, :rounds, :, 1].transpose(1, 2, 0))
         scores, lengths = log.games[rows, in_round, times].T.astype(np.float64)
         run_steps = self.progress.steps + steps[in_round].astype(np.int64)
         self.episodes.record(Games(run_steps, envs[rows], np.zeros_like(rows), scores, lengths))
         self.progress.advance(int(steps[-1]))
-        if steps[-1] and self.settings.info_keys:
-            means = log.info_sums.sum(0) * self.shared.hosts.count / steps[-1]
-            events = EnvEvents()
-            for key, mean in zip(self.settings.info_keys, means.tolist(), strict=True):
-                events.add_info(key, [0] * rounds, [mean] * rounds)
-            self.env_monitor.add(events)
+        self.env_monitor.add_info_sums(log.info_sums.sum(0, dtype=np.float64))
         self._note_any_fault(log.fault)
+
+    def failure(self) -> RunFailed | None:
+        """The reason why the run cannot go on, if there is one. All hosts call this together."""
+        failed = self.shared.hosts.gather(failed=bool(self._fault))["failed"]
+        if failed.any():
+            return RunFailed(self._fault or f"The host of rank {failed.argmax()} failed. Its output says why.")
+        try:
+            self.learner.check_health()
+        except RunFailed as error:
+            return error
+        return None
 
     def check(self) -> None:
         """Raises if the run cannot go on. All hosts call this together."""
-        failed = self.shared.hosts.gather(failed=bool(self._fault))["failed"]
-        if failed.any():
-            raise RunFailed(self._fault or f"The host of rank {failed.argmax()} failed. Its output says why.")
-        self.learner.check_health()
+        if failure := self.failure():
+            raise failure
 
     def get_state(self) -> State:
-        """Envs are not saved after a fault, or after the run's last unroll, which is cut short."""
+        """Envs are not saved after a fault, divergence or the run's end, when they took steps that were not counted."""
         if not self.group.started:
             return State()
-        envs = {} if self._fault or self.progress.finished else self._named("older", "playing")
-        if self.shared.rounds.source.fresh:
-            return State(host_arrays=envs and envs | self._named("batching"))
-        return State(host_arrays=envs, replay=lambda: self._named("batching"))
+        fetch = {kind: functools.partial(self._named, *parts) for kind, parts in self._parts_by_kind().items()}
+        has_ended = self._fault or self._diverged or self.progress.finished
+        return State(env_states=None if has_ended else fetch[ENV_STATES], replay=fetch.get(REPLAY))
 
     def set_state(self, stored: StoredState) -> None:
-        blank = jax.tree.map(np.array, self.first_state())
-        for parts in (("older", "playing"), ("batching",)):
+        blank = jax.tree.map(lambda x: np.array(x, order="C"), self.first_state())
+        for kind, parts in self._parts_by_kind().items():
             arrays = _by_name({part: getattr(blank, part) for part in parts}, step=0, rounds=0)
             settings = {name: arrays.pop(name) for name in list(arrays) if ".clock.settings." in name}
-            if not stored.read_host_arrays(into=arrays):
+            if not stored.read_host_arrays(kind, into=arrays):
                 continue
             for name, value in settings.items():  # One that is newer than the run keeps its present value.
-                stored.read_host_arrays(into={name: value})
-            is_replay = "batching" in parts and not self.shared.rounds.source.fresh
-            if is_replay or arrays[f"{parts[0]}.step"] == self.progress.steps:  # Only the latest are kept.
-                self._restored |= {part: getattr(blank, part) for part in parts}
-                self._rounds_stored = int(arrays["batching.rounds"]) if is_replay else self._rounds_stored
+                stored.read_host_arrays(kind, into={name: value})
+            self._restored |= {part: getattr(blank, part) for part in parts}
+            if kind == REPLAY:
+                self._rounds_stored = int(arrays["batching.rounds"])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         held = self.shared.rounds.source.steps_held(self._rounds_stored)
         return {} if held is None else {"replay_size": held * self.shared.hosts.count}
+
+    def _parts_by_kind(self) -> dict[str, tuple[str, ...]]:
+        """The parts of `RunState` in each kind of host file."""
+        if self.shared.rounds.source.fresh:
+            return {ENV_STATES: ("older", "playing", "batching")}
+        return {ENV_STATES: ("older", "playing"), REPLAY: ("batching",)}
 
     def _named(self, *parts: str) -> dict[str, np.ndarray]:
         trees = {part: self.group.part_of(self, part) for part in parts}
@@ -154,7 +167,7 @@ def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.nda
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if isinstance(leaf, FloatSettings):  # Each goes by its own name, because a release may add one.
             named |= {f"{name}.{setting}": leaf.values[index, ...] for index, setting in enumerate(leaf.names)}
-        else:
+        elif not name.endswith(".envs.info_sums"):  # These are zeros, and `info_keys` may change on resuming.
             named[name] = leaf
     first = next(iter(parts))
     return named | {f"{first}.step": np.array(step, np.int64), f"{first}.rounds": np.array(rounds, np.int64)}

@@ -64,9 +64,14 @@ class Program:
 
     def train(self, state: RunState, orders: list[Orders], rounds: int) -> tuple[RunState, Log]:
         """Waits for the call, and returns this host's share of the log in NumPy arrays."""
-        state, log = self._hosts.together(
-            lambda: jax.block_until_ready(self._train(state, self._stack(orders), np.int32(rounds)))
-        )
+
+        def call() -> tuple[RunState, Log]:
+            after, log = self._train(state, self._stack(orders), np.int32(rounds))
+            if self._accelerated:  # Rounds that did not run need not cross. Powers of two keep compilations few.
+                log = log._replace(games=log.games[:, :, : 1 << max(rounds - 1, 0).bit_length()])
+            return jax.block_until_ready((after, log))
+
+        state, log = self._hosts.together(call)
         return state, self._fetch(log, _LOG)
 
     def fetch(self, state: RunState, part: str) -> Tree:

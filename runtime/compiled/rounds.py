@@ -16,6 +16,7 @@ from oribi.runtime.compiled.orders import Orders
 from oribi.runtime.learning.health import MOST_SKIPPED_IN_A_ROW
 from oribi.runtime.learning.learn import WholeBatch
 from oribi.runtime.learning.state import AXIS
+from oribi.runtime.monitoring.env_monitor import INFO_SUMS, sum_info
 from oribi.runtime.monitoring.progress import Clock
 from oribi.steps import Array, Trajectory
 from oribi.trees import Tree
@@ -44,7 +45,7 @@ class Log(NamedTuple):
     accounts: Account  # [most rounds, ...]
     steps: Array  # [most rounds]: taken in this call, by the end of each round
     games: Array  # [N, most rounds, T, 2], as from `Acting.score`
-    info_sums: Array  # [N, info_keys]
+    info_sums: Array  # [N, info_keys, INFO_SUMS], as from `sum_info`
     fault: Array  # [N, 2], as in `Playing`
 
 
@@ -69,22 +70,21 @@ class Rounds:
         entry = account, jnp.int32(0), jnp.zeros((self.source.unroll_length, len(playing.game), 2))
 
         def logged_round(index: Array, carry: Tree) -> Tree:
-            state, taken, entries = carry
-            state, entry = self._round(state, account, orders, taken)
-            return state, entry[1], jax.tree.map(lambda column, x: column.at[index].set(x), entries, entry)
+            state, taken, info_sums, entries = carry
+            state, entry, info = self._round(state, account, orders, taken)
+            entries = jax.tree.map(lambda column, x: column.at[index].set(x), entries, entry)
+            return state, entry[1], info_sums + info, entries
 
         entries = jax.tree.map(lambda x: jnp.zeros((self.most_rounds, *x.shape), x.dtype), entry)
-        state, _, (accounts, steps, games) = jax.lax.fori_loop(0, rounds, logged_round, (state, jnp.int32(0), entries))
-        playing, envs = state.playing, state.playing.unroll.envs
-        cleared = playing.unroll._replace(envs=envs._replace(info_sums=jnp.zeros_like(envs.info_sums)))
-        log = Log(accounts, steps, jnp.moveaxis(games, 2, 0), envs.info_sums, playing.fault)
-        return state._replace(playing=playing._replace(unroll=cleared)), log
+        start = state, jnp.int32(0), jnp.zeros((*playing.unroll.envs.info_sums.shape, INFO_SUMS)), entries
+        state, _, info_sums, (accounts, steps, games) = jax.lax.fori_loop(0, rounds, logged_round, start)
+        return state, Log(accounts, steps, jnp.moveaxis(games, 2, 0), info_sums, state.playing.fault)
 
-    def _round(self, state: RunState, account: Account, orders: Orders, taken: Array) -> tuple[RunState, Tree]:
-        """Also returns the round's entry in the log. `account` is a blank one."""
+    def _round(self, state: RunState, account: Account, orders: Orders, taken: Array) -> tuple[RunState, Tree, Array]:
+        """One round. It also returns the round's entry in the log, and its sums of info. `account` is a blank one."""
         learning, clock = state.learning, orders.clock(taken, self.setting_names)
         acts_with, *older = *state.older, Version(learning.state.params, clock, learning.updates)
-        playing, unroll = self.acting.collect(state.playing, acts_with.params, acts_with.clock)
+        playing, unroll, info = self.acting.collect(state.playing, acts_with.params, acts_with.clock)
 
         steps_left = jnp.where(learning.skipped_in_a_row < MOST_SKIPPED_IN_A_ROW, orders.steps_left - taken, 0)
         unroll, steps, steps_left = self._keep_steps(unroll, playing.fault[:, 0] > 0, steps_left)
@@ -100,7 +100,8 @@ class Rounds:
         occasion = Occasion(clock, learning.state.rewards, active, active & (steps == steps_left), orders.min_size)
         batching, (learning, account) = self.source.feed(state.batching, unroll, occasion, learn, (learning, account))
         account = account._replace(skipped_in_a_row=learning.skipped_in_a_row)
-        return RunState(learning, tuple(older), playing, batching), (account, taken + steps, ended)
+        info_sums = sum_info(info, info, unroll.valid, unroll.steps.game_over[1:])
+        return RunState(learning, tuple(older), playing, batching), (account, taken + steps, ended), info_sums
 
     def _keep_steps(self, unroll: Trajectory, faulty: Array, steps_left: Array) -> tuple[Trajectory, Array, Array]:
         """The run ends on its last step exactly, and at once after a fault. Returns the steps taken and allowed too."""

@@ -2,17 +2,18 @@
 
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.monitoring.tally import Tally, means_over_hosts
+from oribi.runtime.monitoring.tally import Tally, sum_over_hosts
 from oribi.steps import Trajectory
 
 RECENT_EPISODES = 100
+_MOST_IN_A_ROUND = 2**24  # A stored count beyond this is damaged.
 
 
 class Episode(NamedTuple):
@@ -35,15 +36,53 @@ class Games(NamedTuple):
 Watcher = Callable[[Games], None]
 
 
+class _Window:
+    """The last 100 episodes, with all others that ended in the same round as the earliest of them.
+
+    A round lists its episodes by actor and env, so cutting one would favour the same envs every time.
+    """
+
+    def __init__(self) -> None:
+        self.rounds: deque[list[float]] = deque()  # the sums of scores and of lengths, and the count of episodes
+        self._count = 0.0
+        self._last_step: int | None = None
+
+    def add(self, sums: list[float], run_step: int | None = None) -> None:
+        if run_step is not None and run_step == self._last_step:
+            self.rounds[-1] = [earlier + new for earlier, new in zip(self.rounds[-1], sums, strict=True)]
+        else:
+            self.rounds.append(sums)
+        self._last_step, self._count = run_step, self._count + sums[2]
+        while self._count - self.rounds[0][2] >= RECENT_EPISODES:
+            self._count -= self.rounds.popleft()[2]
+
+    def totals(self) -> np.ndarray:
+        return np.reshape(self.rounds, (-1, 3)).sum(0)
+
+    def episodes(self) -> list[Episode]:
+        return [Episode(score / n, length / n) for score, length, n in self.rounds for _ in range(round(n))]
+
+
 class Episodes(Component):
-    """Follows each of this host's envs, and keeps the most recent games that have ended, also for each of `tasks`."""
+    """Follows each of this host's envs, and averages the most recent episodes, separately for each of `tasks`."""
 
     def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
-        self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
-        self.recent_by_task = {task: deque[Episode](maxlen=RECENT_EPISODES) for task in tasks}
+        self._windows = {task: _Window() for task in tasks or ("",)}
+        self._has_tasks = bool(tasks)
+        self._host_means: dict[str, list[list[float]]] = {}  # with several hosts, the mean of their windows' totals
         self._unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
         self._count = Tally()
         self._watchers: list[Watcher] = []
+
+    @property
+    def recent(self) -> list[Episode]:
+        """The most recent episodes of all tasks. Each has the mean score and length of the round in which it ended."""
+        return [episode for window in self._windows.values() for episode in window.episodes()]
+
+    @property
+    def recent_by_task(self) -> dict[str, list[Episode]]:
+        """The episodes of `recent` for each task, if there are several."""
+        return {task: window.episodes() for task, window in self._windows.items() if self._has_tasks}
 
     def watch(self, watcher: Watcher) -> None:
         """From now on, calls it whenever games end."""
@@ -65,9 +104,13 @@ class Episodes(Component):
 
     def record(self, games: Games) -> None:
         """Takes games that have ended."""
-        self.recent.extend(_latest(games, slice(None)))
-        for index, recent in enumerate(self.recent_by_task.values()):
-            recent.extend(_latest(games, games.tasks == index))
+        for index, window in enumerate(self._windows.values()):
+            own = games.tasks == index
+            run_steps, in_round = np.unique(games.run_steps[own], return_inverse=True)
+            sums = [np.bincount(in_round, weights) for weights in (games.scores[own], games.lengths[own], None)]
+            latest = (column[-RECENT_EPISODES:].tolist() for column in (run_steps, *sums))
+            for run_step, *row in zip(*latest, strict=True):
+                window.add(row, run_step)
         self._count.add(len(games.envs))
         for watcher in self._watchers:
             watcher(games)
@@ -77,24 +120,34 @@ class Episodes(Component):
         self._unfinished[envs] = 0
 
     def get_state(self) -> State:
-        numbers = {"episodes": self._count.total, "recent_episodes": list(self.recent)}
-        by_task = {task: list(games) for task, games in self.recent_by_task.items()}
-        return State(numbers | ({"recent_episodes_by_task": by_task} if by_task else {}))
+        """Every host resumes from rank 0's numbers, so on several hosts those stand for the episodes of all."""
+        rounds = self._host_means or {task: list(window.rounds) for task, window in self._windows.items()}
+        return State({"episodes": self._count.total, "recent_episode_sums": rounds})
 
     def set_state(self, stored: StoredState) -> None:
-        self._count = Tally(stored.numbers["episodes"])
-        self.recent.extend(_read_games(stored.numbers["recent_episodes"]))
-        for task, games in self.recent_by_task.items():
-            games.extend(_read_games(stored.numbers["recent_episodes_by_task"][task]))
+        numbers = stored.numbers
+        self._count = Tally(numbers["episodes"])
+        for task, window in self._windows.items():
+            if "recent_episode_sums" in numbers:
+                rounds = numbers["recent_episode_sums"][task]
+            else:  # Format 1 lists single episodes.
+                episodes = numbers["recent_episodes_by_task"][task] if task else numbers["recent_episodes"]
+                rounds = [[*episode, 1] for episode in episodes]
+            for score, length, count in rounds:
+                if 0 < count <= _MOST_IN_A_ROUND:
+                    window.add([float(score), float(length), float(count)])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         """With several tasks, each counts alike in the overall means, however many games it has had."""
-        groups = {f"/{task}": games for task, games in self.recent_by_task.items()} or {"": self.recent}
         metrics: dict[str, float] = {"episodes": self._count.sync(hosts)}
-        for name, field in (("episode_return", "score"), ("episode_length", "length")):
-            values = {name + suffix: [getattr(game, field) for game in games] for suffix, games in groups.items()}
-            if means := means_over_hosts(hosts, values):
-                metrics |= {name: statistics.fmean(means.values())} | means
+        summed = sum_over_hosts(hosts, np.stack([window.totals() for window in self._windows.values()]))
+        totals = dict(zip(self._windows, summed.tolist(), strict=True))
+        if hosts.count > 1:
+            self._host_means = {task: [[total / hosts.count for total in own]] for task, own in totals.items()}
+        for column, name in enumerate(("episode_return", "episode_length")):
+            if means := {task: own[column] / own[2] for task, own in totals.items() if own[2]}:
+                metrics[name] = statistics.fmean(means.values())
+                metrics |= {f"{name}/{task}": mean for task, mean in means.items() if self._has_tasks}
         return metrics
 
     def _sum_stretches(self, envs: np.ndarray, gains: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -107,11 +160,3 @@ class Episodes(Component):
         sums = np.add.reduceat(padded.reshape(-1, 2), starts)
         self._unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
         return sums[starts.searchsorted(after_ends) - 1]
-
-
-def _latest(games: Games, chosen: np.ndarray | slice) -> Iterator[Episode]:
-    return map(Episode, *(column[chosen][-RECENT_EPISODES:].tolist() for column in (games.scores, games.lengths)))
-
-
-def _read_games(stored: list[list[float]]) -> list[Episode]:
-    return [Episode(*map(float, game)) for game in stored]

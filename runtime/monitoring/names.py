@@ -2,7 +2,8 @@
 
 _COUNTS = ("step", "episodes", "updates", "skipped_updates", "env_restarts", "replay_size")
 _TIMES = ("seconds", "steps_per_second", "actor_wait", "learner_wait", "policy_lag")
-_RESULTS = ("episode_return", "episode_length", "evaluation_return", "loss", "gradient_norm")
+_RESULTS = ("episode_return", "episode_length", "evaluation_return", "evaluation_capped", "loss", "gradient_norm")
+_DIAGNOSTICS = ("explained_variance", "reward_rms", "value_rms", "dormant_units")
 _GROUPS = ("info", "setting", "agent", "task", "evaluation_info", "fleet")
 _MOVED = "agent/"
 
@@ -10,7 +11,7 @@ _MOVED = "agent/"
 def is_reserved(name: str) -> bool:
     """Whether it is one of those, or lies in a group of Oribi's such as info/."""
     start, slash, _ = name.partition("/")
-    return start in _COUNTS + _TIMES + _RESULTS or (bool(slash) and start in _GROUPS)
+    return start in _COUNTS + _TIMES + _RESULTS + _DIAGNOSTICS or (bool(slash) and start in _GROUPS)
 
 
 def reported_name(name: str) -> str:

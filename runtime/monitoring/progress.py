@@ -1,6 +1,7 @@
 """How far a run has come, in steps and in seconds."""
 
 import time
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,19 +23,21 @@ ZERO_CLOCK = Clock(np.float32(0), np.float32(0))
 
 
 class Progress(Component):
-    """Steps are counted over all hosts. Seconds run from the first round, and go on from those of earlier starts."""
+    """The steps of all hosts, and the seconds in training, which go on from those of earlier starts.
+
+    Actors work ahead, before the first round and between reports. So steps count as having taken at least as long as
+    the actors took to collect them.
+    """
 
     def __init__(self, total_steps: int) -> None:
         self.total_steps = total_steps
         self.steps = 0
         self._reported_steps = 0
         self._reported_seconds = 0.0
-        self._reported_at: float | None = None
-
-    @property
-    def started(self) -> bool:
-        """Whether this start of the run has begun to train."""
-        return self._reported_at is not None
+        self.started = False  # whether this start of the run has begun to train
+        self._running_since: float | None = None
+        self._unreported_seconds = 0.0
+        self._acting_seconds: Counter[int] = Counter()  # since the last report, for each actor
 
     @property
     def finished(self) -> bool:
@@ -53,12 +56,20 @@ class Progress(Component):
 
     def start(self) -> None:
         """Starts the seconds, unless they are running."""
-        if self._reported_at is None:
-            self._reported_at = time.monotonic()
+        self.started = True
+        if self._running_since is None:
+            self._running_since = time.monotonic()
 
-    def advance(self, steps: int) -> None:
-        """Counts the steps of one round, up to the run's last."""
+    def pause(self) -> None:
+        """Stops the seconds, as while the user's own code runs between two reports."""
+        if self._running_since is not None:
+            self._unreported_seconds += time.monotonic() - self._running_since
+        self._running_since = None
+
+    def advance(self, steps: int, acting_seconds: dict[int, float] | None = None) -> None:
+        """Counts the steps of one round, up to the run's last. `acting_seconds` is from `Collector.least_seconds`."""
         self.steps = min(self.total_steps, self.steps + steps)
+        self._acting_seconds.update(acting_seconds)
 
     def passed_multiple_of(self, period: int) -> bool:
         """Whether that has happened since the last report."""
@@ -72,9 +83,12 @@ class Progress(Component):
         self._reported_seconds = float(stored.numbers["seconds"])
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
-        now = time.monotonic()
-        elapsed = max(now - (self._reported_at or now), 1e-9)
+        if self._running_since is not None:
+            self.pause()
+            self.start()
+        own = max([self._unreported_seconds, *self._acting_seconds.values(), 1e-9])
+        elapsed = float(hosts.gather(seconds=own)["seconds"].max())
         rate = (self.steps - self._reported_steps) / elapsed
-        self._reported_steps, self._reported_at = self.steps, now
+        self._reported_steps, self._unreported_seconds, self._acting_seconds = self.steps, 0.0, Counter()
         self._reported_seconds += elapsed
         return {"step": self.steps, "seconds": self._reported_seconds, "steps_per_second": rate}

@@ -17,6 +17,10 @@ class Stopwatch:
         self._seconds[activity] += now - self._since  # type: ignore[assignment]
         self._since = now
 
+    def skip(self) -> None:
+        """Charges the time since the last lap to nothing."""
+        self._since = time.perf_counter()
+
     def seconds(self) -> Counter[str]:
         """The time so far, by activity. Any thread may ask."""
         return Counter(dict(self._seconds))

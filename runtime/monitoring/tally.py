@@ -1,6 +1,6 @@
-"""Counts and means over all hosts."""
+"""Counts and sums over all hosts."""
 
-from collections.abc import Collection, Mapping
+import numpy as np
 
 from oribi.runtime.hardware.hosts import Hosts
 
@@ -28,10 +28,9 @@ class Tally:
         return self._synced
 
 
-def means_over_hosts(hosts: Hosts, values: Mapping[str, Collection[float]]) -> dict[str, float]:
-    """The mean of every host's values under each name that has any. All of `hosts` call this with the same names."""
-    if not values:
-        return {}
-    sums = hosts.gather(**{name: sum(each) for name, each in values.items()})
-    counts = hosts.gather(**{name: len(each) for name, each in values.items()})
-    return {name: float(sums[name].sum() / counts[name].sum()) for name in values if counts[name].any()}
+def sum_over_hosts(hosts: Hosts, values: np.ndarray) -> np.ndarray:
+    """The sum of every host's array. All of `hosts` call this together, with arrays of one shape."""
+    if not values.size:
+        return values
+    gathered = hosts.gather(**{str(index): value for index, value in enumerate(values.flat)})
+    return np.reshape([each.sum() for each in gathered.values()], values.shape)

@@ -4,6 +4,7 @@ For a new format: PYTHONPATH=tests python tests/releases/test_stored_jax_runs.py
 """
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import pytest
 import oribi
 from jax_envs import WALK
 from oribi.experiments.storage.record import FORMAT_VERSION
+from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from oribi.runtime.compiled.member import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network
@@ -27,9 +30,12 @@ def train_a_little(agent, out, **settings):
 
 
 def host_arrays(run):
-    """Apart from the lagged settings, of which a later release may have more."""
-    arrays = {name: x for file in run.glob("**/host*.npz") for name, x in np.load(file).items()}
-    return {name: x for name, x in arrays.items() if ".clock.settings." not in name}
+    """Those of the latest step. A later release may have more lagged settings, and format 1 has empty sums of info."""
+    step = Checkpoints(run).steps()[0]
+    files = [*run.glob(f"*/host-0-of-1.{step}.npz"), *run.glob("replay/host-0-of-1.npz")]
+    arrays = {name: x for file in files for name, x in np.load(file).items()}
+    unneeded = re.compile(r"\.clock\.settings\.|\.info_sums$|^batching\.(step|rounds)$")
+    return {name: x for name, x in arrays.items() if not unneeded.search(name)}
 
 
 @pytest.mark.parametrize("folder", sorted(HOME.glob("*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -41,7 +47,15 @@ def test_it_goes_on_from_all_that_it_stored(folder, caplog):
     assert {name: x.shape for name, x in before.items()} == {name: x.shape for name, x in after.items()}
     np.testing.assert_array_equal(after["playing.unroll.envs.key"], before["playing.unroll.envs.key"])
     assert (after["playing.unroll.envs.steps"] > 1.5 * before["playing.unroll.envs.steps"]).all()
-    assert after["batching.rounds"] > 1.5 * before["batching.rounds"] or folder.name == "impala"
+    assert folder.name == "impala" or report["replay_size"] > 1.5 * read_reports(folder)[-1]["replay_size"]
+    assert not Path("run/replay/host-0-of-1.npz").exists()
+
+
+def test_the_envs_of_format_1_are_not_paired_with_a_checkpoint_of_another_step(caplog):
+    shutil.copytree(HOME / "1/impala", "run")
+    np.savez(file := "run/replay/host-0-of-1.npz", **dict(np.load(file)) | {"older.step": np.int64(50)})
+    with oribi.Trainer(oribi.Impala(), WALK, out="run", steps=400, **SMALL) as trainer:
+        assert trainer.steps == 0 and "is from another step" in caplog.text
 
 
 def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_value(monkeypatch):

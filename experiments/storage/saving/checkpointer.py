@@ -1,5 +1,6 @@
 """The listener that saves a run in the background."""
 
+import collections
 import concurrent.futures
 import functools
 import logging
@@ -16,8 +17,10 @@ import numpy as np
 
 from oribi.errors import RunFailed, first_line
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage.saving import history
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints, name_arrays
-from oribi.experiments.storage.saving.host_file import HostFile
+from oribi.experiments.storage.saving.host_files import HostFiles
+from oribi.runtime.component import ENV_STATES, REPLAY
 from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.machine import available_memory
@@ -25,12 +28,15 @@ from oribi.runtime.reporting import Listener, Report
 
 _MOST_COPIED_BYTES = 2**30
 _log = logging.getLogger("oribi")
+# The latest writes of all runs in this process. A third waits, so that many runs need few threads and open files.
+_latest_writes: collections.deque[concurrent.futures.Future[None]] = collections.deque(maxlen=2)
 
 
 class Checkpointer(Listener):
     """Saves every `checkpoint_seconds`, after each evaluation, and when training ends.
 
-    Rank 0 writes the checkpoint, and each host its own file. `saved_step` is the step that the run resumed from.
+    Each host writes its own files, and rank 0 the checkpoint. None waits for another. `saved_step` is the step that the
+    run resumed from.
     """
 
     def __init__(
@@ -43,9 +49,8 @@ class Checkpointer(Listener):
         say: Callable[[str], None],
     ) -> None:
         self._run, self._components, self._settings, self._say = run, components, settings, say
-        self._rank, self._alone = hosts.rank, False
-        self._checkpoints, self._host_file = Checkpoints(run), HostFile(run, hosts)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-checkpointer")
+        self._hosts, self._alone = hosts, False
+        self._checkpoints, self._host_files = Checkpoints(run), HostFiles(run, hosts)
         self._writing: concurrent.futures.Future[None] | None = None
         self._saved_step, self._saved_at = saved_step, time.monotonic()
 
@@ -54,7 +59,8 @@ class Checkpointer(Listener):
         return idle and time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
 
     def on_report(self, report: Report, hosts: Hosts) -> None:
-        if hosts.sum(self.wants_report() or "evaluation_return" in report):
+        is_last = hosts.count < self._hosts.count  # Such a report comes just before `on_stop`.
+        if not is_last and hosts.sum(self.wants_report() or "evaluation_return" in report):
             self._save(report)
 
     def on_save(self, last_report: Report) -> None:
@@ -62,13 +68,15 @@ class Checkpointer(Listener):
         self._wait()
 
     def on_stop(self, last_report: Report, alone: bool) -> None:
-        if alone and self._rank != 0:
-            self._alone, self._saved_step = True, None  # Rank 0 may never have written what this host counts as saved.
+        self._alone = alone
+        if alone and not self._hosts.leads:
+            self._saved_step = None  # Rank 0 may never have written what this host counts as saved.
         self.on_save(last_report)
         self._say(f"Saved step {self._saved_step:,} in {self._settings.out}.")
 
     def close(self) -> None:
-        self._thread.shutdown()
+        if self._writing:
+            concurrent.futures.wait([self._writing])
 
     def _save(self, report: Report) -> None:
         """Copies the state and starts writing it. If the previous write failed, that is logged."""
@@ -76,26 +84,32 @@ class Checkpointer(Listener):
             self._wait()
         except RunFailed as error:
             _log.warning(f"{error} Training goes on.")
-        if self._components.progress.steps == self._saved_step:
+        step = self._components.progress.steps
+        if step == self._saved_step:
             return
-        self._saved_step, self._saved_at = self._components.progress.steps, time.monotonic()
+        scores = report if report.get("step") == step else {}
         numbers: dict[str, Any] = {
-            "score": report.get("evaluation_return", report.get("episode_return")),
-            "score_is_evaluation": "evaluation_return" in report,
+            "score": scores.get("evaluation_return", scores.get("episode_return")),
+            "score_is_evaluation": "evaluation_return" in scores,
         }
         arrays: dict[str, np.ndarray] = {}
-        host_arrays: dict[str, np.ndarray] = {}
-        for component in self._components:
-            state = component.get_state()
+        fetches = {}
+        for state in (component.get_state() for component in self._components):
             numbers |= state.numbers
             arrays |= name_arrays(state.arrays)
-            host_arrays |= state.host_arrays | (state.replay() if self._settings.checkpoint_replay else {})
+            kinds = {ENV_STATES: state.env_states, REPLAY: state.replay if self._settings.checkpoint_replay else None}
+            fetches |= {kind: fetch for kind, fetch in kinds.items() if fetch}
+        checkpoint = Checkpoint(numbers | {"hosts": self._hosts.count, "host_files": list(fetches)}, arrays)
+        # A lost host may block this one's devices for ever, so nothing more is fetched from them.
+        files = {} if self._alone else {kind: fetch() for kind, fetch in fetches.items()}
         # A copy of a large replay would double the run's memory, so training pauses while the live one is written.
-        copied = sum(x.nbytes for x in host_arrays.values()) < min(_MOST_COPIED_BYTES, available_memory() / 2)
-        if copied:
-            host_arrays = {name: x.copy() for name, x in host_arrays.items()}
-        self._writing = self._thread.submit(self._write, Checkpoint(numbers, arrays), host_arrays)
-        if not copied:
+        size = sum(x.nbytes for file in files.values() for x in file.values())
+        is_large = size >= min(_MOST_COPIED_BYTES, available_memory() / 2)
+        if not is_large:
+            files = {kind: {name: x.copy() for name, x in file.items()} for kind, file in files.items()}
+        self._writing = _in_the_background(functools.partial(self._write, checkpoint, files, is_large))
+        self._saved_step, self._saved_at = step, time.monotonic()
+        if is_large:
             concurrent.futures.wait([self._writing])
 
     def _wait(self) -> None:
@@ -105,13 +119,40 @@ class Checkpointer(Listener):
             cause = first_line(error)
             raise RunFailed(f"Saving to {self._run} FAILED: {cause}. Earlier checkpoints are unharmed.") from error
 
-    def _write(self, checkpoint: Checkpoint, host_arrays: dict[str, np.ndarray]) -> None:
-        if self._rank == 0:
-            self._checkpoints.write(checkpoint, self._settings.keep_checkpoints)
+    def _write(self, checkpoint: Checkpoint, files: dict[str, dict[str, np.ndarray]], is_large: bool) -> None:
+        """The checkpoint comes last, so that it is whole when it appears.
+
+        The weights must not be lost to the other files, though. They are saved even if those fail, and they come first
+        if those take long.
+        """
+        if is_large:
+            self._add(checkpoint)
+        try:
+            history.sync(self._run)
+            for kind, arrays in files.items():
+                self._host_files.write(kind, checkpoint.progress["step"], arrays)
+        finally:
+            self._add(checkpoint)
+            try:
+                self._checkpoints.prune(self._settings.keep_checkpoints, self._host_files)
+            except OSError as error:
+                _log.warning(f"Older checkpoints in {self._run} could not be removed: {first_line(error)}.")
+
+    def _add(self, checkpoint: Checkpoint) -> None:
+        if self._hosts.leads:
+            self._checkpoints.add(checkpoint)
         elif self._alone:  # Rank 0 may be the one that is lost.
-            _in_another_process(functools.partial(self._checkpoints.add, checkpoint, self._rank))
-        if host_arrays:
-            self._host_file.write(host_arrays)
+            _in_another_process(functools.partial(self._checkpoints.add, checkpoint, self._hosts.rank))
+
+
+def _in_the_background(write: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """Starts the write in a thread that ends with it."""
+    if len(_latest_writes) == _latest_writes.maxlen:
+        concurrent.futures.wait([_latest_writes[0]])
+    thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="oribi-checkpointer")
+    _latest_writes.append(writing := thread.submit(write))
+    thread.shutdown(wait=False)
+    return writing
 
 
 def _in_another_process(write: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints: one folder for each, named by its step, that appears whole or not at all."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -15,6 +16,7 @@ import numpy as np
 
 from oribi.errors import OribiError, first_line
 from oribi.experiments.storage.run_folder import PARTIAL
+from oribi.experiments.storage.saving.host_files import HostFiles
 from oribi.trees import Tree
 
 _MOST_TRIES = 20  # at reading a live run, whose checkpoints may be removed meanwhile
@@ -61,7 +63,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 
 class Checkpoints:
-    """Those of one run."""
+    """The checkpoints of one run."""
 
     def __init__(self, run: Path) -> None:
         self._folder = run / "checkpoints"
@@ -128,7 +130,7 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Renames the damaged checkpoints that a resumed run has passed over."""
+        """Renames the later checkpoints, which a resumed run has passed over."""
         for later in (found for found in self.steps() if found > step):
             shutil.rmtree(self._folder / f"{later}.damaged", ignore_errors=True)
             (self._folder / str(later)).rename(self._folder / f"{later}.damaged")
@@ -143,15 +145,23 @@ class Checkpoints:
         """Whether the folder itself is gone."""
         return not self._folder.exists()
 
-    def write(self, checkpoint: Checkpoint, keep: int = 2) -> None:
-        """Adds it, and removes all but the latest `keep` and the best. Only rank 0 calls this."""
-        self.add(checkpoint, rank=0)
-        for old in set(self.steps()[keep:]) - set(self.steps_by_score()[:1]):
-            # Renaming it first means that no reader meets a checkpoint that is half removed.
-            shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"), ignore_errors=True)
+    def prune(self, keep: int, host_files: HostFiles) -> None:
+        """Removes all but the latest `keep`, the best, and the latest whose host files are all there.
 
-    def add(self, checkpoint: Checkpoint, rank: int) -> None:
-        """Adds it unless its step has one. Hosts that have lost each other may all call this at once."""
+        Every host calls this when it has written its share, so the last to finish removes what is superseded.
+        """
+        steps, best = self.steps(), self.steps_by_score()[:1]
+        whole = next(filter(host_files.are_all_there, map(self._readable_progress, steps)), {})
+        # While a slower host is a save behind, the checkpoint that it is about to complete must stay.
+        kept = steps[: keep if whole.get("step") in steps[:1] else max(keep, 2)]
+        for old in set(steps) - {*kept, *best, whole.get("step")}:
+            with contextlib.suppress(FileNotFoundError):  # Another host came first.
+                # Renaming it first means that no reader meets a checkpoint that is half removed.
+                shutil.rmtree((self._folder / str(old)).rename(self._folder / f"{old}{PARTIAL}"), ignore_errors=True)
+        host_files.remove_older(whole, kept)
+
+    def add(self, checkpoint: Checkpoint, rank: int = 0) -> None:
+        """Adds a checkpoint unless its step has one. Hosts that have lost each other may all call this at once."""
         from oribi.experiments.storage.saving import array_store
 
         whole = self._folder / str(checkpoint.progress["step"])
@@ -159,6 +169,7 @@ class Checkpoints:
         if whole.exists():
             return
         try:
+            shutil.rmtree(partial, ignore_errors=True)  # An earlier try may have failed to remove it.
             partial.mkdir(parents=True)
             array_store.save(partial / "state", checkpoint.arrays)
             progress = checkpoint.progress | {"checksum": _checksum(checkpoint.arrays)}

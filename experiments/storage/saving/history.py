@@ -1,4 +1,4 @@
-"""A run's logs when it starts again: cut back to its checkpoint or, if there is none, kept under another name."""
+"""Keeping a run's logs in line with its checkpoints: never behind one, and cut back to it when the run resumes."""
 
 import itertools
 import logging
@@ -8,9 +8,19 @@ from pathlib import Path
 
 from oribi.errors import OribiError
 from oribi.experiments.storage.run_folder import CHANGES_FILE, EPISODES_FOLDER, METRICS_FILE, parse_report, read_reports
+from oribi.experiments.storage.saving import event_files
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
 
+_EVALUATION_FILE = "evaluation.json"
 _log = logging.getLogger("oribi")
+
+
+def sync(run: Path) -> None:
+    """Waits until the logs are on the disk, so that a power cut cannot leave them behind the next checkpoint."""
+    for path in (run / METRICS_FILE, run / CHANGES_FILE, *(run / EPISODES_FOLDER).glob("*.csv")):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
 
 
 def cut_back(run: Path, step: int) -> None:
@@ -19,6 +29,10 @@ def cut_back(run: Path, step: int) -> None:
     _truncate(run / CHANGES_FILE, step, _step_of_report)
     for file in (run / EPISODES_FOLDER).glob("*.csv"):
         _truncate(file, step, _step_of_episode)
+    event_files.cut_back(run, step)
+    evaluation = run / _EVALUATION_FILE
+    if evaluation.is_file() and _step_of_report(evaluation.read_bytes()) > step:
+        evaluation.unlink()  # The run will reach that step with other weights.
 
 
 def set_aside(run: Path, total_steps: int) -> None:
@@ -34,11 +48,11 @@ def set_aside(run: Path, total_steps: int) -> None:
             "To train it again, choose another out or remove the folder."
         )
     suffix = next(f".earlier-{n}" for n in itertools.count(1) if not any(run.glob(f"*.earlier-{n}")))
-    for name in (EPISODES_FOLDER, "tensorboard", CHANGES_FILE, METRICS_FILE):
+    for name in (EPISODES_FOLDER, event_files.FOLDER, _EVALUATION_FILE, CHANGES_FILE, METRICS_FILE):
         if (run / name).exists():
             (run / name).rename(run / f"{name}{suffix}")
     _log.warning(
-        f"{run} had reached step {reports[-1]['step']:,} but has no checkpoint, so it begins again. "
+        f"{run} had reached step {reports[-1]['step']:,} but has no whole checkpoint, so it begins again. "
         f"Its metrics are kept in {METRICS_FILE}{suffix}."
     )
 
@@ -50,7 +64,8 @@ def _truncate(file: Path, last_step: int, step_of: Callable[[bytes], int]) -> No
     with file.open("rb") as lines:
         kept = itertools.takewhile(lambda line: line.endswith(b"\n") and step_of(line) <= last_step, lines)
         size = sum(map(len, kept))
-    os.truncate(file, size)
+    if size < file.stat().st_size:
+        os.truncate(file, size)
 
 
 def _step_of_report(line: bytes) -> int:

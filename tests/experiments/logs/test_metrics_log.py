@@ -1,13 +1,46 @@
 """Reports on the disk."""
 
+import contextlib
+import errno
 import json
 import struct
 from pathlib import Path
 
 import pytest
 from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import RecordWriter
 
+from oribi.errors import RunFailed
+from oribi.experiments.logs.metrics_log import MetricsLog
+from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.saving import history
+from oribi.runtime.hardware.hosts import Hosts
 from support import train
+
+RUN = Path("run")
+
+
+def events():
+    found = []
+    for path in sorted(RUN.glob("tensorboard/*")):
+        records = path.read_bytes()
+        while records:
+            (size,) = struct.unpack("<Q", records[:8])
+            found.append(event_pb2.Event.FromString(records[12 : 12 + size]))
+            records = records[16 + size :]
+    return found
+
+
+def event_steps():
+    return [event.step for event in events() if event.summary.value]
+
+
+def log_steps(first_step, steps):
+    RUN.mkdir(exist_ok=True)
+    log = MetricsLog(RUN, first_step)
+    for step in steps:
+        log.on_report({"step": step, "loss": 0.5}, Hosts())
+    return log
 
 
 def test_a_run_writes_the_same_metrics_as_lines_and_as_events():
@@ -28,11 +61,56 @@ def test_a_run_writes_the_same_metrics_as_lines_and_as_events():
         *("entropy", "importance_ratio", "policy_lag", "explained_variance", "actor_wait", "learner_wait"),
     }
     assert sum("evaluation_return" in line for line in lines) == 2
-    records, events = next(Path("run/tensorboard").iterdir()).read_bytes(), []
-    while records:
-        (size,) = struct.unpack("<Q", records[:8])
-        events.append(event_pb2.Event.FromString(records[12 : 12 + size]))
-        records = records[16 + size :]
-    last = {value.tag: value.simple_value for value in events[-1].summary.value} | {"step": events[-1].step}
+    last = {value.tag: value.simple_value for value in events()[-1].summary.value} | {"step": events()[-1].step}
     assert last == pytest.approx(lines[-1], rel=1e-5)
     assert json.loads(Path("run/settings.json").read_text())["agent"]["discount"] == 0.997  # from the preset
+
+
+def test_events_have_the_bytes_of_tensorboardxs_own_writer():
+    log_steps(0, [1, 2])
+    writer = RecordWriter("theirs")
+    for event in events():
+        writer.write(event.SerializeToString())
+    writer.close()
+    assert next(RUN.glob("tensorboard/*")).read_bytes() == Path("theirs").read_bytes()
+    assert events()[0].file_version == "brain.Event:2"
+
+
+def test_a_resumed_run_has_no_step_twice_and_no_evaluation_of_a_step_that_it_takes_again():
+    log_steps(0, [1, 2, 3, 4])
+    with next(RUN.glob("tensorboard/*")).open("ab") as file:
+        file.write(b"half a record")
+    (RUN / "evaluation.json").write_text('{"step": 4}')
+    history.cut_back(RUN, 4)
+    assert event_steps() == [1, 2, 3, 4] and (RUN / "evaluation.json").exists()
+    history.cut_back(RUN, 2)
+    log_steps(2, [3, 4, 5])
+    assert event_steps() == [report["step"] for report in read_reports(RUN)] == [1, 2, 3, 4, 5]
+    assert not (RUN / "evaluation.json").exists()
+
+
+def test_a_failure_of_tensorboard_is_told_once_and_its_log_catches_up(caplog):
+    RUN.mkdir()
+    (RUN / "tensorboard").touch()
+    log = log_steps(0, [1, 2])
+    assert caplog.text.count("Cannot write run/tensorboard") == 1 and len(read_reports(RUN)) == 2
+    (RUN / "tensorboard").unlink()
+    log.on_report({"step": 3, "loss": 0.5}, Hosts())
+    assert event_steps() == [1, 2, 3]
+
+
+def test_a_line_that_is_half_written_is_written_whole_before_the_last_checkpoint(monkeypatch):
+    log, open_file = log_steps(0, [1]), Path.open
+
+    @contextlib.contextmanager
+    def losing_the_end(path, mode):
+        with open_file(path, mode) as file:
+            yield file
+            file.truncate(file.tell() - 5)
+        raise OSError(errno.ENOSPC, "No space left")
+
+    with monkeypatch.context() as patch, pytest.raises(RunFailed, match=r"metrics\.jsonl: No space left"):
+        patch.setattr(Path, "open", losing_the_end)
+        log.on_report({"step": 2, "loss": 0.5}, Hosts())
+    log.on_stop({}, alone=False)
+    assert event_steps() == [report["step"] for report in read_reports(RUN)] == [1, 2]

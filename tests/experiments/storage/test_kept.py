@@ -15,7 +15,9 @@ import pytest
 import oribi
 from oribi.experiments.storage.run_folder import read_reports
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.saving.host_files import HostFiles
 from oribi.experiments.storage.saving.resuming import resume
+from oribi.runtime.hardware.hosts import Hosts
 from stored_runs import HOME, SlowQ
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import Counter, Sampler
@@ -78,7 +80,8 @@ def test_a_diverged_run_keeps_healthy_weights_and_resumes_with_a_lower_learning_
 
 
 def write(checkpoints, step, score=None, keep=2):
-    checkpoints.write(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}), keep)
+    checkpoints.add(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
+    checkpoints.prune(keep, HostFiles(RUN, Hosts()))
 
 
 def test_best_passes_over_a_damaged_checkpoint(caplog):
@@ -157,7 +160,7 @@ def test_opening_a_mutated_run_works_or_is_refused(file, count):
 
     def resuming():
         built = experiment(SlowQ(), Counter, oribi.Network(), out=RUN, steps=200, initialize=False)
-        resume(RUN.resolve(), built.components, built.layout.hosts)
+        resume(RUN.resolve(), built.components, built.layout.hosts, built.config.run)
 
     for _ in range(count):
         (RUN / file).write_text(json.dumps(mutated(sound, rng)))

@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal, assert_equal
 import oribi
 from oribi.experiments.storage.run_folder import read_reports
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
+from oribi.experiments.storage.saving.host_files import HostFiles
+from oribi.runtime.hardware.hosts import Hosts
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Sampler
 
@@ -40,7 +42,7 @@ def test_a_stopped_run_goes_on_from_its_whole_state_on_other_devices(name):
         assert second.steps == first.steps
         for before, after in zip(first._components, second._components, strict=True):
             now, then = after.get_state(), before.get_state()
-            assert_equal(vars(now) | {"replay": now.replay()}, vars(then) | {"replay": then.replay()})
+            assert_equal(*(vars(state) | {"replay": state.replay and state.replay()} for state in (now, then)))
         list(second)
     assert second.metrics == read_reports(RUN)
     assert second.metrics[: len(first.metrics)] == first.metrics
@@ -102,7 +104,7 @@ def test_counters_keep_rising_past_two_to_the_31():
     stop_at(50)
     checkpoints = Checkpoints(RUN.resolve())
     latest = checkpoints.read_latest()
-    checkpoints.write(Checkpoint(latest.progress | {"step": 2**31 - 10}, latest.arrays))
+    checkpoints.add(Checkpoint(latest.progress | {"step": 2**31 - 10}, latest.arrays))
     run = train("impala", Sampler, 2**31 + 100, out=RUN, report_every=10)
     steps = [report["step"] for report in run.metrics if report["step"] > 1000]
     assert steps == sorted(set(steps)) and steps[0] > 2**31 - 10 and steps[-1] == 2**31 + 100
@@ -145,10 +147,10 @@ from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 
 checkpoints = Checkpoints(pathlib.Path("run").resolve())
 arrays = {f"x{index}": np.random.default_rng(index).random(3000) for index in range(40)}
-checkpoints.write(Checkpoint({"step": 1, "score": None}, arrays))
+checkpoints.add(Checkpoint({"step": 1, "score": None}, arrays))
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # Only the arrays are larger.
 with pytest.raises(OSError, match="File too large$"):
-    checkpoints.write(Checkpoint({"step": 2, "score": None}, arrays))
+    checkpoints.add(Checkpoint({"step": 2, "score": None}, arrays))
 assert checkpoints.read_latest().progress["step"] == 1
 for path in pathlib.Path("run").glob("**/d/*"):
     path.write_bytes(b"")
@@ -166,5 +168,6 @@ def test_arrays_that_fail_to_be_written_or_read_raise_one_error_and_print_nothin
 def test_the_latest_and_the_best_are_kept():
     checkpoints = Checkpoints(RUN.resolve())
     for step, score in enumerate([1, 9, 3, None, 2, 4]):
-        checkpoints.write(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
+        checkpoints.add(Checkpoint({"step": step, "score": score, "score_is_evaluation": False}, {"x": np.ones(1)}))
+        checkpoints.prune(2, HostFiles(RUN, Hosts()))
     assert (checkpoints.steps(), checkpoints.steps_by_score()[0]) == ([5, 4, 1], 1)

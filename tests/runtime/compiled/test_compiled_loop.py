@@ -64,8 +64,8 @@ def test_the_loop_makes_the_transitions_and_updates_of_actor_threads(agent, lag,
     threaded = run(out="threaded")
     assert_allclose(games("compiled"), games("threaded"), atol=1e-4)
     assert_allclose(flat(compiled.policy.params), flat(threaded.policy.params), atol=1e-5)
-    for ours, theirs in zip(untimed(compiled)[:-1], untimed(threaded), strict=False):
-        assert ours == pytest.approx(theirs, abs=1e-3, rel=0.05 if "info/place" in ours else 1e-3)
+    for ours, theirs in zip(untimed(compiled), untimed(threaded), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3, rel=1e-3)
     assert min(score for *_, score in games("compiled")) > -100, "an illegal action was taken"
 
 

@@ -1,0 +1,317 @@
+"""Wherever a save is cut short, the run resumes from a whole checkpoint, and on a JAX env to the same bits."""
+
+import errno
+import functools
+import itertools
+import json
+import os
+import resource
+import shutil
+import threading
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal, assert_equal
+
+import oribi
+from jax_envs import WALK
+from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.saving import array_store, checkpointer
+from oribi.experiments.storage.saving.checkpointer import Checkpointer
+from oribi.experiments.storage.saving.checkpoints import Checkpoints
+from oribi.experiments.storage.saving.resuming import resume
+from oribi.runtime.component import ENV_STATES, REPLAY, Component, State
+from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.monitoring.progress import Progress
+from support import AGENTS, SMALL, flat, small_network, train
+from toy_envs import Counter
+
+RUN = Path("run")
+OPERATIONS = [(os, name) for name in ("fsync", "rename", "replace", "unlink", "mkdir", "rmdir")] + [(Path, "open")]
+
+
+class Stamped(Component):
+    """Each of its arrays holds the step at which it was saved."""
+
+    def __init__(self, progress, has_env_states):
+        self.progress, self.has_env_states, self.restored = progress, has_env_states, {}
+
+    def get_state(self):
+        def stamp():
+            return {"x": np.full(2000, self.progress.steps, jnp.bfloat16)}
+
+        numbers = {"seconds": self.progress.steps}
+        return State(numbers, {"weights": np.ones(1)}, stamp if self.has_env_states else None, stamp)
+
+    def set_state(self, stored):
+        for kind in (ENV_STATES, REPLAY):
+            arrays = {"x": np.zeros(2000, jnp.bfloat16)}
+            self.restored[kind] = int(arrays["x"][-1]) if stored.read_host_arrays(kind, arrays) else None
+
+
+class Host(list):
+    """One host's components and its checkpointer."""
+
+    def __init__(self, hosts=Hosts(), has_env_states=True, run=RUN, **settings):  # noqa: B008
+        self.progress, self.hosts, self.run = Progress(1000), hosts, run
+        super().__init__([self.progress, Stamped(self.progress, has_env_states)])
+        self.settings = RunSettings(out=run, steps=1000, **settings)
+        self.checkpointer = Checkpointer(run, self, hosts, self.settings, None, say=len)
+        run.mkdir(exist_ok=True)
+
+    def save(self, *steps, report=None):
+        for self.progress.steps in steps:
+            self.checkpointer.on_save(report or {})
+
+    def resume(self):
+        """The steps of its checkpoint, its env states and its replay, or None if it begins again."""
+        if resume(self.run, self, self.hosts, self.settings):
+            return self.progress.steps, *self[1].restored.values()
+
+
+@pytest.fixture
+def quick_arrays(monkeypatch):
+    """One file stands in for orbax's folder, which is slow to write."""
+    monkeypatch.setattr(checkpointer, "available_memory", lambda: 2**40)  # It opens files that are not the run's.
+    monkeypatch.setattr(array_store, "save", lambda path, arrays: np.savez(path, **arrays))
+    monkeypatch.setattr(array_store, "restore", lambda path: dict(np.load(f"{path}.npz")))
+
+
+def before_each_operation(patch, call):
+    is_inside = threading.Lock()
+
+    def watched(operation, *arguments, **keywords):
+        if is_inside.acquire(blocking=False):
+            try:
+                call()
+            finally:
+                is_inside.release()
+        return operation(*arguments, **keywords)
+
+    for owner, name in OPERATIONS:
+        patch.setattr(owner, name, lambda *a, own=getattr(owner, name), **k: watched(own, *a, **k))  # noqa: B008
+
+
+def folders_left_by_kills(save, monkeypatch):
+    """Copies of the run from before each operation on a file."""
+    copies = []
+    with monkeypatch.context() as patch:
+        before_each_operation(patch, lambda: copies.append(shutil.copytree(RUN, Path(f"killed{len(copies)}"))))
+        save()
+    assert len(copies) > 15
+    return copies
+
+
+def on_two_hosts(call):
+    """The result of `call(hosts)` for each rank, with threads for hosts."""
+    barrier, numbers, results = threading.Barrier(2, timeout=60), [None, None], [None, None]
+
+    class Pair(Hosts):
+        def gather(self, **own):
+            numbers[self.rank] = own
+            barrier.wait()
+            gathered = {name: np.array([each[name] for each in numbers], float) for name in own}
+            barrier.wait()
+            return gathered
+
+    def work(rank):
+        results[rank] = call(Pair(2, rank))
+
+    threads = [threading.Thread(target=work, args=[rank]) for rank in (0, 1)]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    return results
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("earlier", [(), (1, 2)])
+def test_a_kill_at_any_point_leaves_arrays_of_one_step(earlier, is_large, monkeypatch, quick_arrays):
+    monkeypatch.setattr(checkpointer, "_MOST_COPIED_BYTES", 0 if is_large else 2**30)
+    host = Host(keep_checkpoints=1)
+    host.save(*earlier)
+    outcomes = [Host(run=folder).resume() for folder in folders_left_by_kills(lambda: host.save(3), monkeypatch)]
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [(2, 2, 2) if earlier else None, (3, 3, 3)]
+    assert sorted(map(str, RUN.glob("*/*"))) == [
+        *("run/checkpoints/3", "run/env_states/host-0-of-1.3.npz", "run/replay/host-0-of-1.3.npz")
+    ]
+
+
+def test_a_write_that_fails_at_any_point_is_told_or_harmless_and_the_next_save_is_whole(monkeypatch, quick_arrays):
+    outcomes = set()
+    for failing in itertools.count():
+        shutil.rmtree(RUN, ignore_errors=True)
+        host, operations, failed = Host(), itertools.count(), False
+        host.save(1, 2)
+
+        def fail(operations=operations, failing=failing):
+            if next(operations) == failing:
+                raise OSError(errno.ENOSPC, "No space left")
+
+        with monkeypatch.context() as patch:
+            before_each_operation(patch, fail)
+            try:
+                host.save(3)
+            except oribi.OribiError:
+                failed = True
+        outcomes.add((failed, Host(run=shutil.copytree(RUN, Path(f"copy{failing}"))).resume()))
+        host.save(3)
+        assert Host().resume() == (3, 3, 3)
+        if next(operations) <= failing:
+            break
+    assert (
+        {(True, (2, 2, 2)), (False, (3, 3, 3))}
+        <= outcomes
+        <= {(True, (2, 2, 2)), (True, (3, 3, 3)), (False, (3, 3, 3))}
+    )
+
+
+def test_the_weights_are_saved_where_replay_cannot_be_and_earlier_replay_is_used_with_a_warning(quick_arrays, caplog):
+    host = Host(has_env_states=False)
+    host.save(1)
+    (RUN / "replay/host-0-of-1.2.npz.partial").mkdir()
+    with pytest.raises(oribi.OribiError, match="FAILED"):
+        host.save(2)
+    (RUN / "replay/host-0-of-1.2.npz.partial").rmdir()
+    assert Host(has_env_states=False).resume() == (2, None, 1) and "earlier replay" in caplog.text
+
+
+def test_hosts_go_back_together_to_the_checkpoint_that_the_slower_one_completed(quick_arrays):
+    first, second = (Host(Hosts(2, rank), keep_checkpoints=1) for rank in (0, 1))
+    for step in (1, 2, 3):
+        first.save(step)
+        second.save(*[step - 1] * (step > 1))
+    first.save(4, 5)
+    assert on_two_hosts(lambda hosts: Host(hosts).resume()) == [(2, 2, 2)] * 2
+    assert Checkpoints(RUN).steps() == [2] and len(list(RUN.glob("*/*.npz"))) == 4
+
+
+def test_the_last_host_to_finish_removes_the_older_replay(quick_arrays):
+    hosts = [Host(Hosts(2, rank)) for rank in (0, 1)]
+    for step, host in itertools.product((1, 2), hosts):
+        host.save(step)
+    assert sorted(os.listdir(RUN / "replay")) == ["host-0-of-2.2.npz", "host-1-of-2.2.npz"]
+
+
+def test_after_a_host_is_lost_the_weights_are_saved_and_nothing_else_is_fetched(quick_arrays):
+    host = Host(Hosts(2, 0), checkpoint_seconds=0)
+    host[1].get_state = lambda: State({}, {"weights": np.ones(1)}, pytest.fail, pytest.fail)
+    host.progress.steps = 5
+    host.checkpointer.on_report({"step": 5}, Hosts())
+    host.checkpointer.on_stop({"step": 5}, alone=True)
+    assert_equal(Checkpoints(RUN).read(5).arrays, {"weights": [1]})
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("harm", [damage, Path.unlink])
+def test_a_long_run_that_cannot_resume_exactly_is_refused_with_a_remedy_that_works(harm, quick_arrays):
+    Host(checkpoint_seconds=1).save(100, 200)
+    harm(RUN / "replay/host-0-of-1.200.npz")
+    with pytest.raises(oribi.OribiError, match=r"200\.npz is (damaged|missing)\. Restore .* checkpoint_replay=False"):
+        Host(checkpoint_seconds=1).resume()
+    assert Host(checkpoint_replay=False).resume() == (200, 200, None)
+    harm(RUN / "env_states/host-0-of-1.200.npz")
+    with pytest.raises(oribi.OribiError, match="init_from"):
+        Host(checkpoint_seconds=1).resume()
+    assert Host(checkpoint_replay=False).resume() == (100, 100, None)
+
+
+def test_a_checkpoint_has_no_score_from_another_step(quick_arrays):
+    Host().save(1, 2, report={"step": 1, "evaluation_return": 7})
+    assert [Checkpoints(RUN).read(step).progress["score"] for step in (1, 2)] == [7, None]
+
+
+def test_replay_that_is_damaged_in_its_middle_leaves_nothing_in_the_buffer():
+    train("r2d2", Counter, 200, out=RUN)
+    damage(next(RUN.glob("replay/*")))
+    with oribi.Trainer(AGENTS["r2d2"], Counter, steps=400, out=RUN, **SMALL) as trainer:
+        state = trainer._components.batch_source.get_state().replay()
+        assert not any(state[name].any() for name in state if name.startswith(("steps.observation", "priorities")))
+
+
+def untimed(reports):
+    named = {(index, name): value for index, report in enumerate(reports) for name, value in report.items()}
+    return {key: value for key, value in named.items() if "second" not in key[1] and "wait" not in key[1]}
+
+
+@pytest.mark.parametrize("every", [60, pytest.param(3, marks=pytest.mark.thorough)])
+def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(every, monkeypatch):
+    settings = SMALL | {"steps": 300, "report_every": 50, "network": small_network(), "info_keys": ["place"]}
+    start = functools.partial(oribi.Trainer, AGENTS["r2d2"], WALK, **settings)
+    with start(out=RUN) as whole:
+        for number, _ in enumerate(whole):
+            if number == 1:
+                whole.save()
+                whole.set(learning_rate=3e-3)
+            if number == 2:
+                killed = folders_left_by_kills(whole.save, monkeypatch)
+    for folder in [*killed[every // 3 :: every], killed[-1]]:
+        with start(out=folder, **{"info_keys": []} if folder == killed[-1] else {}) as resumed:
+            assert resumed.steps >= 100 and list(resumed)
+        assert_array_equal(flat(resumed.policy.params), flat(whole.policy.params))
+        assert folder == killed[-1] or untimed(read_reports(folder)) == pytest.approx(untimed(whole.metrics), 1e-5)
+        assert (folder / "episodes/host-0.csv").read_text() == (RUN / "episodes/host-0.csv").read_text()
+
+
+class Curriculum(Counter):
+    """Its reward is the sum of its parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.parameters = {}
+
+    def set_parameter(self, name, value):
+        self.parameters[name] = value() if callable(value) else value
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, sum(self.parameters.values()), *rest
+
+
+def test_every_call_of_the_envs_is_repeated_and_one_that_cannot_be_must_be_made_again_before_training():
+    start = functools.partial(oribi.Trainer, AGENTS["impala"], Curriculum, out=RUN, network=small_network(), **SMALL)
+    with start(steps=50) as first:
+        list(first)
+        for name, value in [("a", 1), ("b", 10), ("c", lambda: 100)]:
+            first.call_envs("set_parameter", name, value)
+    with start(steps=100) as second:
+        with pytest.raises(oribi.OribiError, match=r"set_parameter .* repeat that call_envs before you iterate"):
+            list(second)
+        second.call_envs("set_parameter", "c", lambda: 100)
+        list(second)
+    lines = (RUN / "changes.jsonl").read_text().splitlines(keepends=True)
+    (RUN / "changes.jsonl").write_text("".join(line for line in lines if "args" in json.loads(line)))
+    with start(steps=150) as third:
+        list(third)
+    episodes = np.loadtxt(RUN / "episodes/host-0.csv", delimiter=",", skiprows=1)
+    assert {((step - 1) // 50, score) for step, _, score, *_ in episodes.tolist()} == {(0, 0), (1, 333), (2, 33)}
+
+
+def test_runs_hold_only_their_locks_open_and_have_room_for_those(monkeypatch):
+    def open_files():
+        return len(os.listdir("/dev/fd"))
+
+    limits, held, on_report = resource.getrlimit(resource.RLIMIT_NOFILE), [], Checkpointer.on_report
+    monkeypatch.setattr(Checkpointer, "on_report", lambda *heard: held.append(open_files()) or on_report(*heard))
+    settings = SMALL | {"steps": 40, "report_every": 10, "network": small_network(), "out": RUN}
+    start = functools.partial(oribi.train_seeds, AGENTS["impala"], WALK, **settings)
+    before = open_files()
+    with monkeypatch.context() as patch, pytest.raises(oribi.OribiError, match="Train fewer runs at once"):
+        patch.setattr(resource, "getrlimit", lambda _: (before + 34, before + 34))
+        patch.setattr(resource, "setrlimit", lambda *_: None)
+        start(seeds=range(6))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before + 4, limits[1]))
+    try:
+        runs = start(seeds=range(6))
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (before + 4, limits[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [run.steps for run in runs] == [40] * 6 and max(held[:12]) <= before + 6 + 2
