@@ -14,7 +14,7 @@ from support import collect_batch, experiment, learner_state
 from toy_envs import Sampler
 
 STILL = {"learning_rate": 0.0, "normalize_rewards": False, "discount": 0.9, "unroll_length": 6, "batch_size": 5}
-NETWORK = oribi.Network(dense=(8,), separate_value=False, normalize_observations=False)
+NETWORK = oribi.Network(dense=(8,), separate_value=False, normalize_observations=False, memory="none")
 ONE_PASS = {"epochs": 1, "minibatches": 1, "trace_decay": 1.0, "value_weight": 0.5, "entropy_weight": 0.1}
 
 
@@ -56,7 +56,7 @@ def vtrace(values, batch, ratios, trained):
 @pytest.mark.parametrize("variant", ["laser", "laser with popart", pytest.param("plain", marks=pytest.mark.thorough)])
 def test_impalas_metrics_on_stale_data_with_resets_and_padding(variant):
     laser, popart = "laser" in variant, "popart" in variant
-    variants = {"replay_fraction": 0.6 if laser else None, "trust_region": 0.05, "popart": popart}
+    variants = {"popart": popart} | ({"replay_fraction": 0.6, "trust_region": 0.05} if laser else {})
     agent = oribi.Impala(**STILL, **ONE_PASS, **variants, clip=0.2, normalize_advantages=True)
     built = experiment(agent, Sampler, NETWORK, devices=2)
     batch, mean, deviation = collect_batch(built, 5), 0.0, 1.0

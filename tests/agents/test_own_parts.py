@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from custom_agents import Everything
-from oribi.agents import Module, Needs
+from oribi.agents import Loss, Module, Needs
 from oribi.networks.building.places import by_place, name_of
 from oribi.runtime.learning.learn import WholeBatch
 from support import collect_batch, experiment, flat, learner_state, small_network, train, with_plain_descent
@@ -78,6 +78,7 @@ class Centring(nn.Module):
         (changed(own_parts=lambda *_: 1 / 0), "Odd failed in <lambda> at .*ZeroDivisionError"),
         (changed(part_optimizers=lambda *_: {"a": optax.sgd(1.0)}), "names 'a', but own_parts does not"),
         (changed(next_params=lambda _, params, *__: params["weights"]), "next_params returned .* must keep"),
+        (changed(loss=lambda *given: Loss(given[-2].rewards - given[-2].rewards.mean())), "Odd.loss gives one unroll"),
         (oribi.SAC(), "has discrete parts. Use IMPALA"),
     ],
 )

@@ -49,10 +49,9 @@ ADDITIONS = {
 def test_additions_change_nothing_of_what_the_parent_learns(name):
     parent, env_kwargs = PARENTS[name], {"action_space": UNIT if name == "sac" else None}
     built = experiment(subclass(type(parent), **ADDITIONS)(**given_values(parent)), Sampler, env_kwargs=env_kwargs)
-    settings = dict(built.config.agent)
-    batch = collect_batch(built, settings["batch_size"] * built.components.batch_source.batches_at_once)
+    batch = collect_batch(built, parent.batch_size * built.components.batch_source.batches_at_once)
     plain = batch._replace(extras={name: x for name, x in batch.extras.items() if name != "acted"})
-    runs = [(built, batch), (experiment(type(parent)(**settings), Sampler, env_kwargs=env_kwargs), plain)]
+    runs = [(built, batch), (experiment(parent, Sampler, env_kwargs=env_kwargs), plain)]
     first = learner_state(built)
     for each, data in 2 * runs:
         each.components.learner.learn(WholeBatch(data, 1.0), each.components.steering.clock)
