@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.settings import make_batch
+from oribi.experiments.settings.idle import idle_settings
+from oribi.settings import given_values
 from oribi.steps import Trajectory
 from support import (
     AGENTS,
@@ -43,10 +45,11 @@ def loss_inputs(agent, env=Sampler, network=None, **settings):
 @pytest.mark.thorough
 def test_an_agent_that_is_copied_into_a_users_file_learns_the_same_bits(name):
     """So the runtime gives the built-in agents nothing that a user's cannot have."""
-    built_in = experiment(AGENTS[name], Sampler).config.agent
+    built = experiment(AGENTS[name], Sampler)
+    idle = idle_settings(built.config, built.model.spec)
+    built_in, network = (type(x)(**{key: value for key, value in x if key not in idle}) for x in built.config[:2])
     Path("copied.py").write_text(inspect.getsource(inspect.getmodule(built_in)))
-    copied = runpy.run_path("copied.py")[type(built_in).__name__](**dict(built_in))
-    network = experiment(built_in, Sampler).config.network
+    copied = runpy.run_path("copied.py")[type(built_in).__name__](**given_values(built_in))
     assert not isinstance(copied, type(built_in))
     assert_array_equal(*(flat(train(agent, Sampler, 100, network).policy.params) for agent in (copied, built_in)))
 
