@@ -56,6 +56,10 @@ class EvaluationMode:
     greedy: bool
     draws: list[tuple[jax.Array, tuple[jax.Array | None, ...]]] = dataclasses.field(default_factory=list)
 
+    def noise_can_replace(self, key: jax.Array, noise: jax.Array) -> bool:
+        """Whether `noise` is enough for a draw. It serves one, and a key under `jax.vmap` stands for many."""
+        return not self.draws and not (isinstance(key, jax.core.Tracer) and type(key) is not type(noise))
+
 
 class ActionDistribution:
     """Independent categoricals and Gaussians, from outputs laid out as logits, means, log standard deviations.
@@ -92,10 +96,10 @@ class ActionDistribution:
             return self._sample_with_key(key)
         if self._evaluation.greedy:
             action = self.mode()
-        elif self._noise is None or self._evaluation.draws:  # The noise is enough for one draw.
-            action = self._sample_with_key(key)
-        else:
+        elif self._noise is not None and self._evaluation.noise_can_replace(key, self._noise):
             action = self._sample_with_noise(self._noise)
+        else:
+            action = self._sample_with_key(key)
         self._evaluation.draws.append((action, self._sources))
         return action
 

@@ -104,10 +104,10 @@ class Prediction:
         index = (self.q_values if scores is None else jnp.where(legal, scores, -jnp.inf)).argmax(-1)
         if not (evaluation and evaluation.greedy):
             # One uniform number decides whether to explore, and one for each action decides which to take then.
-            if self._noise is None or (evaluation and evaluation.draws):  # The noise is enough for one draw.
-                uniform = jax.random.uniform(key, (*self.value.shape, 1 + legal.shape[-1]))
-            else:
+            if evaluation and self._noise is not None and evaluation.noise_can_replace(key, self._noise):
                 uniform = distribution.uniform_from_normal(self._noise)
+            else:
+                uniform = jax.random.uniform(key, (*self.value.shape, 1 + legal.shape[-1]))
             explores = uniform[..., 0] < (_EVALUATION_EPSILON if evaluation else epsilon)
             index = jnp.where(explores, jnp.where(legal, uniform[..., 1:], -1).argmax(-1), index)
         action = jnp.stack(jnp.unravel_index(index, self._spec.choices), axis=-1).astype(jnp.float32)

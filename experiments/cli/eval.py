@@ -13,7 +13,12 @@ from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_fl
 from oribi.experiments.evaluation.games import Evaluation, as_data, info_means
 from oribi.experiments.evaluation.settings import EvaluationSettings
 from oribi.experiments.evaluation.stored import evaluate_run
-from oribi.experiments.reports.reading.evaluations import EVALUATION_FILE, StoredEvaluation, read_evaluation
+from oribi.experiments.reports.reading.evaluations import (
+    EVALUATION_FILE,
+    StoredEvaluation,
+    last_report,
+    read_evaluation,
+)
 from oribi.experiments.settings.flags import Parser
 from oribi.experiments.storage.loading import Which
 from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, refuse_links, replacing
@@ -70,25 +75,22 @@ def _evaluate_all(
                     f"or name this run alone to evaluate it on {env}."
                 )
             own_agent = agent if agent and agent.__name__ == stored.algorithm else None
+            trained_until = last_report(path)  # A live run may go on while it is evaluated.
             _, step, evaluation = evaluate_run(folder, env, which, settings, root, own_agent)
-            _store(folder.path, step, which, evaluation, settings)
+            _store(path, settings, step=step, checkpoint=which, last_report=trained_until, **as_data(evaluation))
         except OribiError as error:
             failed += 1
             say(f"oribi: {folder.path} is left out. {error}")
         else:
-            print(
-                _as_json(evaluation, run=str(folder.path)) if as_json else _in_words(folder.path, evaluation),
-                flush=True,
-            )
+            print(_as_json(evaluation, run=str(path)) if as_json else _in_words(path, evaluation), flush=True)
     if failed:
         raise RunFailed(f"{failed} of {len(runs)} runs were not evaluated.")
     say(f"Each result is in its run's {EVALUATION_FILE}, for oribi report.")
 
 
-def _store(folder: Path, step: int, which: Which, evaluation: Evaluation, settings: dict[str, Any]) -> None:
+def _store(folder: Path, settings: dict[str, Any], **contents: Any) -> None:
     """Writes a result into its run's folder. An earlier one that was made in another way is kept beside it."""
     resolved, path = EvaluationSettings(**settings), folder / EVALUATION_FILE
-    contents = {"step": step, "checkpoint": which, **as_data(evaluation)}
     contents["settings"] = {name: getattr(resolved, name) for name in ("episodes", "greedy", "seed", "max_steps")}
     new, earlier = StoredEvaluation.model_validate(contents), None
     with contextlib.suppress(OribiError):  # A damaged one is not worth keeping.

@@ -46,6 +46,7 @@ class Player:
         self._decode = ActionDecoder(trained.model.spec)
         self.episodes: Episodes | None = None
         self.last: Decision | None = None
+        self._may_be_greedy = False
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
@@ -74,6 +75,9 @@ class Player:
         `noise` is as in `Serving.decide`.
         """
         rows, network, trained = len(step.reward), self._model.network, self._trained
+        if greedy and not self._may_be_greedy:
+            trained.serving.check_greedy(trained.params, trained.clock)
+            self._may_be_greedy = True
         if self.episodes is not None and rows != len(self.episodes.beginning):
             if network.memory != "none" or network.previous_action:
                 remembered = len(self.episodes.beginning)

@@ -23,6 +23,8 @@ from oribi.runtime.steering import traced_agent
 from oribi.steps import Array, TimeStep
 from oribi.trees import Tree
 
+_KEYS_TO_TRY = 8192  # enough to notice an epsilon of 0.001
+
 
 class Decision(NamedTuple):
     """An action for each of `N` episodes, and what lay behind it."""
@@ -50,25 +52,31 @@ class Serving:
         Noise is None, or standard normal numbers `[N, noise_size]` to sample with in place of the key.
         """
         if greedy not in self._compiled:
-            if greedy and self.action_reads("key", greedy):
+            self._compiled[greedy] = jax.jit(functools.partial(_decide, self.model, self.agent, greedy))
+        return self._compiled[greedy]
+
+    def check_greedy(self, params: Tree, clock: Clock) -> None:
+        """Raises if the greedy action is random. An `act` may draw noise and scale it to zero, so keys are tried."""
+        if self.action_reads("key", greedy=True):
+            step, memory = self.model.spec.blank_step(1), self.model.blank_memory(1)
+            keys = np.random.default_rng(0).integers(2**32, size=(_KEYS_TO_TRY, 2), dtype=np.uint32)
+            actions = jax.vmap(lambda key: self.decide(True)(params, clock, step, memory, key, None)[0].action)(keys)
+            if np.ptp(np.asarray(actions), axis=0).any():
                 raise OribiError(
                     f"{type(self.agent).__name__}.act draws random numbers of its own, so it has no greedy action. "
                     "Have it draw none where context.greedy is true, or leave out greedy."
                 )
-            self._compiled[greedy] = jax.jit(functools.partial(_decide, self.model, self.agent, greedy))
-        return self._compiled[greedy]
 
     def action_reads(self, name: str, greedy: bool) -> bool:
-        """Whether the action depends on the "task", or on the "key" beyond the one draw that noise can stand for."""
+        """Whether the action is computed from the "task" or the "key". Oribi's own agents need no tracing for that."""
         if type(self.agent).act.__module__.startswith("oribi."):
-            return False
+            return name == "key" and not greedy
         if greedy not in self._inputs_read:
             model, rows = self.model, self.model.EXAMPLE_ROWS
-            step, noise = model.spec.blank_step(rows), np.zeros((rows, noise_size(model)), np.float32)
 
             def action(key: Array, task: Array, params: Tree) -> Array:
-                arguments = params, ZERO_CLOCK, step._replace(task=task), model.blank_memory(rows), key, noise
-                return _decide(model, self.agent, greedy, *arguments)[0].action
+                step, memory = model.spec.blank_step(rows)._replace(task=task), model.blank_memory(rows)
+                return _decide(model, self.agent, greedy, params, ZERO_CLOCK, step, memory, key, None)[0].action
 
             traced = jax.make_jaxpr(action)(make_key(0), np.zeros(rows, np.int32), model.param_shapes)
             _, is_used = dce_jaxpr(traced.jaxpr, [True])

@@ -11,9 +11,14 @@ import pytest
 from gymnasium import spaces
 
 import oribi
+from oribi.envs.backends.pool.source import PoolSource
 from oribi.experiments import cli
+from oribi.experiments.evaluation import evaluate
+from oribi.experiments.storage.loading import open_policy
+from oribi.experiments.storage.run_folder import RunFolder
 from oribi.runtime.serving.policy import trained_model_of
 from support import AGENTS, experiment, train
+from toy_envs import Counter
 
 BOX = spaces.Box(-1, 1, (1,))
 
@@ -114,9 +119,25 @@ def test_training_reports_an_evaluation_without_wins_as_zero():
     assert (run.metrics[-1]["evaluation_return"], run.metrics[-1]["evaluation_info/won"]) == (2, 0)
 
 
-def test_the_default_cap_does_not_cut_episodes_as_long_as_those_of_training(policy, monkeypatch):
-    from oribi.experiments.evaluation import evaluate
+def test_a_failed_evaluation_gives_no_figure_and_the_best_checkpoint_is_among_the_others(caplog):
+    pays = iter([5.0, None, 3.0, 4.0])
 
+    class Moody(Fixed):
+        def __init__(self, index):
+            super().__init__(pay=100.0, length=1)
+            self.is_evaluated = index >= 4
+
+        def step(self, action):
+            self.pay = next(pays) if self.is_evaluated else self.pay
+            return super().step(action)
+
+    run = train("impala", Moody, 32, evaluate_every=8, evaluation_episodes=1, out="run", keep_checkpoints=1)
+    scores = {report["step"]: report["evaluation_return"] for report in run.metrics if "evaluation_return" in report}
+    assert scores == {8: 5, 24: 3, 32: 4} and "evaluation at step 16 failed" in caplog.text
+    assert open_policy(RunFolder("run"), "best", Path("run"))[1] == 8
+
+
+def test_the_default_cap_does_not_cut_episodes_as_long_as_those_of_training(policy, monkeypatch):
     class LowCap(evaluate.EvaluationSettings):
         max_steps: int = 5
 
@@ -169,37 +190,32 @@ def test_a_policy_is_told_the_task_that_it_knows_an_env_as():
         oribi.evaluate(policy, Fixed, 1)
 
 
-class Engine(Fixed):
-    """A process can hold only one."""
-
-    def __init__(self, pay=1.0, render_mode=None):
-        super().__init__(pay=pay)
-        assert os.environ.get("ENGINE") != str(os.getpid())
-        os.environ["ENGINE"] = str(os.getpid())
-
-    def render(self):
-        return np.zeros((8, 8, 3), np.uint8)
-
-    def close(self):
-        del os.environ["ENGINE"]
-
-
 @pytest.mark.parametrize(
     "training",
     [{"num_envs": 1, "workers": 0}, pytest.param({"num_envs": 2, "workers": 2}, marks=pytest.mark.thorough)],
 )
 def test_envs_that_were_alone_in_their_processes_are_so_afterwards_too(training):
+    class Engine(Counter):
+        def __init__(self, limit=2, render_mode=None):
+            super().__init__(limit=limit)
+            assert os.environ.get("ENGINE") != str(os.getpid()), "A process can hold only one."
+            os.environ["ENGINE"] = str(os.getpid())
+
+        def render(self):
+            return np.zeros((8, 8, 3), np.uint8)
+
+        def close(self):
+            del os.environ["ENGINE"]
+
     policy = untrained(Engine, **training)
-    for settings in ({}, {"workers": 0}, {"env_kwargs": {"pay": 1}}, {"video": "film.gif"}):
+    for settings in ({}, {"workers": 0}, {"env_kwargs": {"limit": 2}}, {"video": "film.gif"}):
         assert oribi.evaluate(policy, Engine, 5, **settings).returns == [2] * 5
-    assert oribi.evaluate(policy, lambda: Engine(3), 5).returns == [6] * 5
+    assert oribi.evaluate(policy, lambda: Engine(3), 5).returns == [3] * 5
     oribi.export(policy, "policy.stablehlo", Engine)
 
 
 @pytest.mark.thorough
 def test_every_wave_on_atari_plays_full_games(monkeypatch):
-    from oribi.envs.backends.pool.source import PoolSource
-
     monkeypatch.setattr(PoolSource, "most_evaluation_envs", 3)
     kwargs = {"img_height": 24, "img_width": 24}
     evaluation = oribi.evaluate(untrained("Breakout-v5", env_kwargs=kwargs), "Breakout-v5", 9)
@@ -211,7 +227,9 @@ def test_a_folders_results_are_on_each_runs_own_env_and_none_is_lost(capsys):
     assert cli.run(["eval", "runs", "--episodes", "3", "--env", "toy_envs:Counter"]) == 0
     assert cli.run(["eval", "runs", "--env", "toy_envs:Cue"]) == 1
     assert "trained on toy_envs:Counter" in capsys.readouterr().err
-    assert cli.run(["eval", "runs", "--episodes", "2", "--checkpoint", "best"]) == 0
+    assert cli.run(["eval", "runs", "--episodes", "2", "--checkpoint", "20"]) == 0
     assert "evaluation.earlier.json" in capsys.readouterr().err
     now, earlier = (json.loads(Path(f"runs/a/evaluation{part}.json").read_text()) for part in ("", ".earlier"))
-    assert (now["checkpoint"], len(earlier["returns"])) == ("best", 3)
+    assert (now["checkpoint"], len(earlier["returns"])) == (20, 3)
+    assert now["last_report"][0] == 20
+    assert oribi.report("runs", metric="stored_evaluation")["scores"]

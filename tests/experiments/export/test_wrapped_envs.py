@@ -129,6 +129,7 @@ def test_oribis_own_shrinking_of_ale_screens_counts_as_a_wrapper():
     assert len(check(trained, None, wrapped=True))
 
 
+@pytest.mark.thorough
 def test_the_command_refuses_a_stored_run_and_each_of_its_remedies_works(capsys):
     shaping = functools.partial(gym.wrappers.TransformReward, func=lambda reward: reward)  # It cannot be stored.
     train("impala", Dial, 20, wrappers=[RESCALE, shaping], out="run")

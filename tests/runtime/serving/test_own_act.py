@@ -17,9 +17,11 @@ from numpy.testing import assert_allclose
 import oribi
 from custom_agents import Gentle
 from oribi.envs.spaces.describe import describe_spaces
+from oribi.experiments.export.program import trace_program
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.monitoring.progress import ZERO_CLOCK
 from oribi.runtime.serving.player import TrainedModel
+from oribi.runtime.serving.policy import trained_model_of
 from oribi.runtime.serving.serving import Serving
 from oribi.runtime.serving.stand_in import serving_agent
 from support import small_network, train
@@ -122,8 +124,31 @@ def test_an_agents_own_noise_stays_in_its_policy_which_refuses_to_be_greedy(pare
     assert (name, set(policy.act(np.zeros((50, 2))))) == ("Own", {0, 1, 2})
     with pytest.raises(oribi.OribiError, match=r"Have it draw none where context\.greedy is true"):
         policy.act([0, 0], greedy=True)
-    _, policy = served(acting(parent, lambda p, c: jnp.ones((len(p.value), 1)) if c.greedy else at_random(p, c)))
-    assert policy.act([0, 0], greedy=True) == 1
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda p, c: jnp.ones((len(p.value), 1)) if c.greedy else at_random(p, c),
+        lambda p, c: jnp.where(c.exploring, at_random(p, c), 1),
+    ],
+)
+def test_an_agent_whose_noise_heeds_the_mode_can_be_greedy(choose):
+    assert served(acting(oribi.R2D2, choose))[1].act([0, 0], greedy=True) == 1
+
+
+@pytest.mark.parametrize(
+    "draw_twice",
+    [
+        lambda p, keys: jnp.stack([p.policy.sample(key) for key in keys]),
+        lambda p, keys: jax.vmap(p.policy.sample)(keys),
+    ],
+)
+def test_an_export_does_not_make_two_draws_from_the_same_noise(draw_twice):
+    _, policy = served(acting(oribi.Impala, lambda p, c: draw_twice(p, jax.random.split(c.key)).max(0)))
+    with pytest.raises(oribi.OribiError, match="Make one draw"):
+        trace_program(trained_model_of(policy), greedy=False)
+    assert "noise" not in trace_program(trained_model_of(policy), greedy=True).inputs
 
 
 def test_a_q_learner_that_samples_its_outputs_in_training_does_so_afterwards():
