@@ -1,1 +1,1 @@
-"""Whole games played by a policy, and videos of them."""
+"""A policy's evaluation episodes, and videos of them."""

@@ -42,8 +42,10 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
 
 def evaluate_model(trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
     """`evaluate`, with settings that are validated already."""
-    found = trained.env.source_for(env, options.env_kwargs, options.wrappers, options.backend, options.atari_protocol)
-    with contextlib.closing(make_arena(trained, *found, options)) as arena:
+    source, is_own_env = trained.env.source_for(
+        env, options.env_kwargs, options.wrappers, options.backend, options.atari_protocol
+    )
+    with contextlib.closing(make_arena(trained, source, is_own_env, options)) as arena:
         evaluation = arena.play(trained)
     for key, values in evaluation.info.items():
         if not values:

@@ -92,7 +92,9 @@ class _Calls:
 
     def __init__(self, env: Any, after: Callable[["_Calls"], None] = lambda calls: None) -> None:
         self.actions: list[Any] = []
-        self.observation = self.reward = self.masks = None
+        self.observation: Any = None
+        self.reward: Any = None
+        self.masks: Any = None
         self._step, self._reset, self._after = env.step, env.reset, after
         # Oribi reads the signature of reset, to see how it takes a seed.
         env.step, env.reset = self._note_step, functools.wraps(env.reset)(lambda *a, **k: self._note_reset(*a, **k))
