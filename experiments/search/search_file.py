@@ -10,10 +10,10 @@ from oribi.experiments.search.ranges import Range, Variation, extremes, read_var
 from oribi.experiments.search.settings import MAY_CHANGE, SearchSettings
 from oribi.experiments.settings.groups import by_full_name, settings_of
 from oribi.experiments.settings.named import build_config, groups_for
-from oribi.experiments.settings.owners import Config
 from oribi.experiments.sweeps.axes import read_axes
 from oribi.experiments.sweeps.jobs import Job
-from oribi.experiments.sweeps.sweep_file import list_jobs, reading
+from oribi.experiments.sweeps.resolver import Resolver
+from oribi.experiments.sweeps.sweep_file import floats_to_check, list_jobs, reading
 
 Values = dict[str, Any]  # of settings, by their full names and as a TOML file has them
 _OWN_KEYS = ("agents", "envs", "seeds", "vary", "search")
@@ -36,7 +36,9 @@ class Search:
         """The sweep's job for a run with those values. Raises if they are not valid."""
         table = {"agents": [self.agent], "envs": [self.env], "seeds": [seed], **self.fixed, **values}
         (job,) = list_jobs(self.root, table)
-        return job
+        # A draw from a range is hardly ever its lower end, which may be 0.
+        ends = {name: [each.high] if isinstance(each, Range) else each for name, each in self.varied.items()}
+        return dataclasses.replace(job, varied_floats=floats_to_check(self.agent, ends))
 
     def definition(self) -> dict[str, Any]:
         """As JSON, all that must stay the same for trials to compare."""
@@ -75,7 +77,10 @@ def refuse_idle_settings(search: Search) -> None:
     ):
         if is_idle and name in settings.model_fields_set:
             raise OribiError(f"{name} has no effect {reason}. Remove it from [search].")
-    corners = [_config(search, values) for values in _valid_extremes(search)]
+    groups, resolver = groups_for(search.agent), Resolver()
+    corners = [build_config(by_full_name(search.fixed | each, groups), groups) for each in _valid_extremes(search)]
+    for name in search.varied:
+        resolver.refuse_if_always_idle(name, ((config, search.env) for config in corners))
     for config in corners:
         stage = config.run.steps // settings.stages
         if "steps" in config.run.model_fields_set and (config.run.report_every or 0) > stage:
@@ -102,11 +107,6 @@ def _fixed_and_varied(top: dict[str, Any], agent: str) -> tuple[Values, dict[str
             raise OribiError("steps cannot be varied, because trials are compared at equal steps.")
     # Sorted, so that the order of the file's lines does not change what is drawn.
     return fixed, {name: read_variation(name, entries[name], known[name]) for name in sorted(entries)}
-
-
-def _config(search: Search, values: Values) -> Config:
-    groups = groups_for(search.agent)
-    return build_config(by_full_name(search.fixed | values, groups), groups)
 
 
 def _valid_extremes(search: Search) -> list[Values]:

@@ -47,6 +47,7 @@ class Job:
     settings: dict[str, str]  # the values of those flags as text, by full name
     stage: Stage | None = None
     bundle_key: str | None = None  # Jobs with equal keys go to one process. None means that the job runs alone.
+    varied_floats: tuple[str, ...] = ()  # settings that the agent must read, for a comparison of runs to mean anything
 
     def all_words(self) -> list[str]:
         """The arguments of `oribi train`, with --out."""

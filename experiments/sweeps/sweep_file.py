@@ -1,5 +1,6 @@
 """From a sweep file to a list of `oribi train` commands, each with a folder of its own."""
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -14,14 +15,16 @@ from oribi.envs.lookup import find_env
 from oribi.envs.source import EnvSource
 from oribi.envs.suites import SUITES
 from oribi.errors import OribiError, suggestion
+from oribi.experiments import presets
 from oribi.experiments.settings.flags import as_flag, as_text
 from oribi.experiments.settings.groups import Groups, Setting, by_full_name, by_owner, overlay, read_toml, settings_of
 from oribi.experiments.settings.named import build_config, groups_for
-from oribi.experiments.settings.owners import Config, flatten, full_name
+from oribi.experiments.settings.owners import Config, full_name
 from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.sweeps.axes import OWN_KEYS, read_axes, read_varied
-from oribi.experiments.sweeps.held_preset import HeldPresets
 from oribi.experiments.sweeps.jobs import Job
+from oribi.experiments.sweeps.resolver import Resolver, all_values
 
 MOST_RUNS = 100_000
 _LONGEST_NAME = 120
@@ -44,6 +47,16 @@ class _Method(NamedTuple):
     schedulable: set[str]  # the names among `values` of the settings that take a schedule
 
 
+class _Run(NamedTuple):
+    """A job, with what it was made from."""
+
+    job: Job
+    seed: int
+    config: Config
+    env: str
+    varied: list[str]  # the settings for which its group has several values
+
+
 def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
     """The sweep's folder and its runs, in an order that depends on the file alone. All settings are checked."""
     with reading(path, out) as (root, top):
@@ -53,15 +66,14 @@ def read_sweep(path: str, out: str | None = None) -> tuple[Path, list[Job]]:
 @contextlib.contextmanager
 def reading(path: str, out: str | None) -> Iterator[tuple[Path, dict[str, Any]]]:
     """A block with the sweep's folder and the rest of its file. A refusal from inside it gets the file's name."""
-    try:
-        top = read_toml(path)
-    except (ValueError, RecursionError):
-        raise OribiError(f"{path} holds a value that is too long or too deeply nested to read.") from None
+    top = read_toml(path)
     try:
         own_out = top.pop("out", f"runs/{Path(path).stem}")
         if not isinstance(own_out, str):
             raise OribiError(f"out must be a folder's name in quotes, but it is {own_out!r}.")
-        yield Path(os.path.expanduser(out or own_out)), top
+        if (root := os.path.expanduser(out or own_out)).startswith("~"):
+            raise OribiError(f"{root} is in the home of no known user. Choose another out.")
+        yield Path(root), top
     except OribiError as error:
         raise OribiError(f"{path}: {error}") from None
 
@@ -72,25 +84,43 @@ def list_jobs(root: Path, table: dict[str, Any]) -> list[Job]:
     groups = top.pop("group", [{}])
     if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
         raise OribiError("Begin each group with [[group]], in double brackets.")
-    by_folder: dict[str, tuple[int, Job]] = {}
-    held = HeldPresets()
+    by_folder: dict[str, _Run] = {}
+    by_varied_name: dict[str, list[_Run]] = collections.defaultdict(list)
+    resolver = Resolver()
     for group in groups:
-        for seed, job in _expand(root, top, group, held, room=MOST_RUNS - len(by_folder)):
-            _check_words(job)
-            folder = str(job.folder).casefold()  # as some file systems see it
+        for run in _expand(root, top, group, resolver, room=MOST_RUNS - len(by_folder)):
+            _check_words(run.job)
+            folder = str(run.job.folder).casefold()  # as some file systems see it
             if folder in by_folder:
                 raise OribiError(
-                    f'Two runs would share {job.folder}. Remove the repeat, or give its group a name = "...".'
+                    f'Two runs would share {run.job.folder}. Remove the repeat, or give its group a name = "...".'
                 )
-            by_folder[folder] = seed, job
+            by_folder[folder] = run
+            for name in run.varied:
+                by_varied_name[name].append(run)
+    for name, runs in by_varied_name.items():
+        if not any(RunFolder(run.job.folder).holds_a_run() for run in runs):  # A sweep that has begun goes on.
+            resolver.refuse_if_always_idle(name, ((run.config, run.env) for run in runs))
     # Seed by seed, so that an unfinished sweep has something to say about every method on every env.
-    return [job for _, job in sorted(by_folder.values(), key=lambda pair: pair[0])]
+    return [run.job for run in sorted(by_folder.values(), key=lambda run: run.seed)]
 
 
-def _expand(
-    root: Path, top: dict[str, Any], group: dict[str, Any], held: HeldPresets, room: int
-) -> Iterator[tuple[int, Job]]:
-    """Every run of one group, with its seed."""
+def floats_to_check(agent: str, varied: dict[str, list[Any]]) -> tuple[str, ...]:
+    """The varied settings that each run of a user's agent must read. Only tracing the agent shows whether it does.
+
+    There are none unless all varied values are floats other than 0, since any other value may switch a part off.
+    """
+    groups = groups_for(agent)
+    known = settings_of(groups)
+    are_plain_floats = all(
+        known[name].takes_a_schedule and all(type(value) in (int, float) and value for value in values)
+        for name, values in varied.items()
+    )
+    return tuple(varied) if are_plain_floats and not presets.is_built_in(groups["agent"]) else ()
+
+
+def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], resolver: Resolver, room: int) -> Iterator[_Run]:
+    """Every run of one group."""
     merged = top | group
     agents, envs, seeds = read_axes(merged)
     varied = read_varied(top, group)
@@ -99,12 +129,17 @@ def _expand(
     choices = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
     variants_of_agents = [[_method(agent, top, group, choice) for choice in choices] for agent in agents]
     holds_preset = _holds_preset(merged, varied)
+    compared = {name: values for name, values in varied.items() if len(values) > 1}
     for env, variants in itertools.product(envs, variants_of_agents):
+        varied_floats = floats_to_check(variants[0].agent, compared)
         for method in variants:
             source = _find_env(env, method.config.run)
             values = method.values
-            if holds_preset:
-                values = values | held.values_to_hold(method.config, variants[0].config, env)
+            if holds_preset and method is not variants[0]:
+                try:
+                    values = resolver.with_held_preset(values, groups_for(method.agent), variants[0].config, env)
+                except OribiError as error:
+                    raise OribiError(f"The preset cannot be held for {method.folder_name}. {error}") from None
             flags = {name: as_flag(name, values[name]) for name in sorted(values)}
             # This only picks the jobs that are worth sending to one process, where they are split by their programs.
             shared = [method.agent, env, *(flag for name, flag in flags.items() if name not in method.schedulable)]
@@ -113,7 +148,8 @@ def _expand(
                 folder = root / _folder_name(env) / method.folder_name / _folder_name(f"seed{seed}")
                 words = [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags.values()]
                 settings = {name: as_text(value) for name, value in (values | {method.seed_name: seed}).items()}
-                yield seed, Job(folder, words, settings, bundle_key=key)
+                job = Job(folder, words, settings, bundle_key=key, varied_floats=varied_floats)
+                yield _Run(job, seed, method.config, env, list(compared))
 
 
 def _holds_preset(table: dict[str, Any], varied: dict[str, list[Any]]) -> bool:
@@ -134,7 +170,7 @@ def _method(agent: str, top: dict[str, Any], group: dict[str, Any], choice: dict
             raise OribiError(f"{name} takes one value. To try several, put it under [vary].")
     config = build_config(typed, groups)
     # Validated values make 1e6 and 1000000 name the same run. A module stays the text that names it.
-    validated = flatten({owner: dict(settings) for owner, settings in config._asdict().items()}, agents_names)
+    validated = all_values(config)
     modules = {
         name
         for name, value in typed.items()

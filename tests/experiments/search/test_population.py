@@ -108,6 +108,18 @@ def test_what_is_for_other_methods_is_refused(pretence, capsys, line):
     assert "has no effect in a population" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
+def test_a_setting_that_is_read_only_at_the_start_is_refused_before_a_member_trains(monkeypatch, capsys):
+    monkeypatch.setattr(search, "run_all", lambda jobs, **_: sweep_worker.train(jobs[0]))
+    text = (
+        TINY.replace("impala", "sac").replace("toy_envs:Sampler", "Pendulum-v1").replace("separate_value = false", "")
+    )
+    Path("tiny.toml").write_text(text.replace("discount =", "initial_temperature ="))
+    assert cli.run(["search", "tiny.toml"]) == 2
+    assert "initial_temperature cannot change" in capsys.readouterr().err
+    assert not read_reports(Path("runs/tiny/trials/0/seed0"))
+
+
 def test_a_copy_goes_on_from_its_parent_and_the_winners_schedules_are_what_it_trained_with(monkeypatch):
     monkeypatch.setattr(search, "run_all", lambda jobs, **_: [sweep_worker.train(job) for job in jobs])
     Path("tiny.toml").write_text(TINY.replace("steps =", "seeds = [0, 1]\nsteps ="))

@@ -18,6 +18,7 @@ agents = ["ppo"]
 envs = ["toy_envs:Counter"]
 seeds = [0, 4]
 steps = 1000
+workers = 0
 discount = 0.5
 
 [vary]

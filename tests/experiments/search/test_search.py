@@ -14,6 +14,7 @@ agents = ["ppo"]
 envs = ["toy_envs:Counter"]
 seeds = [0, 4]
 steps = 1000
+workers = 0
 max_gradient_norm = "none"
 
 [vary]
@@ -92,7 +93,8 @@ def test_failed_trials_do_not_stop_the_search_and_are_tried_again(pretence):
 
 def test_values_that_do_not_go_together_fail_their_trial_alone(pretence):
     limits = 'torso = ["auto", "mlp"]\nconvolutions = [[[8, 3, 1]], "none"]\n[search]'
-    code, trials = pretence.search(SHORT.replace("[search]", limits).replace("trials = 6", "trials = 9"))
+    on_pictures = SHORT.replace("toy_envs:Counter", "stored_runs:Stripes")
+    code, trials = pretence.search(on_pictures.replace("[search]", limits).replace("trials = 6", "trials = 9"))
     clash = [trial["values"]["torso"] == "mlp" and trial["values"]["convolutions"] != "none" for trial in trials]
     assert code == 0 and any(clash) and clash == [trial["state"] == "failed" for trial in trials]
 
@@ -123,6 +125,7 @@ def test_a_file_as_users_save_it_reads_the_same():
         ("[0, 4]", "[4, 4]", "listed twice"),
         ("trials", "trails", "Did you mean 'trials'"),
         ("stages = 2", 'method = "population"', "A population cannot vary dense"),
+        ("epochs =", "memory_size =", "memory_size has no effect without a built-in memory"),
         ("stages = 2", "factor = 2", "factor has no effect without a population"),
         ("steps = 1000", "steps = 1000\nreport_every = 501", "Lower report_every to 500"),
     ],

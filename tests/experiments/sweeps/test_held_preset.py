@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 
 from oribi.envs.lookup import find_env
+from oribi.envs.spaces.roles import with_roles
 from oribi.errors import OribiError
 from oribi.experiments.cli.train import read_run
+from oribi.experiments.settings.idle import check_idle_settings
 from oribi.experiments.settings.resolve import resolve
 from oribi.experiments.sweeps.sweep_file import read_sweep
 
@@ -30,6 +32,19 @@ def test_held_variants_differ_in_the_varied_setting_alone(memories):
     assert resolved(free[0])["discount"] != resolved(free[1])["discount"]
     for first, second in zip(held[::2], held[1::2], strict=True):
         assert resolved(second) == resolved(first) | {"memory": memories[1], "learning_rate": 0.5}
+
+
+def test_a_run_is_not_given_held_values_that_it_would_refuse():
+    Path("grid.toml").write_text(
+        'agents = "ppo"\nenvs = "stored_runs:Stripes"\nworkers = 0\nhold_preset = true\n'
+        '[vary]\nobserve_as = [{ observation = "image" }, { observation = "vector" }]'
+    )
+    for job in read_sweep("grid.toml")[1]:
+        env, given = read_run("train", job.all_words())
+        source = find_env(env, {})
+        spec = with_roles(source.examine(in_process=True)[1], given.run.observe_as)
+        assert check_idle_settings(given, resolve(given, None, source, spec), spec, {}, ()) == {}
+    assert "preset" in job.settings
 
 
 @pytest.mark.parametrize(

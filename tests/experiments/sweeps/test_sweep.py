@@ -13,6 +13,7 @@ import pytest
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli.train import read_run
+from oribi.experiments.cli.workers import sweep_worker
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.run_folder import locked, read_reports
 from oribi.experiments.storage.saving.checkpoints import Checkpoints
@@ -111,6 +112,18 @@ def test_groups_inherit_from_the_top_and_win_over_it():
     assert {job.folder.resolve().parent.parent for job in jobs} == {Path("runs/grid/CartPole-v1").resolve()}
 
 
+def test_a_varied_setting_need_act_in_only_some_runs():
+    assert len(jobs_of(CLEAN + 'memory = ["none", "gru"]\nmemory_size = [8, 16]\nkeep_checkpoints = [1, 2]')) == 64
+
+
+def test_a_varied_float_that_a_users_agent_never_reads_is_refused():
+    text = TINY.replace('"impala"', '"deaf_agent:Deaf"') + "[vary]\nbonus = [0.1, 0.2]\ndiscount = [0.5, 0.9]"
+    Path("deaf_agent.py").write_text("import oribi\nclass Deaf(oribi.Impala):\n    bonus: float = 0.0")
+    assert not jobs_of(text.replace("0.5", "0"))[0].varied_floats
+    with pytest.raises(oribi.OribiError, match="bonus is varied, but nothing in this run reads it"):
+        sweep_worker.train(jobs_of(text)[0])
+
+
 def test_every_suite_names_real_envs():
     assert len(jobs_of('agents = "ppo"\nenvs = "Atari-57"')) == 57
     assert len(jobs_of('agents = "ppo"\nenvs = ["atari-5", "classic-control", "mujoco"]')) == 14
@@ -140,6 +153,7 @@ def test_every_run_of_the_results_file_can_be_read_back_as_a_command():
         ("[1000000, 2000000]", "[1e6, 1000000]", "Two runs would share"),
         ("2000000", "-1", "steps=-1 is not valid"),
         ("num_envs", "steps", "both set and varied"),
+        ("[vary]", 'memory = "none"\n[vary]\nmemory_size = [8, 16]', "memory_size has no effect without a built-in"),
         ("[vary]", "[group]", "double brackets"),
         ("[vary]", "[vary]\nseeds = [1]", "Move it above"),
         ("[0, 7]", str(list(range(25_001))), "up to 100,000 runs"),
