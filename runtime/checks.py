@@ -13,12 +13,17 @@ from oribi.runtime.hardware.machine import available_memory
 from oribi.trees import Tree
 
 
-def check_agent(agent: Agent, layout: Layout) -> None:
-    """Raises if its passes or its replay cannot be served."""
+def checked_passes(agent: Agent) -> tuple[int, int]:
+    """The agent's epochs and minibatches. Raises unless they are two counts."""
     passes = agent.passes()
     if len(passes) != 2 or not all(isinstance(count, numbers.Integral) and count >= 1 for count in passes):
         raise OribiError(f"{type(agent).__name__}.passes returned {passes}. Return (epochs, minibatches), each from 1.")
-    epochs, minibatches = passes
+    return passes
+
+
+def check_agent(agent: Agent, layout: Layout) -> None:
+    """Raises if the agent's passes or its replay cannot be served."""
+    epochs, minibatches = checked_passes(agent)
     if epochs * minibatches > MOST_UPDATES_AT_ONCE:
         raise OribiError(f"{epochs:,} epochs of {minibatches:,} minibatches are over {MOST_UPDATES_AT_ONCE:,} updates.")
     if minibatches > layout.batch_size:

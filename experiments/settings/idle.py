@@ -13,7 +13,7 @@ from oribi.agents.replay.sizes import replayed_unrolls
 from oribi.errors import OribiError
 from oribi.experiments.settings.owners import Config, full_name
 from oribi.experiments.settings.run import OF_THE_FOLDER
-from oribi.networks import torsos
+from oribi.networks import Network, torsos
 from oribi.networks.memory import MEMORIES
 from oribi.runtime.steering import agent_at
 from oribi.specs import Spec
@@ -28,6 +28,7 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("normalize_observations", "checkpoint_replay", "init_partial"), False),
     **dict.fromkeys(("dense", "head_dense"), ()),
     **dict.fromkeys(("torso", "image_layout"), "auto"),
+    **{name: Network.model_fields[name].default for name in ("convolution_activation", "initial_log_std")},
     **{"compute_dtype": "float32", "init_checkpoint": "latest", "remote_resources": {}},
 }
 

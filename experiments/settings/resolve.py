@@ -70,11 +70,8 @@ def refuse_newer_settings(given: Settings, stored: Container[str]) -> None:
     """Raises if a setting that a stored run did not have is given another value than the default that it ran with."""
     for name, value in given_values(given).items():
         field = type(given).model_fields[name]
-        if (
-            name not in stored
-            and not field.is_required()
-            and value != (default := field.get_default(call_default_factory=True))
-        ):
+        default = value if field.is_required() else field.get_default(call_default_factory=True)
+        if name not in stored and value != default:
             raise OribiError(
                 f"The stored run is older than the setting {name}, and was trained as with {default!r}. To resume it, "
                 f"leave {name} out. For a new run choose another out, with init_from to keep its weights."
@@ -108,9 +105,8 @@ def _declared_by_the_user(agent: Agent) -> set[str]:
 
 def _may_lean(given: Config, spec: Spec) -> bool:
     """Leaning would overwrite trained weights, and a loss of the user's would not apply it."""
-    has_weights = given.run.init_from is not None or any(
-        map(brings_weights, (given.network.torso, given.network.memory))
-    )
+    modules = given.network.torso, given.network.memory
+    has_weights = given.run.init_from is not None or any(map(brings_weights, modules))
     return not (has_weights or spec.continuous_size) and type(given.agent).loss.__module__.startswith("oribi.")
 
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Container
 
-from oribi.agents import Agent
+from oribi.agents import R2D2, SAC, Agent
 from oribi.envs.source import EnvSource
 from oribi.experiments.settings.run import RunSettings
+from oribi.runtime.checks import checked_passes
 from oribi.runtime.steering import agent_at
 
 
@@ -38,12 +39,11 @@ def fit_actors(run: RunSettings, given: Container[str], source: EnvSource, hosts
 
 def fit_batches(agent: Agent, chosen: Container[str], hosts: int, shards: int) -> Agent:
     """Changes the sizes of unrolls and batches that the user has not `chosen`, where they would clash."""
-    settings = dict(agent)
-    if "unroll_length" not in chosen:
-        spans = [settings[name] for name in ("n_step", "sequence_period") if name in chosen and name in settings]
-        agent = agent.replace(unroll_length=max([agent.unroll_length, *(x for x in spans if isinstance(x, int))]))
-    _, minibatches = agent_at(agent, 0).passes()
-    can_lower = "minibatches" not in chosen and settings.get("minibatches") == minibatches
+    if isinstance(agent, R2D2 | SAC) and "unroll_length" not in chosen:
+        spans = [value for name, value in agent if name in ("n_step", "sequence_period") and name in chosen and value]
+        agent = agent.replace(unroll_length=max([agent.unroll_length, *spans]))
+    _, minibatches = checked_passes(agent_at(agent, 0))
+    can_lower = "minibatches" not in chosen and dict(agent).get("minibatches") == minibatches
     if "batch_size" not in chosen:
         least = agent.batch_size if can_lower else max(agent.batch_size, hosts * minibatches)
         unit = hosts * shards * (minibatches if shards > 1 and not can_lower else 1)

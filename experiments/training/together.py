@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oribi.agents import Agent
-from oribi.errors import OribiError
+from oribi.errors import OribiError, RunFailed
 from oribi.experiments.logs.display import Display
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.signals import StopSignals, stop_for
@@ -29,7 +29,7 @@ class _Running:
     reporter: Reporter
     resources: contextlib.ExitStack
     failure: str | None = None
-    result: Run = dataclasses.field(init=False)
+    policy: Policy | None = None
 
     @property
     def goes_on(self) -> bool:
@@ -48,13 +48,15 @@ class _Running:
         try:
             with self.resources:
                 if self.loop.progress.started and not self.loop.member.stopped:
+                    self.resources.callback(self.take_result)  # It is taken even if saving fails.
                     self.reporter.stop(alone=False)
         except Exception as error:  # The other runs must still be saved.
             self.failure = self.failure or str(error)
 
-    def take_result(self) -> None:
-        policy = Policy(self.experiment.trained_model(), self.experiment.config.run.seed)
-        self.result = Run(policy, self.loop.progress.steps, self.reporter.reports)
+    def take_result(self) -> Run:
+        """The run as it ended. If its state was lost with a device, the policy is the one that it started with."""
+        self.policy = self.policy or Policy(self.experiment.trained_model(), self.experiment.config.run.seed)
+        return Run(self.policy, self.loop.progress.steps, self.reporter.reports)
 
 
 def train_together(
@@ -70,12 +72,14 @@ def train_together(
             running = [_start(experiment, signals, closing) for experiment in experiments]
         for group in dict.fromkeys(run.loop.member.group for run in running):
             members = [run for run in running if run.loop.member.group is group]
-            if stop := _train_program(members, signals):
-                raise stop_for(stop)
-            for run in members:
-                run.take_result()
+            try:
+                if stop := _train_program(members, signals):
+                    raise stop_for(stop)
+            except RunFailed as error:  # The other programs' runs are not affected.
+                for run in members:
+                    run.failure = run.failure or (None if run.loop.progress.finished else str(error))
             group.release()
-    return [(run.result, run.failure) for run in running]
+    return [(run.take_result(), run.failure) for run in running]
 
 
 def _start(experiment: Experiment, signals: StopSignals, closing: contextlib.ExitStack) -> _Running:

@@ -68,7 +68,7 @@ class Group:
         return int(by_host["signal"].max()), bool(by_host["report"].any())
 
     def release(self) -> None:
-        """Frees the devices' memory, once every member has been saved and its result has been taken."""
+        """Frees the devices' memory, once every member has been saved and its policy has been taken."""
         self._state, self._fetched = None, {}
 
     def part_of(self, member: Member, name: str) -> Tree:

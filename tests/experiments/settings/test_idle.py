@@ -57,6 +57,13 @@ def test_values_that_ask_for_nothing_pass_in_silence():
     assert warnings(**R2D2 | nothing, checkpoint_replay=False, ray_address=None) == []
 
 
+@pytest.mark.parametrize("kind", [oribi.Impala, oribi.R2D2])
+def test_all_the_settings_of_a_run_can_be_given_again(kind):
+    _, (agent, network, _) = resolved(kind())
+    warned = warnings(kind, **dict(agent) | dict(network))
+    assert "network.memory_size" in warned and "network.initial_log_std" not in warned
+
+
 def test_a_part_that_the_user_switched_off_and_a_limit_get_warnings():
     assert warnings(**R2D2, memory="none", burn_in=2, memory_size=8) == ["agent.burn_in", "network.memory_size"]
     assert warnings(env="Pendulum-v1", lean_steps=9, normalize_images=True) == [

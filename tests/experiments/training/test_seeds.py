@@ -5,6 +5,7 @@ import itertools
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,6 +14,7 @@ import oribi
 from jax_envs import WALK
 from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.training.setup import set_up_together
+from oribi.runtime.compiled.program import Program
 from oribi.runtime.hardware.platform import Platform
 from oribi.runtime.reporting import Reporter
 from oribi.runtime.serving.policy import trained_model_of
@@ -142,6 +144,21 @@ def test_a_run_that_cannot_be_saved_costs_the_others_nothing(monkeypatch, caplog
     oribi.train_seeds(AGENT, WALK, seeds=range(3), out="runs", **SETTINGS)
     others = [seed for seed in range(3) if f"seed{seed} failed: No space left" not in caplog.text]
     assert len(others) == 2 and all(Path(f"runs/seed{seed}/checkpoints/600").is_dir() for seed in others)
+
+
+@pytest.mark.thorough
+def test_a_program_that_runs_out_of_memory_costs_the_other_programs_nothing(monkeypatch, caplog):
+    train_a_call = Program.train
+
+    def fail_for_impala(self, state, orders, rounds):
+        if rounds and not self._rounds.stale_gradients:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return train_a_call(self, state, orders, rounds)
+
+    monkeypatch.setattr(Program, "train", fail_for_impala)
+    failed, finished = oribi.train_seeds([AGENT, AGENTS["a3c"]], WALK, seeds=[0], out="runs", **SETTINGS)
+    assert (failed.steps, finished.steps) == (0, 600) and "out of memory" in caplog.text
+    assert_allclose(flat(finished.policy.params), flat(oribi.load("runs/agent1/seed0").params))
 
 
 def test_replay_on_a_device_is_held_against_the_devices_memory(monkeypatch):
