@@ -69,7 +69,7 @@ def _refuse_shrunk_frames(atari_protocol: str | None, env_kwargs: dict[str, Any]
     if atari_protocol == "ale" and "obs_type" not in env_kwargs:
         raise OribiError(
             "Oribi turns the screens of ale-py's games grey, shrinks them to 84x84 and stacks four, which a file does "
-            f"not. To export it for such frames, {_FOR_THE_WRAPPED_ENV}"
+            f"not. To give it such frames, {_FOR_THE_WRAPPED_ENV}"
         )
 
 
