@@ -136,7 +136,7 @@ def _derives_from(agent: Agent, name: str) -> bool:
     if kind.__module__.startswith("oribi."):
         return False
 
-    def all_else(given: dict[str, Any], value: float) -> str:
+    def all_else(given: dict[str, Any], value: Any) -> str:
         made = kind(**given | {name: value})
         described = repr(({key: x for key, x in vars(made).items() if key != name}, made.__pydantic_private__))
         return re.sub(r" at 0x\w+", "", described)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from typing import Any
 
 from oribi.agents import R2D2, SAC, Agent
 from oribi.envs.source import EnvSource
@@ -22,7 +23,7 @@ def fit_num_envs(run: RunSettings, actors: int, source: EnvSource, hosts: int, s
 
 def fit_actors(run: RunSettings, given: Container[str], source: EnvSource, hosts: int) -> RunSettings:
     """Changes the preset's actors and pacing where the user's envs, or a compiled loop, do not allow them."""
-    objects, fitted = max(1, run.num_envs // (hosts * source.width)), {}
+    objects, fitted = max(1, run.num_envs // (hosts * source.width)), dict[str, Any]()
     if (source.is_pure and run.jit) or run.remote_actors:
         fitted = {"actors": None} | ({} if run.remote_actors else {"pacing": "fixed"})
     elif run.actors:
