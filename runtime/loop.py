@@ -60,7 +60,7 @@ class ActorLoop(Components):
                 collector.publish(learner.snapshot(steering.clock))
             for unroll in this_round.unrolls:
                 self.episodes.add(unroll.envs, unroll.trajectory, progress.steps)
-                self.env_monitor.read_info(unroll)
+                self.env_monitor.read_info(unroll.envs, unroll.trajectory, unroll.events, unroll.begins_anew)
             learner.end_round(last=progress.finished)
             if report := reporter.after_round(this_round.report_wanted):
                 return report

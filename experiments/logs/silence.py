@@ -22,4 +22,4 @@ class SilenceWarnings(Listener):
         if not report["updates"]:
             _log.warning("The run ended before its first update. Raise steps, or lower num_envs or replay_min_size.")
         for key in self._unseen:
-            _log.warning(f"info_keys names {key!r}, but no step's info had that key.")
+            _log.warning(f"info_keys names {key!r}, but no step's info had that key, or no episode has ended.")

@@ -7,6 +7,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
+
 from oribi.errors import OribiError
 from oribi.experiments.evaluation.evaluator import Evaluator
 from oribi.experiments.logs.advice import Advice
@@ -18,7 +20,8 @@ from oribi.experiments.logs.silence import SilenceWarnings
 from oribi.experiments.logs.wandb_log import WandbLog
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage import changes
-from oribi.experiments.storage.first_weights import first_weights
+from oribi.experiments.storage.first_weights import Weights, first_weights
+from oribi.experiments.storage.recording.digests import digest
 from oribi.experiments.storage.recording.provenance import describe_start, warn_of_changes
 from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
 from oribi.experiments.storage.saving.checkpointer import Checkpointer
@@ -60,6 +63,7 @@ def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.E
         resources.enter_context(locked(folder, "trainer"))
     resumed = folder is not None and resume(folder, components, hosts, settings)
     calls, awaited_calls = _repeat_changes(experiment, folder) if folder and resumed else ([], set())
+    weights: Weights = {}
     if not resumed:
         weights, account = first_weights(settings, experiment.model)
         components.learner.initialize(settings.seed, weights)
@@ -82,7 +86,7 @@ def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.E
     resources.callback(components.close)
     components.start(hosts, settings.seed, calls, awaited_calls)
     if folder and hosts.leads:
-        _record_start(experiment, folder, resumed)
+        _record_start(experiment, folder, resumed, weights)
     listeners = []
     for listener in _listeners(experiment, folder, resumed, earlier_reports, display, signals):
         listeners.append(listener)
@@ -127,13 +131,15 @@ def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall]
     return changes.calls_to_repeat(made)
 
 
-def _record_start(experiment: Experiment, folder: Path, resumed: bool) -> None:
+def _record_start(experiment: Experiment, folder: Path, resumed: bool, weights: Weights) -> None:
+    """Writes the record. `weights` are those that a new run was given, whose digest tells their sources apart."""
     step = experiment.components.progress.steps
     earlier = experiment.record.starts if resumed else []
     this_start = describe_start(step, experiment.record, experiment.config, experiment.source, experiment.model)
     if earlier:
         warn_of_changes(earlier[-1], this_start)
-    RunFolder(folder).write(experiment.record.model_copy(update={"starts": [*earlier, this_start]}))
+    run = experiment.record.run | ({"init_digest": digest(jax.tree.leaves(list(weights.values())))} if weights else {})
+    RunFolder(folder).write(experiment.record.model_copy(update={"run": run, "starts": [*earlier, this_start]}))
     remember_own_run(experiment.record)
     Checkpoints(folder).tidy()
 

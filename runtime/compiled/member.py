@@ -56,7 +56,7 @@ class Member(Component):
     _restored: dict[str, Tree] = dataclasses.field(default_factory=dict)
     _rounds_stored: int = 0
     _fault: str | None = None
-    _diverged: bool = False
+    _skipped_in_a_row: int = 0
 
     def join(self, group: Group) -> None:
         """Becomes one of its members."""
@@ -89,7 +89,7 @@ class Member(Component):
             return
         steps, envs = log.steps[:rounds], self.shared.lanes.envs
         self._rounds_stored += rounds
-        self._diverged = bool(log.accounts.skipped_in_a_row[rounds - 1] >= MOST_SKIPPED_IN_A_ROW)
+        self._skipped_in_a_row = int(log.accounts.skipped_in_a_row[rounds - 1])
         # In a group, a run idles in the rounds after its last step.
         rounds = min(rounds, 1 + int((steps.astype(np.int64) < self.progress.total_steps - self.progress.steps).sum()))
         self.learner.hear(jax.tree.map(lambda x: x[:rounds], log.accounts))
@@ -121,8 +121,11 @@ class Member(Component):
         """Envs are not saved after a fault, divergence or the run's end, when they took steps that were not counted."""
         if not self.group.started:
             return State()
-        fetch = {kind: functools.partial(self._named, *parts) for kind, parts in self._parts_by_kind().items()}
-        has_ended = self._fault or self._diverged or self.progress.finished
+        by_kind = self._parts_by_kind()
+        if self._skipped_in_a_row:  # The checkpoint then has the last healthy weights, and not the present ones.
+            by_kind[ENV_STATES] += ("learning",)
+        fetch = {kind: functools.partial(self._named, *parts) for kind, parts in by_kind.items()}
+        has_ended = self._fault or self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW or self.progress.finished
         return State(env_states=None if has_ended else fetch[ENV_STATES], replay=fetch.get(REPLAY))
 
     def set_state(self, stored: StoredState) -> None:
@@ -137,6 +140,10 @@ class Member(Component):
             self._restored |= {part: getattr(blank, part) for part in parts}
             if kind == REPLAY:
                 self._rounds_stored = int(arrays["batching.rounds"])
+        learning = _by_name({"learning": blank.learning}, step=0, rounds=0)
+        del learning["learning.step"], learning["learning.rounds"]
+        if "playing" in self._restored and stored.read_host_arrays(ENV_STATES, into=learning):
+            self._restored["learning"] = blank.learning
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         held = self.shared.rounds.source.steps_held(self._rounds_stored)

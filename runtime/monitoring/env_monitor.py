@@ -8,11 +8,10 @@ import numpy as np
 
 from oribi.envs.batched import EnvEvents
 from oribi.errors import RunFailed
-from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.tally import Tally, sum_over_hosts
-from oribi.steps import Array
+from oribi.steps import Array, Trajectory
 
 INFO_SUMS = 5  # the length of the last axis from `sum_info`
 _ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
@@ -71,21 +70,21 @@ class EnvMonitor(Component):
             self._restarts.add(1)
             _log.warning(f"Restart {self._budget_used} of at most {self._max_restarts}: {fault}")
 
-    def read_info(self, unroll: Unroll) -> None:
-        """Adds the values of `info` at the unroll's valid steps."""
+    def read_info(self, envs: np.ndarray, trajectory: Trajectory, events: EnvEvents, begins_anew: bool) -> None:
+        """Adds the values of `info` at the valid steps of an unroll. The arguments are the fields of `Unroll`."""
         if not self._info_keys:
             return
-        valid, ends, envs = unroll.trajectory.valid, unroll.trajectory.steps.game_over[1:], unroll.envs.tolist()
+        valid, ends = trajectory.valid, trajectory.steps.game_over[1:]
         values = np.full((*valid.shape, len(self._info_keys)), np.nan)
         for index, key in enumerate(self._info_keys):
-            values.reshape(valid.size, -1)[unroll.events.info_rows[key], index] = unroll.events.info[key]
-        latest, carried = np.empty_like(values), np.stack([self._latest_info[env] for env in envs])
-        if unroll.begins_anew:
+            values.reshape(valid.size, -1)[events.info_rows[key], index] = events.info[key]
+        latest, carried = np.empty_like(values), np.stack([self._latest_info[env] for env in envs.tolist()])
+        if begins_anew:
             carried[:] = np.nan
         for time, given in enumerate(values):
             latest[time] = np.where(np.isnan(given), carried, given)
             carried = np.where((valid[time] & ~ends[time])[:, None], latest[time], np.nan)
-        self._latest_info.update(zip(envs, carried, strict=True))
+        self._latest_info.update(zip(envs.tolist(), carried, strict=True))
         self.add_info_sums(sum_info(values, latest, valid, ends).sum(0))
 
     def add_info_sums(self, sums: Array) -> None:

@@ -20,7 +20,7 @@ from oribi.experiments.settings.run import RunSettings
 from oribi.experiments.storage.saving import history
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints, name_arrays
 from oribi.experiments.storage.saving.host_files import HostFiles
-from oribi.runtime.component import ENV_STATES, REPLAY
+from oribi.runtime.component import ENV_STATES, REPLAY, HostArrays
 from oribi.runtime.components import Components
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.hardware.machine import available_memory
@@ -93,7 +93,7 @@ class Checkpointer(Listener):
             "score_is_evaluation": "evaluation_return" in scores,
         }
         arrays: dict[str, np.ndarray] = {}
-        fetches = {}
+        fetches: dict[str, HostArrays] = {}
         for state in (component.get_state() for component in self._components):
             numbers |= state.numbers
             arrays |= name_arrays(state.arrays)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import oribi
-from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.run_folder import RunFolder, read_reports
 from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.saving.host_files import HostFiles
 from oribi.runtime.hardware.hosts import Hosts
@@ -96,6 +96,7 @@ def test_a_new_run_can_start_from_another_runs_weights():
     with trainer("ppo", init_from="source", seed=5) as fresh:
         assert fresh.steps == 0
         assert_array_equal(flat(fresh.policy.params), flat(source.policy.params))
+    assert "init_digest" in RunFolder(RUN).read().run and "init_digest" not in RunFolder("source").read().run
     with pytest.raises(oribi.OribiError, match=r"does not fit this network.*needs \(9, 3\), and it has \(8, 3\)"):
         train("impala", Sampler, network=small_network(dense=(9,)), init_from="source")
 

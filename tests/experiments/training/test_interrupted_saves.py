@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
@@ -26,6 +27,7 @@ from oribi.experiments.storage.saving.resuming import resume
 from oribi.runtime.component import ENV_STATES, REPLAY, Component, State
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring.progress import Progress
+from oribi.settings import given_values
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Counter
 
@@ -259,6 +261,35 @@ def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(eve
         assert_array_equal(flat(resumed.policy.params), flat(whole.policy.params))
         assert folder == killed[-1] or untimed(read_reports(folder)) == pytest.approx(untimed(whole.metrics), 1e-5)
         assert (folder / "episodes/host-0.csv").read_text() == (RUN / "episodes/host-0.csv").read_text()
+
+
+@pytest.mark.thorough
+def test_a_diverged_run_on_a_jax_env_resumes_with_new_episodes_and_not_with_those_that_it_stopped_counting():
+    with pytest.raises(oribi.OribiError, match="lower learning_rate"):
+        train(AGENTS["impala"].replace(learning_rate=1e30), WALK, 3000, out=RUN, report_every=3000)
+    assert not list(RUN.glob("env_states/*"))
+    assert train(AGENTS["impala"].replace(learning_rate=1e-3), WALK, 3000, out=RUN).steps == 3000
+    assert np.loadtxt(RUN / "episodes/host-0.csv", delimiter=",", skiprows=1)[:, 1].max() == 7
+
+
+class Stumbling(oribi.Impala):
+    """Its updates are not finite for a few rounds."""
+
+    def make_optimizer(self, context):
+        is_bad = (context.steps > 70) & (context.steps < 130)
+        return optax.chain(super().make_optimizer(context), optax.scale(jnp.where(is_bad, jnp.nan, 1.0)))
+
+
+@pytest.mark.thorough
+def test_a_run_on_a_jax_env_resumes_exactly_from_just_after_a_skipped_update():
+    agent = Stumbling(**given_values(AGENTS["impala"]))
+    with oribi.Trainer(agent, WALK, steps=200, out=RUN, report_every=100, network=small_network(), **SMALL) as whole:
+        next(iter(whole))
+        whole.save()
+        stopped = shutil.copytree(RUN, Path("stopped"))
+        list(whole)
+    assert Checkpoints(stopped).has_diverged()
+    assert_array_equal(flat(train(agent, WALK, 200, out=stopped).policy.params), flat(whole.policy.params))
 
 
 class Curriculum(Counter):

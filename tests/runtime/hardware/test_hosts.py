@@ -75,6 +75,7 @@ hosts = {"coordinator": coordinator, "num_hosts": 2, "rank": int(rank), "devices
 pixels = support.small_network(convolutions=[(2, 5, 5)])
 on_pixels = support.train("impala", toy_envs.Sampler, 100, pixels, env_kwargs=toy_envs.IMAGES, **hosts)
 settings = support.SMALL | hosts | {"network": support.small_network(), "steps": 300, "out": "run"}
+settings["info_keys"] = ["place"]
 with oribi.Trainer(support.AGENTS["impala"], jax_envs.WALK, **settings) as stopped:
     next(report for report in stopped if report["step"] > 100)
 stopped._hosts.sum(1)  # Rank 0 has saved by now.
@@ -156,9 +157,12 @@ def test_two_hosts_learn_from_a_batch_as_one_device_does():
 
 def test_two_hosts_with_accelerators_agree_and_their_compiled_loop_is_one_devices():
     with two_hosts(ACCELERATED_HOST) as hosts:
-        alone = train("impala", WALK, 300)
+        alone = train("impala", WALK, 300, info_keys=["place"])
         assert [host.wait(240) for host in hosts] == [0, 0]
-    assert agreed_steps() == 100 and read_reports(RUN)[-1]["episodes"] == alone.metrics[-1]["episodes"]
+    assert agreed_steps() == 100
+    for name in ("step", "episodes", "episode_return", "episode_length", "info/place", "updates", "policy_lag"):
+        two, one = ([report.get(name, 0) for report in reports] for reports in (read_reports(RUN), alone.metrics))
+        assert_allclose(two, one, atol=1e-3, err_msg=name)
     assert_allclose(np.load("host1.npz")["compiled"], flat(alone.policy.params), atol=1e-4)
 
 

@@ -13,7 +13,6 @@ from gymnasium import spaces
 import oribi
 from oribi.envs.batched import EnvEvents
 from oribi.envs.spaces.describe import describe_spaces
-from oribi.runtime.acting.collector import Unroll
 from oribi.runtime.hardware.hosts import Hosts
 from oribi.runtime.monitoring import progress
 from oribi.runtime.monitoring.env_monitor import EnvMonitor
@@ -107,7 +106,7 @@ def read_unroll(monitor, ends, **infos):
     for key, values in infos.items():
         times = [time for time, value in enumerate(values) if value is not None]
         events.add_info(key, times, [values[time] for time in times])
-    monitor.read_info(Unroll(np.array([0]), Trajectory(steps, {}, None), None, events))
+    monitor.read_info(np.array([0]), Trajectory(steps, {}, None), events, begins_anew=False)
     return {name[5:]: mean for name, mean in monitor.take_metrics(Hosts()).items() if name.startswith("info/")}
 
 
@@ -157,7 +156,7 @@ def test_hosts_resume_with_the_mean_return_of_all_and_not_that_of_rank_0():
 @pytest.mark.thorough
 @pytest.mark.parametrize("env", [FiveSteps, FIVE_STEPS], ids=["actors", "compiled"])
 def test_the_size_of_replay_counts_the_stored_steps_and_no_padding(env):
-    run = train(AGENTS["r2d2"].replace(burn_in=2), env, 60, report_every=1)
+    run = train(AGENTS["r2d2"].replace(burn_in=2), env, 60, small_network(memory="gru"), report_every=1)
     sizes = [report["replay_size"] for report in run.metrics]
     assert sizes[0] <= 16 and sizes == [sizes[0] * rounds for rounds in range(1, len(sizes) + 1)]
 
