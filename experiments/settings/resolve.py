@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Container
 from typing import Any
 
-from oribi.agents import Agent
+from oribi.agents import Agent, Impala
 from oribi.envs.source import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments import presets
@@ -107,7 +107,7 @@ def _may_lean(given: Config, spec: Spec) -> bool:
     """Leaning would overwrite trained weights, and a loss of the user's would not apply it."""
     modules = given.network.torso, given.network.memory
     has_weights = given.run.init_from is not None or any(map(brings_weights, modules))
-    return not (has_weights or spec.continuous_size) and type(given.agent).loss.__module__.startswith("oribi.")
+    return not (has_weights or spec.continuous_size) and type(given.agent).loss is Impala.loss
 
 
 def _for_the_network(given: Config, table: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
