@@ -20,7 +20,7 @@ class Errands:
     def __init__(self, threaded: bool) -> None:
         self._threaded = threaded
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="oribi-replay", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="oribi-replay_0", daemon=True)
 
     def start(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         """Calls the function after all earlier errands. Without a thread, that is now."""

@@ -49,7 +49,7 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
     try:
         with pytest.raises(oribi.OribiError, match="it is stuck"):
             list(trainer)
-        blocked = [thread for thread in set(threading.enumerate()) - others if thread.name == "oribi-replay"]
+        blocked = [thread for thread in set(threading.enumerate()) - others if thread.name == "oribi-replay_0"]
         assert blocked and all(thread.daemon for thread in [*blocked, only._thread]) and not closed
     finally:
         released.set()

@@ -56,7 +56,7 @@ class Ring:
 
     def steps_held(self, rounds: int) -> int:
         """After so many periods have been added."""
-        return min(rounds, self._periods) * self._period * self._lanes.num_envs
+        return min(rounds + self._padding, self._periods) * self._period * self._lanes.num_envs
 
     def has_seen(self, state: RingState, steps: Array) -> Array:
         """Whether this host has added that many steps, and a sequence can be drawn."""

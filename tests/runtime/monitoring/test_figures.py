@@ -155,10 +155,11 @@ def test_hosts_resume_with_the_mean_return_of_all_and_not_that_of_rank_0():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("env", [FiveSteps, FIVE_STEPS], ids=["actors", "compiled"])
-def test_the_size_of_replay_counts_the_stored_steps_and_no_padding(env):
+def test_the_size_of_replay_is_the_capacity_in_use(env):
     run = train(AGENTS["r2d2"].replace(burn_in=2), env, 60, small_network(memory="gru"), report_every=1)
     sizes = [report["replay_size"] for report in run.metrics]
-    assert sizes[0] <= 16 and sizes == [sizes[0] * rounds for rounds in range(1, len(sizes) + 1)]
+    # Each of four envs begins with two steps of padding, and adds a period of two in each round.
+    assert sizes == [4 * (2 + 2 * rounds) for rounds in range(1, len(sizes) + 1)]
 
 
 def test_an_agents_metric_does_not_replace_one_that_the_learner_computes():
