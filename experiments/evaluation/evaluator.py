@@ -35,7 +35,7 @@ class Evaluator(Listener):
         signals: StopSignals,
     ) -> None:
         self.every = settings.evaluate_every or settings.steps
-        self._trained_model, self._episodes, self._signals = trained_model, components.episodes, signals
+        self._trained_model, self._signals = trained_model, signals
         self._leads, self._total_steps, self._last_step = layout.hosts.leads, settings.steps, components.progress.steps
         evaluation = EvaluationSettings(
             episodes=settings.evaluation_episodes, seed=settings.seed, info_keys=settings.info_keys
@@ -49,10 +49,9 @@ class Evaluator(Listener):
         due = step // self.every > previous // self.every or step == self._total_steps
         if not (due and self._leads):
             return
-        longest = int(max((episode.length for episode in self._episodes.recent), default=0))
         try:
             with self._signals.interruptible():
-                report |= _metrics(self._arena.play(self._trained_model()._replace(longest_episode=longest), step))
+                report |= _metrics(self._arena.play(self._trained_model(), step))
         except Interrupted:
             pass  # The next round sees the signal too, and saves.
         except OribiError as error:

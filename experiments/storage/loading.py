@@ -22,6 +22,7 @@ from oribi.networks import Network, normalizer
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.needs import Needs
 from oribi.runtime.learning.statistics import plain_reward_scale
+from oribi.runtime.monitoring.episodes import longest_stored_episode
 from oribi.runtime.monitoring.progress import Clock
 from oribi.runtime.serving.player import TrainedModel
 from oribi.runtime.serving.policy import Policy
@@ -79,6 +80,7 @@ def open_policy(
         Clock(np.float32(step), np.float32(step / max(planned_steps, step, 1))),
         scale if stored.knows_value_scale else None,
         StoredEnv(stored, trust),
+        longest_stored_episode(checkpoint.progress, model.spec.tasks),
     )
     return Policy(trained), step
 

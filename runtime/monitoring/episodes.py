@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,22 @@ class _Window:
 
     def episodes(self) -> list[Episode]:
         return [Episode(score / n, length / n) for score, length, n in self.rounds for _ in range(round(n))]
+
+
+def _stored_rounds(numbers: dict[str, Any], task: str) -> list[list[float]]:
+    """The sums of returns and of lengths, and the count of episodes, for each recent round that a checkpoint lists."""
+    if "recent_episode_sums" in numbers:
+        rounds = numbers["recent_episode_sums"][task]
+    else:  # Format 1 lists single episodes.
+        episodes = numbers["recent_episodes_by_task"][task] if task else numbers["recent_episodes"]
+        rounds = [[*episode, 1] for episode in episodes]
+    return [[float(total), float(length), float(n)] for total, length, n in rounds if 0 < n <= _MOST_IN_A_ROUND]
+
+
+def longest_stored_episode(numbers: dict[str, Any], tasks: tuple[str, ...]) -> int:
+    """The greatest mean length, in steps, among the recent rounds that a checkpoint lists."""
+    rounds = [sums for task in tasks or ("",) for sums in _stored_rounds(numbers, task)]
+    return int(max((length / count for _, length, count in rounds), default=0))
 
 
 class Episodes(Component):
@@ -125,17 +141,10 @@ class Episodes(Component):
         return State({"episodes": self._count.total, "recent_episode_sums": rounds})
 
     def set_state(self, stored: StoredState) -> None:
-        numbers = stored.numbers
-        self._count = Tally(numbers["episodes"])
+        self._count = Tally(stored.numbers["episodes"])
         for task, window in self._windows.items():
-            if "recent_episode_sums" in numbers:
-                rounds = numbers["recent_episode_sums"][task]
-            else:  # Format 1 lists single episodes.
-                episodes = numbers["recent_episodes_by_task"][task] if task else numbers["recent_episodes"]
-                rounds = [[*episode, 1] for episode in episodes]
-            for score, length, count in rounds:
-                if 0 < count <= _MOST_IN_A_ROUND:
-                    window.add([float(score), float(length), float(count)])
+            for sums in _stored_rounds(stored.numbers, task):
+                window.add(sums)
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         """With several tasks, each counts alike in the overall means, however many games it has had."""

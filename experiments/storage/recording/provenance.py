@@ -29,7 +29,7 @@ _log = logging.getLogger("oribi")
 def describe_start(step: int, record: Record, config: Config, source: EnvSource, model: BuiltModel) -> Start:
     """An entry of the record's `starts`."""
     network = [config.network.torso, config.network.memory, model.tower.head]
-    code = {
+    code: dict[str, list[Any]] = {
         "agent": [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())],
         "network": [type(module) for part in network for module in _modules_in(part)],
         "env": [*source.code(), *source.wrappers],

@@ -148,6 +148,11 @@ def test_the_default_cap_does_not_cut_episodes_as_long_as_those_of_training(poli
     assert oribi.evaluate(knowing, Fixed, 1, env_kwargs=long, max_steps=3).lengths == [3]
 
 
+def test_a_loaded_policy_knows_how_long_the_episodes_of_training_were():
+    run = train("impala", Fixed, 64, out="run", env_kwargs={"length": 7})
+    assert trained_model_of(oribi.load("run")).longest_episode == trained_model_of(run.policy).longest_episode == 7
+
+
 class OnlyLast(Fixed):
     def action_masks(self):
         return [0, 0, 1]
