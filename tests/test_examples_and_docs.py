@@ -88,8 +88,8 @@ def with_few_trials(path, out):
 @pytest.mark.parametrize("page", [case(page, page.name) for page in PAGES if blocks(page)])
 def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
-    start = Trainer.__init__
-    monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": 1200, "devices": 1}))
+    start, steps = Trainer.__init__, 4000 if page.name == "tutorial.md" else 1200  # Its report needs whole episodes.
+    monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": steps, "devices": 1}))
     monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)  # So short a run does not repay compiling its unroll.
     # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
     monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))

@@ -47,8 +47,8 @@ class ReplayBuffer:
 
     @property
     def size(self) -> int:
-        """The number of steps that the buffer holds, without the padding that each ring starts with."""
-        return int((self._written - np.maximum(self._oldest, self._padding)).sum()) * self._period
+        """The capacity in use, in steps. That includes the padding that each env's ring starts with."""
+        return int((self._written - self._oldest).sum()) * self._period
 
     def retune(self, replay: Replay) -> None:
         """Takes on new exponents. A stored priority keeps the old one until it is set again."""

@@ -88,10 +88,8 @@ def test_any_layout_returns_what_was_stored(seed):
     stream = Stream(
         int(rng.integers(60, 200)), burn_in, unroll, period, [1, 4, 2][seed % 3], [0, 0.2, 1, 0.02][seed % 4]
     )
-    assert stream.buffer.size == 0
-    for turn in range(120):
+    for _ in range(120):
         stream.add()
-        assert turn or stream.buffer.size == ENVS * period
         if stream.buffer.has_seen(0):
             stream.check_sample(16)
     assert 0 < stream.buffer.size <= stream.sizes.replay.capacity

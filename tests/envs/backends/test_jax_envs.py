@@ -120,12 +120,12 @@ def test_what_would_fail_in_compiled_code_is_refused_by_name(env, words):
         ({"wrappers": ["gymnasium.wrappers:FlattenObservation"]}, "wrappers are Python code"),
         ({"env_kwargs": {"size": 1}}, "takes no env_kwargs"),
         ({"info_keys": ["plaec"]}, "Did you mean 'place'"),
-        ({"devices": 3}, r"choose devices from \[1, 2, 4"),
+        ({"devices": 3, "num_envs": 32}, r"choose devices from \[1, 2, 4"),
     ],
 )
 def test_a_setting_that_has_no_meaning_here_is_refused(settings, words):
     with pytest.raises(oribi.OribiError, match=words):
-        oribi.train(oribi.Impala(), WALK, quiet=True, **settings)
+        oribi.train(oribi.Impala(batch_size=32), WALK, steps=100, quiet=True, **settings)
 
 
 @pytest.mark.parametrize(
