@@ -3,13 +3,12 @@
 from oribi.agents import losses
 from oribi.agents.a3c import A3C
 from oribi.agents.actor_critic import ActorCritic
-from oribi.agents.agent import Agent
-from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
 from oribi.agents.impala import Impala
 from oribi.agents.ppo import PPO
 from oribi.agents.r2d2 import R2D2
 from oribi.agents.sac import SAC
-from oribi.networks.needs import Module, Needs, Spaces
+from oribi.networks.model import Module, Needs, Spaces
 
 __all__ = [
     "A3C",

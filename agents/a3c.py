@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from oribi.agents import losses
 from oribi.agents.actor_critic import ActorCritic
-from oribi.agents.data import Batch, Context, Loss
+from oribi.agents.agent import Batch, Context, Loss
 from oribi.networks import Model
-from oribi.trees import Tree
+from oribi.types import Tree
 
 
 class A3C(ActorCritic):

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from oribi.agents.agent import Agent
-from oribi.agents.data import Batch, Loss
+from oribi.agents.agent import Agent, Batch, Loss
 from oribi.agents.losses import ActorCriticLoss
 from oribi.networks import Prediction
 from oribi.settings import Fraction, NonNegative
-from oribi.trees import Tree
+from oribi.types import Tree
 
 _ADVANTAGE_MEMORY = 0.8  # the share of the running moments that each update keeps
 

@@ -14,10 +14,10 @@ import pydantic
 
 from oribi.agents import laser, leaning, losses, popart
 from oribi.agents.actor_critic import ActorCritic, PredictionLoss, ratios_and_kl
-from oribi.agents.data import Batch, Context, Loss, Replay, required_extra
+from oribi.agents.agent import Batch, Context, Loss, Replay, required_extra
 from oribi.networks import Model, Prediction
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
-from oribi.trees import Tree
+from oribi.types import Tree
 
 
 class Impala(ActorCritic):

@@ -3,7 +3,7 @@
 import dataclasses
 
 from oribi.agents.actor_critic import PredictionLoss, with_metrics
-from oribi.agents.data import Batch, Loss, mask_name, required_extra
+from oribi.agents.agent import Batch, Loss, mask_name, required_extra
 from oribi.networks import Prediction
 
 _OVER_TRUSTED_STEPS = "loss", "policy_loss", "value_loss", "entropy", "advantage", "advantage_square"

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents.actor_critic import PredictionLoss, with_metrics
-from oribi.agents.data import REWARD_SQUARE, Batch, Loss
+from oribi.agents.agent import REWARD_SQUARE, Batch, Loss
 from oribi.networks import Prediction
-from oribi.trees import Tree
+from oribi.types import Tree
 
 _FAVOURED_LOGIT = 3.0  # That action is then 20 times as likely as any other.
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents.actor_critic import PredictionLoss, with_metrics
-from oribi.agents.data import Batch, Loss
+from oribi.agents.agent import Batch, Loss
 from oribi.errors import OribiError
 from oribi.networks import Model, Prediction
-from oribi.networks.needs import Module
-from oribi.trees import Tree
+from oribi.networks.model import Module
+from oribi.types import Tree
 
 _LEAST_STEP = 0.01  # the share of the moments that each update replaces. The first updates take a plain mean.
 _LEAST_DEVIATION = 1e-5

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from oribi.agents import losses
 from oribi.agents.actor_critic import ActorCritic, ratios_and_kl
-from oribi.agents.data import Batch, Context, Loss, required_extra
+from oribi.agents.agent import Batch, Context, Loss, required_extra
 from oribi.networks import Model
 from oribi.settings import DefaultAtMost, Positive, PositiveCount
-from oribi.trees import Tree
+from oribi.types import Tree
 
 
 class PPO(ActorCritic):

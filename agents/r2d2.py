@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import pydantic
 
 from oribi.agents import losses
-from oribi.agents.agent import Agent
-from oribi.agents.data import Batch, Context, Loss, Replay, required_extra
+from oribi.agents.agent import Agent, Batch, Context, Loss, Replay, required_extra
 from oribi.networks import Model, Network, Prediction
-from oribi.networks.needs import Needs, Spaces
+from oribi.networks.model import Needs, Spaces
 from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
-from oribi.trees import Tree
+from oribi.types import Tree
 
 
 class R2D2(Agent):

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from oribi.agents import losses
-from oribi.agents.agent import Agent
-from oribi.agents.data import Batch, Context, Loss, Replay
+from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
 from oribi.errors import OribiError
 from oribi.networks import Model, Network, Prediction
-from oribi.networks.needs import Module, Needs, Spaces
+from oribi.networks.model import Module, Needs, Spaces
 from oribi.settings import Count, Fraction, Positive, PositiveCount
-from oribi.trees import Tree
+from oribi.types import Tree
 
 _BATCHES_AT_ONCE = 8  # A call into JAX takes a third as long as a small update.
 

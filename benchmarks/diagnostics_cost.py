@@ -13,7 +13,7 @@ import numpy as np
 from turns import take_turn
 
 import oribi
-from oribi.runtime.learning.metrics import COUNT, FINITE, Metrics
+from oribi.runtime.metrics import COUNT, FINITE, Metrics
 
 NEEDED = (COUNT, FINITE, "loss", "advantage", "advantage_square")
 STEPS_A_TURN = {oribi.Impala: 51_200, oribi.A3C: 25_600, oribi.PPO: 20_480, oribi.R2D2: 5_120}

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from oribi.envs.backends.pool import registry
+from oribi.envs import envpool_registry as registry
 
 # Ids that show a family's conventions. Any other family is tried with its first id.
 CHOSEN = {

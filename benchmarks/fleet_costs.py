@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 import oribi
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.setup import set_up
+from oribi.experiments.config import RunSettings
+from oribi.experiments.setup import set_up
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from local_ray import actor_processes

@@ -7,7 +7,7 @@ import tempfile
 import psutil
 
 import oribi
-from oribi.experiments.settings.named import AGENTS
+from oribi.experiments.flags import AGENTS
 
 agent, steps = AGENTS[sys.argv[1] if sys.argv[1:] else "impala"](), int(sys.argv[2]) if sys.argv[2:] else 5_000_000
 fifths = [[] for _ in range(5)]

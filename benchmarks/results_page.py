@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from oribi.experiments.reports.writing.page import markdown_table
+from oribi.experiments.reports.tables import markdown_table
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 

@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 from oribi.errors import RunFailed
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.cli.search import run_search
-from oribi.experiments.cli.workers import sweep_worker
-from oribi.experiments.search import loop, study
+from oribi.experiments.search import methods as loop
+from oribi.experiments.search import methods as study
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.search.trials import load_trials
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from results_page import replace_table
 
 from oribi.experiments.reports.results import read_results
+from oribi.experiments.reports.tables import shown_row
 from oribi.experiments.reports.text import show_number
-from oribi.experiments.reports.writing.page import shown_row
 
 METRIC = "evaluation_return"
 TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "HalfCheetah-v4": 2000}

@@ -7,10 +7,10 @@ import numpy as np
 from results_page import replace_table
 
 from oribi.experiments.reports import statistics
-from oribi.experiments.reports.reading.episodes import read_games
+from oribi.experiments.reports.curves import read_games
 from oribi.experiments.reports.results import read_results
+from oribi.experiments.reports.tables import show_estimate
 from oribi.experiments.reports.text import show_number
-from oribi.experiments.reports.writing.page import show_estimate
 
 EVALUATED = ("r2d2_results",)  # R2D2's training games include the envs that explore most.
 LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.

@@ -10,16 +10,14 @@ from oribi.errors import OribiError
 
 if TYPE_CHECKING:
     from oribi.agents import A3C, PPO, R2D2, SAC, Agent, Impala
-    from oribi.envs.backends.jax.env import JaxEnv
-    from oribi.experiments.evaluation.evaluate import evaluate
-    from oribi.experiments.evaluation.games import Evaluation
+    from oribi.envs.jax.env import JaxEnv
+    from oribi.experiments.evaluation import Evaluation, evaluate
     from oribi.experiments.export.export import export
     from oribi.experiments.reports.report import report
     from oribi.experiments.storage.loading import load
-    from oribi.experiments.training.seeds import train_seeds
-    from oribi.experiments.training.trainer import Run, Trainer, train
+    from oribi.experiments.trainer import Run, Trainer, train, train_seeds
     from oribi.networks import Network
-    from oribi.runtime.serving.policy import Policy
+    from oribi.runtime.policy import Policy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,16 +44,14 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(["A3C", "PPO", "R2D2", "SAC", "Agent", "Impala"], "agents"),
-    "Evaluation": "experiments.evaluation.games",
-    "evaluate": "experiments.evaluation.evaluate",
-    **dict.fromkeys(["Run", "Trainer", "train"], "experiments.training.trainer"),
-    "train_seeds": "experiments.training.seeds",
-    "JaxEnv": "envs.backends.jax.env",
+    **dict.fromkeys(["Evaluation", "evaluate"], "experiments.evaluation"),
+    **dict.fromkeys(["Run", "Trainer", "train", "train_seeds"], "experiments.trainer"),
+    "JaxEnv": "envs.jax.env",
     "export": "experiments.export.export",
     "load": "experiments.storage.loading",
     "report": "experiments.reports.report",
     "Network": "networks",
-    "Policy": "runtime.serving.policy",
+    "Policy": "runtime.policy",
 }
 
 

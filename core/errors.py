@@ -1,6 +1,10 @@
-"""The one exception that users catch, and help in wording it."""
+"""The one exception that users catch, and help in wording it.
+
+Telling a signal from an error, when either may be raised in the middle of a user's code.
+"""
 
 import difflib
+import threading
 from collections.abc import Iterable
 
 
@@ -34,3 +38,13 @@ def first_line(error: BaseException) -> str:
 def format_bytes(count: float) -> str:
     """A size in MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+class FromSignal(BaseException):
+    """Raised by Oribi's signal handler."""
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether it comes from a signal. Anything else, even SystemExit, is the fault of the code that raised it."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    return isinstance(error, FromSignal) or (isinstance(error, KeyboardInterrupt) and in_main_thread)

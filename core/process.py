@@ -1,10 +1,15 @@
-"""Changes to the user's process, which are put back. Their blocks may overlap in any order, as open trainers do."""
+"""Changes to the user's process, which are put back. Their blocks may overlap in any order, as open trainers do.
 
+Waiting for a call that may never return.
+"""
+
+import concurrent.futures
 import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 _keeps_import_folders = False
 
@@ -70,3 +75,26 @@ def default_variable(name: str, value: str) -> Iterator[None]:
         yield
     finally:
         os.environ.pop(name, None)
+
+
+Result = TypeVar("Result")
+_POLL_SECONDS = 0.1
+
+
+def call_watched(function: Callable[[], Result], watch: Callable[[], None] = lambda: None) -> Result:
+    """Calls it in another thread, so that this one still handles signals.
+
+    `watch` is called ten times a second meanwhile. If it or a signal's handler raises, the call is left behind.
+    """
+    outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, name="oribi-waiting", daemon=True).start()
+    while not concurrent.futures.wait([outcome], _POLL_SECONDS).done:
+        watch()
+    return outcome.result()

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from oribi.steps import TimeStep
-from oribi.trees import Tree, leaves, map_tree, named_leaves
+from oribi.types import TimeStep, Tree, leaves, map_tree, named_leaves
 
 SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
 _WIDEST_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".

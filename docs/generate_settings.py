@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import oribi
-from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.experiments.search.settings import SearchSettings
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import RunSettings
+from oribi.experiments.evaluation import EvaluationSettings
+from oribi.experiments.search.search_file import SearchSettings
 
 INTRODUCTION = """\
 # Settings

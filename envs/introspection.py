@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.vector import VectorWrapper
 
-from oribi.envs.spaces.masks import LIST_NAMES, MASK_NAMES, Offer
+from oribi.envs.masks import LIST_NAMES, MASK_NAMES, Offer
 from oribi.errors import OribiError, suggestion
 
 _MOST_LAYERS = 100  # An object may answer to any name with another of its kind.

@@ -1,4 +1,7 @@
-"""From whatever a user calls an env to the backend that runs it."""
+"""Well-known sets of envs, by name.
+
+From whatever a user calls an env to the backend that runs it.
+"""
 
 import dataclasses
 import functools
@@ -7,20 +10,33 @@ from typing import Any
 
 import gymnasium
 
-from oribi.envs.backends.jax import source as jax_envs
-from oribi.envs.backends.jax.source import JaxSource, is_jax_env
-from oribi.envs.backends.pool import registry
-from oribi.envs.backends.pool.source import PoolSource
-from oribi.envs.backends.python import registered
-from oribi.envs.backends.python.source import PythonSource
-from oribi.envs.backends.python.vector_object import VectorObjectSource
-from oribi.envs.backends.tasks.source import SEPARATOR, TasksSource
-from oribi.envs.source import EnvSource
-from oribi.envs.suites import SUITES
+from oribi.envs import envpool_registry as registry
+from oribi.envs.batched import EnvSource
+from oribi.envs.envpool import PoolSource
+from oribi.envs.jax import source as jax_envs
+from oribi.envs.jax.source import JaxSource, is_jax_env
+from oribi.envs.multitask import SEPARATOR, TasksSource
+from oribi.envs.python import factories as registered
+from oribi.envs.python.source import PythonSource, VectorObjectSource
 from oribi.envs.user_modules import folders_to_import_from, import_user_module
-from oribi.envs.vector.standard import is_vector_env
+from oribi.envs.vector.autoreset import is_vector_env
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError, suggestion
+
+_ATARI_57 = """
+    Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling Boxing Breakout
+    Centipede ChopperCommand CrazyClimber Defender DemonAttack DoubleDunk Enduro FishingDerby Freeway Frostbite
+    Gopher Gravitar Hero IceHockey Jamesbond Kangaroo Krull KungFuMaster MontezumaRevenge MsPacman NameThisGame
+    Phoenix Pitfall Pong PrivateEye Qbert Riverraid RoadRunner Robotank Seaquest Skiing Solaris SpaceInvaders
+    StarGunner Surround Tennis TimePilot Tutankham UpNDown Venture VideoPinball WizardOfWor YarsRevenge Zaxxon
+"""
+SUITES = {
+    "atari-57": [f"{game}-v5" for game in _ATARI_57.split()],
+    "atari-5": [f"{game}-v5" for game in ("BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert")],
+    "classic-control": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"],
+    "mujoco": [f"{body}-v4" for body in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")],
+}
+
 
 _FOR_JAX_SUITES = " An id of a JAX suite needs its backend, such as gymnax."
 

@@ -6,9 +6,8 @@ import sys
 import traceback
 from types import ModuleType
 
-from oribi.envs.backends.pool import registry
-from oribi.errors import OribiError
-from oribi.interruptions import is_interruption
+from oribi.envs import envpool_registry as registry
+from oribi.errors import OribiError, is_interruption
 from oribi.process import importing_from
 
 

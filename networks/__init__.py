@@ -1,10 +1,9 @@
 """Torsos, memory, heads and action distributions."""
 
 from oribi.networks.convolution import Conv, max_pool
-from oribi.networks.distribution import ActionDistribution
-from oribi.networks.memory.sequence import Memory
-from oribi.networks.model import Model
-from oribi.networks.prediction import Prediction
+from oribi.networks.distributions import ActionDistribution
+from oribi.networks.memory import Memory
+from oribi.networks.model import Model, Prediction
 from oribi.networks.settings import Network
 
 __all__ = ["ActionDistribution", "Conv", "Memory", "Model", "Network", "Prediction", "max_pool"]

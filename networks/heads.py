@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from oribi.networks.distribution import LOG_STD_RANGE
+from oribi.networks.distributions import LOG_STD_RANGE
 from oribi.networks.torsos import dense_layer
-from oribi.trees import Tree
+from oribi.types import Tree
 
 # The value has a second bias that is multiplied by this, and so learns this much faster. Without it, hidden units
 # saturate to supply the value's mean.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.specs import Leaf, Spec
-from oribi.trees import Tree, leaves, map_tree
+from oribi.types import Tree, leaves, map_tree
 
 Moments = dict[str, jax.Array]  # count, mean and variance
 Total = Callable[[jax.Array], jax.Array]  # sums over devices

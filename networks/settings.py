@@ -7,8 +7,8 @@ import flax.linen as nn
 import pydantic
 
 from oribi.errors import suggestion
-from oribi.networks.building.bridge import as_linen
 from oribi.networks.memory import MEMORIES
+from oribi.networks.parts import as_linen
 from oribi.settings import PositiveCount, Settings
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]

@@ -10,7 +10,7 @@ import numpy as np
 from oribi.networks.convolution import Conv, Padding, max_pool
 from oribi.networks.settings import Network
 from oribi.specs import Leaf, Spec
-from oribi.trees import Tree, leaves
+from oribi.types import Tree, leaves
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL_IMAGE = ((32, 4, 2), (64, 4, 2), (64, 3, 1))

@@ -1,16 +1,38 @@
-"""What is checked of every run before any env steps."""
+"""What is checked of every run before any env steps.
 
+Checking a user's loss by numbers, on one small random batch, for faults that shapes cannot show.
+
+The learner cuts a batch into minibatches, devices' shares and chunks. So what `loss`, `prepare` and `first_priorities`
+give for one unroll must not depend on the other unrolls. And a subclass must not cut off the statistics that a setting
+of its built-in parent needs.
+"""
+
+import dataclasses
+import functools
 import math
 import numbers
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
-from oribi.agents import Agent
+from oribi.agents import ActorCritic, Agent, Context, Impala
+from oribi.agents.agent import make_batch
 from oribi.errors import OribiError, format_bytes
-from oribi.runtime.batching.source import MOST_UPDATES_AT_ONCE
-from oribi.runtime.hardware.layout import Layout
-from oribi.runtime.hardware.machine import available_memory
-from oribi.trees import Tree
+from oribi.networks.built_model import BuiltModel
+from oribi.networks.checks import differ, random_params, random_steps
+from oribi.runtime import trajectories
+from oribi.runtime.act import ActorState, Behaviour, act
+from oribi.runtime.batches import MOST_UPDATES_AT_ONCE
+from oribi.runtime.component import blaming, make_key
+from oribi.runtime.devices import Layout
+from oribi.runtime.machine import available_memory
+from oribi.runtime.metrics import ZERO_CLOCK, Clock, for_the_agent, per_transition
+from oribi.settings import Schedule
+from oribi.types import TimeStep, Trajectory, Tree
 
 
 def checked_passes(agent: Agent) -> tuple[int, int]:
@@ -61,3 +83,172 @@ def check_memory(memory_use: dict[str, int], on_devices: int | None = None) -> N
             f"This run needs {format_bytes(size)} ({size:,} bytes) for {largest}, "
             f"but {format_bytes(available)} of {kind} is available. Lower {remedy}."
         )
+
+
+_METHODS = "loss", "prepare", "first_priorities", "loss_options", "summarize", "next_state", "next_params"
+_UNROLLS = 4
+_WATCHED = 1  # the unroll that stays the same while the others change
+_TOLERANCE = 1e-5  # All results come from one compiled program, so rounding explains next to nothing.
+_LATE = Clock(np.float32(1e12), np.float32(0.9))  # A term may count only early in a run, or only after a warm-up.
+
+_MIXES_UNROLLS = (
+    "{agent}.{method} gives one unroll other results when the other unrolls of its batch change, as a mean or a "
+    "deviation over the batch does. It gets only a part of the batch at a time, so training would depend on the number "
+    "of devices and chunks. Treat each unroll on its own, and leave the mean over steps to the learner. To standardise "
+    "advantages, derive from oribi.agents.ActorCritic, pass **self.loss_options(state) to the loss function and return "
+    "self.summarize(...). For another statistic, return its terms in Loss.metrics and keep their mean in next_state."
+)
+
+
+class _Results(NamedTuple):
+    """What the agent makes of one batch."""
+
+    by_unroll: dict[str, Tree]  # the arrays `[B, ...]` that each method gave
+    next_state: Tree
+    next_parts: Tree
+
+
+def check_users_loss(agents: Sequence[Agent], model: BuiltModel) -> None:
+    """Checks agents that differ only in float settings. Oribi's own are tested elsewhere, and cost nothing here."""
+    own_classes = [kind for kind in type(agents[0]).__mro__ if not kind.__module__.startswith("oribi.")]
+    if any(name in vars(kind) for kind in own_classes for name in _METHODS):
+        check_loss(_with_largest_settings(agents), model)
+
+
+def check_loss(agent: Agent, model: BuiltModel) -> None:
+    """Raises if the agent, which has no schedules, mixes unrolls or has a setting that can take no effect."""
+    rng = np.random.default_rng(0)
+    params = _random_params(model, rng)
+    with blaming(agent):
+        state = jax.device_get(jax.jit(agent.initial_state)(params))
+        trajectory, mixed = _random_batches(agent, model, params, rng)
+        run = functools.partial(_compile_quietly(functools.partial(_run, agent, model)), params)
+        moved = jax.tree.map(lambda x: x + x.dtype.type(0.1) if x.dtype.kind == "f" and not x.ndim else x, state)
+        for clock in (ZERO_CLOCK, _LATE):  # The state's scalars are moved, since a weight of 0 would hide its term.
+            first, second = (run(moved, batch, clock).by_unroll for batch in (trajectory, mixed))
+            for method in ("first_priorities", "prepare", "loss"):
+                watched = jax.tree.map(lambda x: np.asarray(x)[_WATCHED], (first[method], second[method]))
+                if differ(watched[0], watched[1], _TOLERANCE):
+                    raise OribiError(_MIXES_UNROLLS.format(agent=type(agent).__name__, method=method))
+        if isinstance(agent, ActorCritic):
+            _check_statistics(agent, model, state, lambda state, clock: run(state, trajectory, clock))
+
+
+def _check_statistics(
+    agent: ActorCritic, model: BuiltModel, state: Tree, run: Callable[[Tree, Clock], _Results]
+) -> None:
+    """Raises if a subclass keeps normalised advantages, leaning or PopArt from working."""
+    name, results = type(agent).__name__, run(state, ZERO_CLOCK)
+
+    def loss_reads(entry: str, clock: Clock) -> bool:
+        if not (isinstance(state, dict) and entry in state):
+            return False
+        losses = [run(each, clock).by_unroll["loss"] for each in (state, state | {entry: state[entry] + np.float32(3)})]
+        return differ(losses[0], losses[1], _TOLERANCE)
+
+    def stays(entry: str) -> bool:
+        return bool(results.next_state[entry] == state[entry])
+
+    if agent.normalize_advantages and loss_reads("advantage_square", ZERO_CLOCK) and stays("advantage_square"):
+        raise OribiError(
+            f"{name} never updates the advantages' moments, so normalize_advantages would have no effect. Its loss "
+            "must keep the metrics of super().loss(...) or self.summarize(...), as in Loss(per_step, loss.metrics | "
+            "yours), and its next_state must start from super().next_state(...). Or set normalize_advantages=False."
+        )
+    if not isinstance(agent, Impala):
+        return
+    if (
+        agent.lean_steps
+        and not model.spaces.continuous_size
+        and (not loss_reads("rewarded", _LATE) or stays("rewarded"))
+    ):
+        raise OribiError(
+            f"lean_steps works only if {name}'s loss and next_state start from those of super(). Call them, or set "
+            "lean_steps=None."
+        )
+    if agent.popart and not results.next_parts["task_moments"]["updates"].any():
+        raise OribiError(
+            f"popart works only if {name}.next_params starts from super().next_params(...). Call it, or set "
+            "popart=False."
+        )
+
+
+def _run(agent: Agent, model: BuiltModel, params: Tree, state: Tree, trajectory: Trajectory, clock: Clock) -> _Results:
+    """Calls the agent's methods as the learner does. Their noise is the same in every call."""
+    replay = agent.replay()
+    prioritized = replay is not None and replay.priority_exponent > 0
+    unseen = make_batch(agent, trajectories.without_observations(trajectory))
+    first_priorities = agent.first_priorities(unseen) if prioritized else None
+
+    batch = make_batch(agent, trajectory)
+    extras = agent.prepare(model, params, state, batch)
+    batch = dataclasses.replace(batch, extras=batch.extras | extras)
+    keys = jax.random.split(jax.random.key(0), 1 + _UNROLLS)
+    loss = agent.loss(model, params, state, batch, Context(clock.steps, clock.progress, keys[0], unroll_keys=keys[1:]))
+    by_unroll = {
+        "first_priorities": None if first_priorities is None else first_priorities.ravel(),
+        "prepare": jax.tree.map(lambda x: x.swapaxes(0, 1), extras),
+        "loss": (loss.per_step.T, loss.priorities if prioritized else None),
+    }
+
+    means = {name: jnp.nan_to_num(x).mean() for name, x in per_transition(agent, loss, batch).items()}
+    metrics, updates = for_the_agent(means), jnp.ones((), jnp.int32)
+    params = agent.next_params(params, metrics, updates)
+    return _Results(by_unroll, agent.next_state(state, params, metrics, updates), params.get("parts"))
+
+
+def _compile_quietly(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`jax.jit` without the function's `jax.debug` calls, which would show the user data that no env gave."""
+
+    def quiet(*arguments: Tree) -> Tree:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        with_results = traced.jaxpr.replace(eqns=[equation for equation in traced.eqns if equation.outvars])
+        results = jaxpr_as_fun(traced.replace(jaxpr=with_results))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return jax.jit(quiet)
+
+
+def _with_largest_settings(agents: Sequence[Agent]) -> Agent:
+    """The first agent, with each float setting at its largest size in any run or schedule, so that no term is off."""
+    largest = {}
+    for name, _ in agents[0]:
+        settings = [getattr(agent, name) for agent in agents]
+        if all(isinstance(x, float | Schedule) for x in settings):
+            points = [point for x in settings for point in (x if isinstance(x, Schedule) else [(0, x)])]
+            largest[name] = max((value for _, value in points), key=abs)
+    return agents[0].model_copy(update=largest)
+
+
+def _random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
+    """Random weights. A plain parameter may have a range, as a deviation has, so it keeps its first value."""
+    params, own = random_params(model, rng), model.own_parts
+    for name in own.declared.keys() - own.modules.keys():
+        params["parts"][name] = jax.tree.map(lambda x: np.asarray(x, np.float32), own.declared[name])
+    return params
+
+
+def _random_batches(
+    agent: Agent, model: BuiltModel, params: Tree, rng: np.random.Generator
+) -> tuple[Trajectory, Trajectory]:
+    """Two batches with the agent's own actions and extras, which have only the watched unroll in common."""
+    replay, unrolls = agent.replay(), 2 * _UNROLLS
+    length = agent.unroll_length + (replay.burn_in if replay else 0)
+    steps = random_steps(model.spec, rng, length + 1, unrolls)
+    steps.reward[:, _UNROLLS:] *= 3
+    steps.terminated[-2, -2:] = steps.first[-1, -2:] = True  # The second batch has fewer valid steps.
+    steps.terminated[-1, _UNROLLS] = True
+    if steps.task is not None:
+        steps.task[:] = rng.integers(model.spaces.num_tasks, size=unrolls)
+
+    def choose(params: Tree, rows: TimeStep) -> Tree:
+        behaviour = Behaviour(params, ZERO_CLOCK, np.zeros(length * unrolls, np.float32))
+        return act(agent, model, behaviour, ActorState(model.blank_memory(length * unrolls), make_key(0)), rows)[:2]
+
+    chosen = _compile_quietly(choose)(
+        params, jax.tree.map(lambda x: x[:-1].reshape(length * unrolls, *x.shape[2:]), steps)
+    )
+    actions, extras = jax.tree.map(lambda x: np.asarray(x).reshape(length, unrolls, *x.shape[1:]), chosen)
+    steps.previous_action[1:] = actions
+    both, own = Trajectory(steps, extras, model.blank_memory(unrolls)), np.arange(_UNROLLS)
+    return trajectories.take(both, own), trajectories.take(both, np.where(own == _WATCHED, own, own + _UNROLLS))

@@ -1,13 +1,25 @@
-"""What the stateful parts of a run have in common: each saves, restores and reports its own state."""
+"""What the stateful parts of a run have in common: each saves, restores and reports its own state.
 
+Faults in an agent's code, in terms of that code.
+
+A run's random streams.
+"""
+
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import enum
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
-from oribi.runtime.hardware.hosts import Hosts
-from oribi.trees import Tree
+from oribi.agents import Agent
+from oribi.errors import OribiError
+from oribi.runtime.hosts import Hosts
+from oribi.types import Array, Tree
 
 ENV_STATES, REPLAY = "env_states", "replay"  # the kinds of array that each host saves for itself
 HostArrays = Callable[[], dict[str, np.ndarray]]  # fetches such arrays, which may be the live ones
@@ -61,3 +73,43 @@ class Component:
     def profile(self) -> dict[str, str]:
         """Rows of its own for the profile."""
         return {}
+
+
+@contextlib.contextmanager
+def blaming(agent: Agent) -> Iterator[None]:
+    """Turns an error in tracing into a refusal that names the last line of the agent's own code on the way to it."""
+    try:
+        yield
+    except OribiError:
+        raise
+    except Exception as error:
+        methods = [getattr(type(agent), name) for name, member in vars(Agent).items() if inspect.isfunction(member)]
+        files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+        place = f" in {frames[-1].name} at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise OribiError(f"{type(agent).__name__} failed{place}: {type(error).__name__}: {error}") from error
+
+
+class Stream(enum.IntEnum):
+    """What a stream is for. Its number follows the run's seed, which keeps it apart from the others."""
+
+    LEARNER = 0
+    ENVS = 1
+    ACTORS = 2
+    REPLAY = 3
+    EVALUATION = 4
+
+
+def host_stream(seed: int, stream: Stream, rank: int, first_step: int) -> tuple[int, ...]:
+    """Entropy for one host in one start of a run. A resumed run draws new numbers, and not its first ones again."""
+    return seed, stream, rank, *divmod(first_step, 2**32)
+
+
+def make_key(*entropy: int) -> np.ndarray:
+    """The raw data of a JAX key. Unlike `jax.random.key`, making it compiles nothing."""
+    return np.random.SeedSequence(entropy).generate_state(2)
+
+
+def wrap_key(key_data: Array) -> jax.Array:
+    """The key for such data, whatever generator JAX is set to by default."""
+    return jax.random.wrap_key_data(key_data, impl="threefry2x32")

@@ -5,10 +5,9 @@ import contextlib
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from oribi.envs.batched import EnvOptions
+from oribi.envs.batched import EnvOptions, env_seeds
 from oribi.envs.lookup import find_env
-from oribi.envs.source import env_seeds
-from oribi.trees import leaves
+from oribi.types import leaves
 
 
 def opened(env, workers=0, count=2, backend="auto", protocol=None, wrappers=(), options=None, **kwargs):

@@ -10,7 +10,7 @@ import onnxruntime
 from gymnasium import spaces
 
 import oribi
-from oribi.envs.spaces.text import tokenize
+from oribi.envs.spaces import tokenize
 from support import experiment
 from toy_envs import Sampler
 

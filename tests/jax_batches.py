@@ -1,9 +1,9 @@
 """A shortcut for tests that step JAX envs with no agent."""
 
+from oribi.envs.actions import ActionDecoder
 from oribi.envs.batched import EnvOptions
 from oribi.envs.lookup import find_env
-from oribi.envs.spaces.actions import ActionDecoder
-from oribi.runtime.acting.rollouts import stack
+from oribi.runtime.rollouts import stack
 
 
 def play(env, count, seeds=range(5), kwargs=None, backend="auto", info_keys=()):

@@ -9,7 +9,7 @@ import json
 import re
 
 from oribi.experiments import cli
-from oribi.steps import TimeStep
+from oribi.types import TimeStep
 
 MODULES = ("oribi", "oribi.agents", "oribi.agents.losses", "oribi.networks")
 PRIVATE_CONSTRUCTORS = ("Policy", "Model", "Prediction", "ActionDistribution")

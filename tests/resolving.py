@@ -4,9 +4,8 @@ import functools
 
 import oribi
 from oribi.envs.lookup import find_env
-from oribi.experiments.settings.owners import Config
-from oribi.experiments.settings.resolve import resolve
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import Config, RunSettings
+from oribi.experiments.resolve import resolve
 
 
 @functools.cache

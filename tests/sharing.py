@@ -10,14 +10,14 @@ from pathlib import Path
 import jax
 
 from oribi import SAC, Agent, Impala
-from oribi.experiments.training import setup
-from oribi.networks.building import places
-from oribi.runtime import assembly
-from oribi.runtime.keys import make_key
-from oribi.runtime.learning import learner
-from oribi.runtime.learning.devices import LearnerDevices
-from oribi.runtime.learning.state import initial_state
-from oribi.runtime.steering import float_names
+from oribi.experiments import setup
+from oribi.networks import parts as places
+from oribi.runtime import learner
+from oribi.runtime import loop as assembly
+from oribi.runtime.component import make_key
+from oribi.runtime.devices import LearnerDevices
+from oribi.runtime.gradient import initial_state
+from oribi.runtime.hyperparameters import float_names
 
 _MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530, and each compiled program takes dozens.
 _made, _originals, _read = {}, {}, {}

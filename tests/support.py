@@ -13,13 +13,12 @@ import numpy as np
 import optax
 
 import oribi
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.setup import set_up
+from oribi.experiments.config import RunSettings
+from oribi.experiments.setup import set_up
 from oribi.runtime import trajectories
-from oribi.runtime.acting.act import compile_act
-from oribi.runtime.acting.actor_threads import ActorThreads
-from oribi.runtime.acting.recipe import plan_actors
-from oribi.runtime.learning.learn import WholeBatch
+from oribi.runtime.act import compile_act
+from oribi.runtime.actors import ActorThreads, plan_actors
+from oribi.runtime.learn import WholeBatch
 from oribi.settings import given_values
 
 ROOT = Path(__file__).parent.parent

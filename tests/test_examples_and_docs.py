@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import oribi
-from oribi.envs.backends.pool.envs import PoolEnvs
+from oribi.envs.envpool import PoolEnvs
 from oribi.experiments import cli
+from oribi.experiments import evaluation as evaluator
 from oribi.experiments.cli import search, sweep
-from oribi.experiments.cli.workers import sweep_worker
-from oribi.experiments.evaluation import evaluator
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.search.search_file import read_search
-from oribi.experiments.training.trainer import Trainer
+from oribi.experiments.trainer import Trainer
 from support import ROOT
 
 EXAMPLES = {

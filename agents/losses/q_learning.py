@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from oribi.agents.losses.returns import check_shapes, n_step_returns
-from oribi.networks.distribution import select
+from oribi.networks.distributions import select
 
 
 class QLoss(NamedTuple):

@@ -4,20 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from oribi.envs import masks
+from oribi.envs.actions import ActionGuard
 from oribi.envs.batched import BatchedEnv, EnvEvents, RowFault
 from oribi.envs.introspection import layers
-from oribi.envs.spaces import masks
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.guard import ActionGuard
-from oribi.envs.spaces.observations import encode_observation
-from oribi.envs.spaces.values import LARGEST_FLOAT, as_numbers, encode_scalar
-from oribi.envs.vector.methods import call_each, find_mask_methods
+from oribi.envs.masks import LARGEST_FLOAT, as_numbers, encode_scalar
+from oribi.envs.spaces import describe_spaces, encode_observation
 from oribi.envs.vector.pool_view import PoolView
-from oribi.envs.vector.rows import row_of
+from oribi.envs.vector.rows import call_each, find_mask_methods, row_of
 from oribi.errors import OribiError
 from oribi.specs import Spec
-from oribi.steps import TimeStep
-from oribi.trees import Tree
+from oribi.types import TimeStep, Tree
 
 _FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
 

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from oribi.envs.introspection import class_names, vector_core
-from oribi.envs.spaces.masks import MASK_KEY
-from oribi.envs.vector.layer import Layer
+from oribi.envs.masks import MASK_KEY
+from oribi.envs.vector.rows import Layer
 from oribi.errors import OribiError
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]

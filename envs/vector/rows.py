@@ -1,11 +1,21 @@
-"""Single rows of a vector env's observations, actions and infos."""
+"""Single rows of a vector env's observations, actions and infos.
+
+The base of Oribi's own layers over a vector env.
+
+Methods of a vector env, or of the single envs inside it.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from oribi.envs.introspection import call_method, find_mask_method, layers, no_such_method, owner_of
+from oribi.envs.masks import MASK_NAMES, Offer
 
 Info = dict[str, Any]
 
@@ -100,3 +110,71 @@ def _column(values: Sequence[Any]) -> np.ndarray:
         except ValueError:  # Their shapes differ.
             pass
     return np.fromiter(values, object, len(values))
+
+
+class Layer(VectorEnv):
+    """It resets on the next step. Unlike gymnasium's wrappers, it takes any object that follows the vector API."""
+
+    def __init__(self, env: Any, observation_space: Any = None, action_space: Any = None) -> None:
+        self.env, self.num_envs = env, env.num_envs
+        self.single_observation_space = env.single_observation_space if observation_space is None else observation_space
+        self.single_action_space = env.single_action_space if action_space is None else action_space
+        self.metadata = {**(getattr(env, "metadata", None) or {}), "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = getattr(env, "render_mode", None)
+
+    # The spaces of the whole batch are large for images, and only gymnasium's vector wrappers ask for them.
+    @property
+    def observation_space(self) -> Any:  # type: ignore[override]
+        """That of the whole batch."""
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    @property
+    def action_space(self) -> Any:  # type: ignore[override]
+        """That of the whole batch."""
+        return batch_space(self.single_action_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed, **({"options": options} if options else {}))
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        return self.env.step(actions)
+
+    def render(self) -> Any:
+        return self.env.render() if hasattr(self.env, "render") else None
+
+    def close(self, **kwargs: Any) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def __del__(self) -> None:
+        """gymnasium's base class would close the env here, and it may be the user's."""
+
+
+def call_each(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """A result for each env. A method of the vector env itself is called once, and all rows get its result."""
+    if owner_of(env, name) is not None:
+        return [call_method(env, name, args, kwargs)] * env.num_envs
+    holder = _holder_of_envs_with(env, name)
+    if holder is None:
+        raise no_such_method(name, dir(env))
+    return list(holder.call(name, *args, **kwargs))
+
+
+def find_mask_methods(env: Any) -> Callable[[], Offer] | None:
+    """A way to ask for the masks of all envs, if the vector env or those inside it have a method for that."""
+    for name in MASK_NAMES:
+        if holder := _holder_of_envs_with(env, name):
+            return lambda: Offer(f"{name}()", name, tuple(holder.call(name)))
+    return find_mask_method(env)
+
+
+def _holder_of_envs_with(env: Any, name: str) -> Any:
+    """The layer whose `call` reaches single envs with that attribute. An unknown name would end gymnasium's workers."""
+    for layer in layers(env):
+        if callable(getattr(type(layer), "call", None)):
+            try:
+                if all(layer.call("has_wrapper_attr", name)):
+                    return layer
+            except (AttributeError, NotImplementedError):
+                continue
+    return None

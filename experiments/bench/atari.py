@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from oribi.agents import R2D2, Agent, Impala
-from oribi.envs.source import env_seeds
+from oribi.envs.batched import env_seeds
 from oribi.experiments import presets
+from oribi.experiments.bench.findings import DEVICE_COUNTS, Finding, Probe
 from oribi.experiments.bench.parts import act_for_a_round, first_batch, rate, started
-from oribi.experiments.bench.probes import DEVICE_COUNTS, Finding, Probe
-from oribi.experiments.training.setup import Experiment
-from oribi.runtime.hardware.platform import find_platform, simulate_devices
-from oribi.runtime.loop import ActorLoop
-from oribi.runtime.reporting import Reporter
+from oribi.experiments.setup import Experiment
+from oribi.runtime.loop import ActorLoop, Reporter
+from oribi.runtime.machine import find_platform, simulate_devices
 
 _GAME, _FRAMES_PER_STEP = "Breakout-v5", 4
 

@@ -11,16 +11,21 @@ import optax
 
 import oribi
 from oribi.agents import Agent
+from oribi.experiments.bench.findings import Finding, Probe
 from oribi.experiments.bench.parts import first_batch, started
-from oribi.experiments.bench.probes import Finding, Probe
-from oribi.experiments.storage.recording.provenance import library_versions
-from oribi.networks.building import places
-from oribi.runtime.hardware.gpus import find_unused_gpus
-from oribi.runtime.hardware.machine import available_memory, usable_cores
-from oribi.runtime.hardware.platform import Platform, find_platform, simulate_devices
-from oribi.runtime.learning.learn import WholeBatch
-from oribi.runtime.learning.learner import Learner
-from oribi.runtime.monitoring.progress import Clock
+from oribi.experiments.storage.recording import library_versions
+from oribi.networks import parts as places
+from oribi.runtime.learn import WholeBatch
+from oribi.runtime.learner import Learner
+from oribi.runtime.machine import (
+    Platform,
+    available_memory,
+    find_platform,
+    find_unused_gpus,
+    simulate_devices,
+    usable_cores,
+)
+from oribi.runtime.metrics import Clock
 
 # As shares of the gradient's length. A GPU multiplies float32 matrices with 10 bits of precision, and bfloat16 has 7.
 _TOLERANCES = {"float32": 0.02, "bfloat16": 0.1}

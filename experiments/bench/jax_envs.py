@@ -9,9 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 import oribi
-from oribi.experiments.bench.probes import Finding, Probe
-from oribi.runtime.hardware.machine import usable_cores
-from oribi.runtime.hardware.platform import find_platform, simulate_devices
+from oribi.experiments.bench.findings import Finding, Probe
+from oribi.runtime.machine import find_platform, simulate_devices, usable_cores
 
 _STEPS_PER_SECOND = 200_000  # a slow machine's, by which the length of the runs is chosen
 

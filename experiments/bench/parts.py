@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oribi.agents import Agent
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.compilation_cache import compilation_cache
-from oribi.experiments.training.setup import Experiment, set_up
+from oribi.experiments.config import RunSettings
+from oribi.experiments.setup import Experiment, set_up
+from oribi.experiments.start import compilation_cache
 from oribi.networks import Network
-from oribi.runtime.learning.learn import WholeBatch
+from oribi.runtime.learn import WholeBatch
 from oribi.runtime.loop import ActorLoop
 
 

@@ -104,7 +104,7 @@ def prepare_process() -> None:
     import_from_working_directory_on_demand()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
     # These take a while, and a Ctrl-C before the handlers are set would end in a traceback.
-    from oribi.envs.backends.pool import registry
+    from oribi.envs import envpool_registry as registry
     from oribi.experiments.cli import allocator
 
     allocator.keep_freed_memory()

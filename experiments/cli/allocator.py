@@ -3,8 +3,8 @@
 import ctypes
 import platform
 
-from oribi.envs.backends.pool import registry
-from oribi.runtime.hardware.machine import usable_cores
+from oribi.envs import envpool_registry as registry
+from oribi.runtime.machine import usable_cores
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _keeping = False

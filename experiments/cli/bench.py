@@ -8,12 +8,11 @@ from typing import Annotated
 from pydantic import Field
 
 from oribi.errors import OribiError, RunFailed
-from oribi.experiments.bench import verdict
-from oribi.experiments.bench.collecting import collect
-from oribi.experiments.bench.probes import Finding
+from oribi.experiments.bench import findings as verdict
+from oribi.experiments.bench import worker as bench_worker
+from oribi.experiments.bench.findings import Finding, collect
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.cli.workers import bench_worker
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.flags import Parser
 from oribi.experiments.signals import StopSignals
 from oribi.experiments.storage.run_folder import replacing
 from oribi.runtime.settings import MOST_DEVICES

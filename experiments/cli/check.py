@@ -1,8 +1,8 @@
 """`oribi check`."""
 
+from oribi.experiments.check import check
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.settings.run import OF_THE_FOLDER, RunSettings
-from oribi.experiments.training.check import check
+from oribi.experiments.config import OF_THE_FOLDER, RunSettings
 from oribi.settings import given_values
 
 

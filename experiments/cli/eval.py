@@ -10,16 +10,9 @@ from oribi.envs.lookup import list_tasks
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_flags
-from oribi.experiments.evaluation.games import Evaluation, as_data, info_means
-from oribi.experiments.evaluation.settings import EvaluationSettings
-from oribi.experiments.evaluation.stored import evaluate_run
-from oribi.experiments.reports.reading.evaluations import (
-    EVALUATION_FILE,
-    StoredEvaluation,
-    last_report,
-    read_evaluation,
-)
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.evaluation import Evaluation, EvaluationSettings, as_data, evaluate_run, info_means
+from oribi.experiments.flags import Parser
+from oribi.experiments.reports.curves import EVALUATION_FILE, StoredEvaluation, last_report, read_evaluation
 from oribi.experiments.storage.loading import Which
 from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, refuse_links, replacing
 from oribi.experiments.terminal import say

@@ -4,13 +4,13 @@ import jax
 
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.cli.stored_policy import add_policy_flags, read_policy_flags
-from oribi.experiments.evaluation.stored import trusted_env
+from oribi.experiments.evaluation import trusted_env
+from oribi.experiments.export.checks import ExportSettings
 from oribi.experiments.export.export import FORMATS, Destination, export_to
-from oribi.experiments.export.settings import ExportSettings
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.flags import Parser
+from oribi.experiments.start import compilation_cache
 from oribi.experiments.storage.loading import open_policy
 from oribi.experiments.storage.run_folder import RunFolder
-from oribi.experiments.training.compilation_cache import compilation_cache
 
 
 def run(words: list[str]) -> None:

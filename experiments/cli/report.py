@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from oribi.experiments.cli import COMMANDS
+from oribi.experiments.flags import Parser
 from oribi.experiments.reports.findings import Request, gather
-from oribi.experiments.reports.writing.files import write_report
-from oribi.experiments.reports.writing.page import scores_as_markdown
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.reports.report import write_report
+from oribi.experiments.reports.tables import scores_as_markdown
 
 
 def run(words: list[str]) -> None:

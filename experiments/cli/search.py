@@ -4,14 +4,12 @@ import functools
 
 from oribi.errors import RunFailed
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.extras import require_extra
+from oribi.experiments.flags import Parser
+from oribi.experiments.jobs import leaving_gpus_alone, run_all
 from oribi.experiments.search.search_file import Search, read_search, refuse_idle_settings
-from oribi.experiments.search.stages import TrainAll, train_jobs
-from oribi.experiments.search.trials import load_trials
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.search.trials import TrainAll, load_trials, train_jobs
 from oribi.experiments.storage.run_folder import locked
-from oribi.experiments.sweeps.scheduler import run_all
-from oribi.experiments.sweeps.slots import leaving_gpus_alone
+from oribi.experiments.terminal import require_extra
 from oribi.settings import PositiveCount, Settings
 
 
@@ -41,7 +39,9 @@ def run(words: list[str]) -> None:
 def run_search(search: Search, train_all: TrainAll) -> None:
     """Trains the trials and then the winner's fresh seeds. The report follows them, whatever ends the search."""
     require_extra("search", "oribi search", "optuna", "tomli_w")
-    from oribi.experiments.search import loop, report, study
+    from oribi.experiments.search import methods as loop
+    from oribi.experiments.search import methods as study
+    from oribi.experiments.search import report
 
     study.keep_quiet()
     method = loop.METHODS[search.settings.method](search)

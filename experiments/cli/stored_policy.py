@@ -3,8 +3,7 @@
 from typing import Any
 
 from oribi.agents import Agent
-from oribi.experiments.settings.flags import Parser
-from oribi.experiments.settings.named import find_agent
+from oribi.experiments.flags import Parser, find_agent
 from oribi.experiments.storage.loading import Which
 
 

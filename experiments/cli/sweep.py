@@ -3,15 +3,13 @@
 import shlex
 from pathlib import Path
 
-from oribi.envs.suites import SUITES
+from oribi.envs.lookup import SUITES
 from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.settings.flags import Parser
+from oribi.experiments.flags import Parser
+from oribi.experiments.jobs import Job, leaving_gpus_alone, prepare_folders, refuse_edits, run_all, run_one
 from oribi.experiments.storage.run_folder import locked
-from oribi.experiments.sweeps.jobs import Job, prepare_folders, refuse_edits
-from oribi.experiments.sweeps.scheduler import run_all, run_one
-from oribi.experiments.sweeps.slots import leaving_gpus_alone
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.sweep import read_sweep
 from oribi.experiments.terminal import say
 from oribi.settings import Count, PositiveCount, Settings
 

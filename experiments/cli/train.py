@@ -2,15 +2,13 @@
 
 import re
 
-from oribi.envs.backends.tasks.source import SEPARATOR
+from oribi.envs.multitask import SEPARATOR
 from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS, allocator
-from oribi.experiments.settings.flags import Parser
-from oribi.experiments.settings.groups import by_full_name, overlay, read_toml
-from oribi.experiments.settings.named import AGENTS, build_config, groups_for
-from oribi.experiments.settings.owners import Config
-from oribi.experiments.storage.recording.digests import digest
-from oribi.experiments.training.trainer import train
+from oribi.experiments.config import Config
+from oribi.experiments.flags import AGENTS, Parser, build_config, by_full_name, groups_for, overlay, read_toml
+from oribi.experiments.storage.encoding import digest
+from oribi.experiments.trainer import train
 from oribi.settings import given_values
 
 _LONGEST_LABEL = 200

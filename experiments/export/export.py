@@ -8,18 +8,13 @@ from typing import Any, NamedTuple
 import jax
 
 from oribi.errors import OribiError, RunFailed, first_line
-from oribi.experiments.export.checking import check_file
-from oribi.experiments.export.file_format import FileFormat
-from oribi.experiments.export.onnx import Onnx
+from oribi.experiments.export.checks import ExportSettings, check_file, steps_to_check
+from oribi.experiments.export.formats import FileFormat, Onnx, StableHlo
 from oribi.experiments.export.program import Program, trace_program
-from oribi.experiments.export.recording import steps_to_check
-from oribi.experiments.export.settings import ExportSettings
-from oribi.experiments.export.stablehlo import StableHlo
 from oribi.experiments.storage.run_folder import replacing
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.serving.player import TrainedModel
-from oribi.runtime.serving.policy import Policy, trained_model_of
-from oribi.runtime.serving.serving import Serving
+from oribi.runtime.policy import Policy, trained_model_of
+from oribi.runtime.serving import Serving, TrainedModel
 
 FORMATS: dict[str, type[FileFormat]] = {".onnx": Onnx, ".stablehlo": StableHlo}
 

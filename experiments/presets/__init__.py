@@ -10,10 +10,10 @@ import tomllib
 from typing import Any
 
 from oribi.agents import SAC, Agent
-from oribi.envs.source import EnvSource
+from oribi.envs.batched import EnvSource
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Spec
-from oribi.trees import leaves
+from oribi.types import leaves
 
 _FILES = importlib.resources.files(__name__)
 PRESETS = sorted(file.name.removesuffix(".toml") for file in _FILES.iterdir() if file.name.endswith(".toml"))

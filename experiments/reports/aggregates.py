@@ -1,21 +1,99 @@
-"""Scores over several tasks, normalised so that they can be pooled."""
+"""Which published scores stand beside which task, and whether they compare.
+
+Scores over several tasks, normalised so that they can be pooled.
+
+For pairs of methods, the probability that one does better than the other.
+"""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
 import numpy as np
 
+from oribi.errors import OribiError
+from oribi.experiments.reports import published as atari57
 from oribi.experiments.reports import statistics
-from oribi.experiments.reports.published import atari57
-from oribi.experiments.reports.published.matching import Published
-from oribi.experiments.reports.reading.curves import STORED_EVALUATION, TRAINING_RETURN
-from oribi.experiments.reports.reading.runs import Task
+from oribi.experiments.reports.curves import STORED_EVALUATION, TRAINING_RETURN
+from oribi.experiments.reports.published import Baseline
 from oribi.experiments.reports.results import Result, by_task
+from oribi.experiments.reports.runs import Task
 from oribi.experiments.reports.statistics import Estimate
-from oribi.experiments.reports.text import Notes
+from oribi.experiments.reports.text import Notes, show_some
+
+_SAME_BUDGET = 0.01  # Dopamine's last scores, at 49.75M steps, stand for 50M.
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    """A baseline beside the runs on a task."""
+
+    task: Task
+    title: str
+    baseline: Baseline
+    caveat: str  # why it does not compare, or empty
+    runs_step: int  # how far the runs on the task have come
+
+    @property
+    def label(self) -> str:
+        """Its name in tables and figures."""
+        return f"{self.baseline.agent}, published" + (f" (not comparable: {self.caveat})" if self.caveat else "")
+
+    @property
+    def step(self) -> int:
+        """The step nearest to the runs' that the published scores cover."""
+        return int(min(max(self.runs_step, self.baseline.steps[0]), self.baseline.steps[-1]))
+
+    @property
+    def score(self) -> float:
+        """At that step, on the straight line between the published ones."""
+        return float(np.interp(float(self.step), self.baseline.steps, self.baseline.scores))
+
+    @property
+    def has_same_budget(self) -> bool:
+        """Whether that is the runs' step."""
+        return abs(self.step - self.runs_step) <= _SAME_BUDGET * self.runs_step
+
+
+def match_baselines(name: str, baselines: list[Baseline], results: list[Result], notes: Notes) -> list[Published]:
+    """The baselines of the file with that name, on the tasks that they have scores for."""
+    matched = []
+    for task, rivals in by_task(results).items():
+        by_agent: dict[str, list[Baseline]] = {}
+        for baseline in baselines:
+            if _same_env(task, baseline):
+                by_agent.setdefault(baseline.agent, []).append(baseline)
+        for agent, found in by_agent.items():
+            if len({baseline.protocol for baseline in found}) < len(found):
+                raise OribiError(f"{name} has two lines for {agent} on {task.env}. Keep one.")
+            step = max(result.step for result in rivals)
+            for baseline in [one for one in found if one.protocol == task.protocol] or found:
+                matched.append(Published(task, rivals[0].title, baseline, _caveat(task, baseline), step))
+    if not matched:
+        envs = show_some(dict.fromkeys(baseline.env for baseline in baselines))
+        notes.add(f"{name} has no scores for these tasks. It has {envs}.")
+    for caveat in dict.fromkeys(one.caveat for one in matched if one.caveat):
+        titles = show_some(dict.fromkeys(one.title for one in matched if one.caveat == caveat))
+        notes.add(f"The scores of {name} are not comparable on {titles}, and stay out of aggregates: {caveat}.")
+    return matched
+
+
+def _same_env(task: Task, baseline: Baseline) -> bool:
+    if task.protocol:
+        return atari57.envpool_id(task.env) == atari57.envpool_id(baseline.env)
+    return task.env == baseline.env
+
+
+def _caveat(task: Task, baseline: Baseline) -> str:
+    if task.protocol and baseline.protocol != task.protocol:
+        return f"{baseline.protocol} protocol" if baseline.protocol else "no protocol stated"
+    if task.env_kwargs:
+        return "without the runs' env_kwargs"
+    return "the runs have several variants of the env" if task.variant else ""
+
 
 CLEANBA = "Cleanba IMPALA, published, 200M frames"
 _CURVE_POINTS = 25
@@ -181,3 +259,53 @@ def _min_max(rivals: list[Result]) -> Scale:
     """0 and 1 are the lowest and highest points on any curve of the task."""
     curves = [curve.values for rival in rivals for curve in rival.curves]
     return Scale("Min-max normalised", min(map(np.min, curves)), max(map(np.max, curves)))
+
+
+_MOST_METHODS = 40  # which make 780 pairs
+
+
+class Improvement(NamedTuple):
+    """Over the tasks that both have run on. `method` is the one that is more likely to win."""
+
+    method: str
+    rival: str
+    protocol: str  # Atari's, or empty
+    tasks: int
+    finished: bool
+    probability: Estimate
+
+
+def compare_pairs(results: list[Result], notes: Notes) -> list[Improvement]:
+    """It needs no common scale, because runs are compared within each task. Atari protocols are kept apart."""
+    by_protocol: dict[str, dict[str, dict[Task, Result]]] = collections.defaultdict(dict)
+    for result in results:
+        by_protocol[result.task.protocol].setdefault(result.method, {})[result.task] = result
+    improvements = []
+    for methods in by_protocol.values():
+        if len(methods) > _MOST_METHODS:
+            notes.add(f"Probabilities of improvement are left out for more than {_MOST_METHODS} methods. Use a filter.")
+            continue
+        for ours, theirs in itertools.combinations(methods.values(), 2):
+            if shared := [task for task in ours if task in theirs and _can_meet(ours[task], theirs[task])]:
+                one, other = [ours[task] for task in shared], [theirs[task] for task in shared]
+                found = _compare(one, other)
+                improvements.append(found if found.probability.value >= 0.5 else _compare(other, one))
+    return improvements
+
+
+def _can_meet(result: Result, rival: Result) -> bool:
+    step = min(result.step, rival.step)
+    return (result.finished and rival.finished) or (result.has_scores_at(step) and rival.has_scores_at(step))
+
+
+def _scores(result: Result, rival: Result) -> np.ndarray:
+    """The result's scores against that rival. Unless both are finished, they meet at a step that both have reached."""
+    return result.scores if result.finished and rival.finished else result.scores_at(min(result.step, rival.step))
+
+
+def _compare(ours: list[Result], theirs: list[Result]) -> Improvement:
+    probability = statistics.probability_of_improvement(
+        list(map(_scores, ours, theirs)), list(map(_scores, theirs, ours))
+    )
+    finished = all(result.finished for result in ours + theirs)
+    return Improvement(ours[0].method, theirs[0].method, ours[0].task.protocol, len(ours), finished, probability)

@@ -12,9 +12,8 @@ import numpy as np
 
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.reports import statistics
-from oribi.experiments.reports.reading.curves import Curve, find_runs, read_curves, thinned
-from oribi.experiments.reports.reading.episodes import RECENT_SHARE
-from oribi.experiments.reports.reading.runs import StoredRun, Task
+from oribi.experiments.reports.curves import RECENT_SHARE, Curve, find_runs, read_curves, thinned
+from oribi.experiments.reports.runs import StoredRun, Task
 from oribi.experiments.reports.text import Notes, readable, show_pairs, show_some
 
 Axis = Literal["steps", "seconds"]

@@ -1,4 +1,7 @@
-"""What a search leaves in its folder: the winner's settings, a page, a figure and a table."""
+"""The figure of a search's report.
+
+What a search leaves in its folder: the winner's settings, a page, a figure and a table.
+"""
 
 import functools
 import os
@@ -10,22 +13,70 @@ from typing import Any
 import numpy as np
 import tomli_w
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from oribi.errors import OribiError, first_line
+from oribi.experiments.jobs import LOG
 from oribi.experiments.reports import statistics
+from oribi.experiments.reports.figures.drawing import Styles, count_along, panels, save_figure, shortened
+from oribi.experiments.reports.report import write_csv
+from oribi.experiments.reports.tables import escape, markdown_table, show_estimate
 from oribi.experiments.reports.text import readable, show_number, show_some, show_value
-from oribi.experiments.reports.writing.figures import save_figure
-from oribi.experiments.reports.writing.files import write_csv
-from oribi.experiments.reports.writing.page import escape, markdown_table, show_estimate
-from oribi.experiments.search import figures, study
-from oribi.experiments.search.loop import Winner, find_winner, fresh_scores
-from oribi.experiments.search.method import Method
-from oribi.experiments.search.search_file import Search
-from oribi.experiments.search.stages import has_lost_its_runs
-from oribi.experiments.search.trials import TRIALS_FILE, TRIALS_FOLDER, WINNER_FOLDER, Trial, merit
+from oribi.experiments.search import methods as study
+from oribi.experiments.search.methods import Method, Winner, find_winner, fresh_scores
+from oribi.experiments.search.search_file import Range, Search, Variation
+from oribi.experiments.search.trials import TRIALS_FILE, TRIALS_FOLDER, WINNER_FOLDER, Trial, has_lost_its_runs, merit
 from oribi.experiments.storage.run_folder import replacing
-from oribi.experiments.sweeps.jobs import LOG
 from oribi.experiments.terminal import say
+
+_DOTS: Styles = {
+    "finished": {"color": "#0072B2", "marker": "o", "linestyle": ""},
+    "ended early, at its last score": {"color": "#999999", "marker": "x", "linestyle": ""},
+}
+_LINES: Styles = {"the winner": {"color": "#D55E00", "zorder": 3}, "the others": {"color": "#BBBBBB", "linewidth": 1}}
+
+
+def draw_scores(search: Search, trials: list[Trial]) -> Figure:
+    """For each setting, the trials' scores against its values."""
+    figure, all_axes = panels(list(search.varied), _DOTS)
+    finished_style, ended_style = _DOTS.values()
+    for axes, (name, variation) in zip(all_axes, search.varied.items(), strict=True):
+        for trial in (trial for trial in trials if trial.scores):
+            place = trial.values[name] if isinstance(variation, Range) else variation.index(trial.values[name])
+            axes.plot(place, trial.scores[-1], **finished_style if trial.state == "finished" else ended_style)
+        _mark_values(axes, variation)
+        axes.set_ylabel(search.settings.metric)
+    return figure
+
+
+def draw_histories(search: Search, trials: list[Trial], winner: Trial | None) -> Figure:
+    """For each setting, its values over the steps of each trial."""
+    figure, all_axes = panels(list(search.varied), _LINES)
+    winners_style, others_style = _LINES.values()
+    for axes, (name, variation) in zip(all_axes, search.varied.items(), strict=True):
+        for trial in trials:
+            points = [(0, trial.values), *trial.changes, (trial.step, trial.latest_values)]
+            steps, values = [step for step, _ in points], [values[name] for _, values in points]
+            axes.step(steps, values, where="post", **winners_style if trial is winner else others_style)
+        if isinstance(variation, Range) and variation.log:
+            _make_logarithmic(axes.set_yscale, axes.yaxis)
+        count_along(axes, "steps")
+    return figure
+
+
+def _mark_values(axes: Any, variation: Variation) -> None:
+    if not isinstance(variation, Range):
+        axes.set_xticks(range(len(variation)), [shortened(show_value(value)) for value in variation])
+    elif variation.log:
+        _make_logarithmic(axes.set_xscale, axes.xaxis)
+
+
+def _make_logarithmic(set_scale: Any, axis: Any) -> None:
+    """The usual labels of such an axis are formulas, which the report's style would show as their source."""
+    set_scale("log")
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
+
 
 BEST_FILE, PAGE_FILE, _FIGURE_FILE, _TABLE_FILE = "best.toml", "search.md", "search.png", "trials.csv"
 _FEWEST_TRIALS_TO_COMPARE = 8
@@ -80,10 +131,10 @@ def write_report(method: Method, trials: list[Trial], with_figure: bool = False)
         parts.append(f"The settings of trial {winner.trial.number} are in [{BEST_FILE}]({BEST_FILE}).")
     if method.compares_settings:
         parts += ["## Which settings mattered", *_importances(search, trials)]
-        draw = functools.partial(figures.draw_scores, search, trials)
+        draw = functools.partial(draw_scores, search, trials)
     else:
         parts.append("## How the settings changed")
-        draw = functools.partial(figures.draw_histories, search, trials, winner.trial if winner else None)
+        draw = functools.partial(draw_histories, search, trials, winner.trial if winner else None)
     parts.append(_save_figure(search, draw) if with_figure else "The figure is drawn when the search ends.")
     parts += ["## Trials, best first", markdown_table([{name: _shown(x) for name, x in row.items()} for row in rows])]
     with replacing(search.root / PAGE_FILE) as file:

@@ -1,19 +1,106 @@
-"""A search file: a sweep file of one agent on one env, with ranges under [vary] and a table [search]."""
+"""The table [vary] of a search file: for each setting, a range or a list of choices.
+
+The table [search] of a search file.
+
+A search file: a sweep file of one agent on one env, with ranges under [vary] and a table [search].
+"""
 
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
 
 from oribi.errors import OribiError
-from oribi.experiments.search.ranges import Range, Variation, extremes, read_variation
-from oribi.experiments.search.settings import MAY_CHANGE, SearchSettings
-from oribi.experiments.settings.groups import by_full_name, settings_of
-from oribi.experiments.settings.named import build_config, groups_for
-from oribi.experiments.sweeps.axes import read_axes
-from oribi.experiments.sweeps.jobs import Job
-from oribi.experiments.sweeps.resolver import Resolver
-from oribi.experiments.sweeps.sweep_file import floats_to_check, list_jobs, reading
+from oribi.experiments.flags import Setting, build_config, by_full_name, groups_for, settings_of
+from oribi.experiments.jobs import Job
+from oribi.experiments.sweep import Resolver, floats_to_check, list_jobs, read_axes, reading
+from oribi.settings import Count, PositiveCount, Settings
+
+_EXAMPLE = "{ low = 1e-4, high = 1e-2, log = true }"
+
+
+class Range(Settings):
+    """Numbers from `low` to `high`, both included."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low should be below high")
+        if self.log and self.low <= 0:
+            raise ValueError("with log = true, low should be above 0")
+        return self
+
+    @classmethod
+    def _title(cls) -> str:
+        return "its range"
+
+
+class WholeRange(Range):
+    """For a setting that counts."""
+
+    low: int
+    high: int
+
+
+Variation = Range | list[Any]
+
+
+def read_variation(name: str, entry: Any, setting: Setting) -> Variation:
+    """What stands after that setting's name."""
+    if entry and isinstance(entry, list):
+        return entry
+    if not isinstance(entry, dict):
+        raise OribiError(f"{name} stands under [vary], so it takes a list or a range, such as {_EXAMPLE}.")
+    if not setting.takes(float, int):
+        raise OribiError(f"{name} is not a number, so it has no range. List its values in square brackets.")
+    try:
+        return (Range if setting.takes(float) else WholeRange)(**entry)
+    except OribiError as error:
+        raise OribiError(f"{name}: {error}") from None
+
+
+def extremes(variation: Variation) -> list[Any]:
+    """If these values are valid for a setting, all are."""
+    return [variation.low, variation.high] if isinstance(variation, Range) else variation
+
+
+class SearchSettings(Settings):
+    """What stands under [search]."""
+
+    method: Literal["tpe", "random", "population"] = "tpe"
+    """tpe draws settings near those that did well, random draws anywhere, and population changes them in training."""
+    trials: Annotated[PositiveCount, pydantic.Field(le=10_000)] = 20
+    """Settings to try, or the members of a population."""
+    metric: str = "episode_return"
+    """The key of metrics.jsonl whose latest value is a run's score."""
+    minimize: bool = False
+    """Take a lower score for a better one."""
+    stages: Annotated[PositiveCount, pydantic.Field(le=1_000)] = 5
+    """Equal parts of a run. Trials are compared after each."""
+    prune: bool = True
+    """Stop a trial that is behind the median of the finished ones. It does not apply to a population."""
+    trials_at_once: PositiveCount = 4
+    """Trials that are drawn together, and whose runs train side by side. It does not apply to a population."""
+    factor: Annotated[float, pydantic.Field(gt=1)] = 1.2
+    """By how much a population multiplies or divides a setting that has a logarithmic range."""
+    fresh_seeds: Annotated[Count, pydantic.Field(le=10_000)] = 3
+    """New seeds on which the winner is trained again, for its reported score."""
+    seed: Count = 0
+    """Seed of the search's own draws."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "[search]"
+
+
+MAY_CHANGE = ("trials", "trials_at_once", "fresh_seeds")  # when a search is resumed
+
 
 Values = dict[str, Any]  # of settings, by their full names and as a TOML file has them
 _OWN_KEYS = ("agents", "envs", "seeds", "vary", "search")

@@ -1,20 +1,233 @@
-"""The identity of an env, by which resuming, evaluation and reports tell whether two envs are the same."""
+"""The values that a function, a class or an env object carries with it, which its name does not show.
 
+The identity of an env, by which resuming, evaluation and reports tell whether two envs are the same.
+"""
+
+import contextlib
 import dataclasses
+import dis
 import functools
+import inspect
 import itertools
 import json
 import platform
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
+import gymnasium
+import numpy as np
+
+from oribi.envs.batched import EnvSource
+from oribi.envs.introspection import layers
+from oribi.envs.jax.env import JaxEnv
+from oribi.envs.jax.source import is_jax_env
 from oribi.envs.lookup import list_tasks
-from oribi.envs.source import EnvSource
 from oribi.envs.wrappers import Wrapper, name_of
+from oribi.experiments.storage.encoding import UNSTORABLE, digest, encode_argument, is_complete, plain_json
 from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord
-from oribi.experiments.storage.recording.captures import Captures, bound_arguments
-from oribi.experiments.storage.recording.digests import digest
-from oribi.experiments.storage.recording.env_arguments import UNSTORABLE, encode_argument, is_complete, plain_json
+from oribi.experiments.storage.trust import is_installed
+
+_LARGEST_HASHED_ARRAY = 2**26  # in bytes. Of a larger one, evenly spaced rows stand for the whole.
+# Objects of these modules are channels to other threads, processes or files, and differ from one process to the next.
+_CHANNELS = ("multiprocessing", "threading", "_thread", "queue", "socket", "_io", "concurrent", "ctypes", "tempfile")
+_WRITING_METHODS = ("append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "write")
+_VARIABLE_READS, _VARIABLE_WRITES = ("LOAD_GLOBAL", "LOAD_DEREF"), ("STORE_GLOBAL", "STORE_DEREF")
+
+
+@dataclasses.dataclass
+class Captures:
+    """Finds captured values, and gathers the code that it meets on the way.
+
+    Attributes:
+        lambdas: the instructions of each lambda, which has no other name.
+        code: the instructions of the user's other functions, and of a script's classes with their constants.
+    """
+
+    lambdas: list[Any] = dataclasses.field(default_factory=list)
+    code: list[Any] = dataclasses.field(default_factory=list)
+
+    def digest(self, value: Any) -> str:
+        """A hash of a value that also covers all that the functions inside it have captured."""
+        return digest(value, functools.partial(self._expand, seen={}))
+
+    def of_maker(self, maker: Any) -> dict[str, Any]:
+        """The values that an `EnvSource.maker` carries, by name, other than a partial's arguments."""
+        maker = maker.func if isinstance(maker, functools.partial) else maker
+        if isinstance(maker, gymnasium.envs.registration.EnvSpec):
+            return {"entry_point": maker.entry_point, "max_episode_steps": maker.max_episode_steps, **maker.kwargs}
+        if isinstance(maker, JaxEnv):
+            of_reset = {f"reset.{name}": value for name, value in self._values_in(maker.reset).items()}
+            return {
+                **self._values_in(maker.step),
+                **of_reset,
+                "reset": name_of(maker.reset),
+                "max_steps": maker.max_steps,
+            }
+        if is_jax_env(maker) and not isinstance(maker, type):
+            env, params = maker if isinstance(maker, tuple) else (maker, None)
+            fields = dataclasses.fields(params) if params else ()
+            return {"env": env} | {f"params.{field.name}": getattr(params, field.name) for field in fields}
+        if hasattr(maker, "step") and not isinstance(maker, type):
+            return _constructor_arguments(maker)
+        return self._values_in(maker) if _needs_more_than_a_name(maker) else {}
+
+    def _expand(self, value: Any, seen: dict[int, Any]) -> Any:
+        """What is hashed in place of a value. `seen` keeps each object from being followed twice."""
+        if type(value).__module__.partition(".")[0] in _CHANNELS:
+            return type(value).__qualname__
+        if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_HASHED_ARRAY:
+            return [value.shape, np.array(value[:: 1 + value.nbytes // _LARGEST_HASHED_ARRAY])]
+        if inspect.ismethod(value):
+            return [value.__func__, value.__self__]
+        if not hasattr(value, "__dict__") or inspect.ismodule(value) or hasattr(value, "__array__"):
+            return value
+        if id(value) in seen:
+            return type(value).__qualname__
+        seen[id(value)] = value  # Holding it keeps its id from being used again.
+        if isinstance(value, functools.partial | type) or inspect.isroutine(value):
+            return {"": name_of(value), **self._values_in(value)}
+        members = {name: member for kind in type(value).__mro__ for name, member in vars(kind).items()}
+        if cached := {name for name, member in members.items() if isinstance(member, functools.cached_property)}:
+            return {"": type(value).__qualname__} | {name: x for name, x in vars(value).items() if name not in cached}
+        return value
+
+    def _values_in(self, function: Any) -> dict[str, Any]:
+        if isinstance(function, functools.partial):
+            return {**self._values_in(function.func), **bound_arguments(function)}
+        if inspect.ismethod(function):
+            return {**self._values_in(function.__func__), "self": function.__self__}
+        if isinstance(function, type):
+            return self._values_in_class(function) if _is_from_a_script(function) else {}
+        function = inspect.unwrap(function)  # as for a jitted function
+        if not isinstance(function, FunctionType):
+            return {} if inspect.isroutine(function) else {"self": function}
+        if not is_installed(function.__code__.co_filename):
+            gathered = self.lambdas if function.__name__ == "<lambda>" else self.code
+            gathered.append(instructions(function.__code__))
+        if not _is_from_a_script(function):
+            return {}
+        return _defaults(function) | _values_read([function], _script_globals) | _values_read([function], _closure)
+
+    def _values_in_class(self, kind: type) -> dict[str, Any]:
+        members = [each for base in filter(_is_from_a_script, kind.__mro__) for each in vars(base).items()]
+        methods = [member for _, member in members if isinstance(member, FunctionType)]
+        attributes = {name: member for name, member in reversed(members) if not name.startswith("_")}
+        self.code += [[instructions(method.__code__), method.__defaults__] for method in methods]
+        self.code += [_constants_among(attributes), _constants_among(_values_read(methods, _script_globals))]
+        return _values_read(methods, _closure)
+
+
+def describe_object(value: Any) -> dict[str, Any]:
+    """What a record holds in place of a setting that is not data: its name, and a digest that tells it from others."""
+    captures = Captures()
+    own = digest([captures.digest(value), captures.lambdas])
+    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__), "digest": own}
+
+
+def bound_arguments(maker: Any) -> dict[str, Any]:
+    """The arguments of a partial by name, with positional ones under their numbers. Anything else has none."""
+    if not isinstance(maker, functools.partial):
+        return {}
+    return {str(number): value for number, value in enumerate(maker.args)} | maker.keywords
+
+
+def instructions(code: CodeType) -> list[Any]:
+    """What a function does, without its comments, its layout or its place in the file."""
+    constants = [instructions(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return [code.co_code, code.co_names, constants]
+
+
+def _is_from_a_script(thing: Any) -> bool:
+    """Whether a class or function has no import path of its own, so that others may go by the same name."""
+    return thing.__module__ == "__main__" or "<" in thing.__qualname__
+
+
+def _needs_more_than_a_name(maker: Any) -> bool:
+    return maker is not None and (not isinstance(maker, type | FunctionType) or _is_from_a_script(maker))
+
+
+def _constructor_arguments(env: Any) -> dict[str, Any]:
+    """Of a vector env that is made already, the attributes that are named like parameters. The others are its state."""
+    values: dict[str, Any] = {"wrappers": [type(layer).__name__ for layer in layers(env)][:-1]}
+    for layer in layers(env):
+        names = [
+            *inspect.signature(type(layer).__init__).parameters,
+            "config",
+        ]  # envpool keeps its options in `config`.
+        values |= {name: getattr(layer, name) for name in names if name != "env" and hasattr(layer, name)}
+    return values
+
+
+def _constants_among(values: dict[str, Any]) -> dict[str, Any]:
+    """Lists, dicts and objects that a class shares among its instances are mostly logs and caches."""
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str | tuple | type)}
+
+
+def _defaults(function: FunctionType) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _script_globals(function: FunctionType) -> dict[str, Any]:
+    """A script's globals often hold its flags. Those of a module count as part of its code."""
+    return function.__globals__ if function.__globals__ is vars(sys.modules["__main__"]) else {}
+
+
+def _values_read(functions: list[FunctionType], scope_of: Callable[[FunctionType], dict[str, Any]]) -> dict[str, Any]:
+    """The variables that functions read and do not change. Of `args.price`, only that attribute counts."""
+    values, written = {}, set()
+    for function in functions:
+        scope, operations = scope_of(function), list(_operations(function.__code__))
+        written |= {operation.argval for operation in operations if operation.opname in _VARIABLE_WRITES}
+        for position, operation in enumerate(operations):
+            name = operation.argval
+            if operation.opname in _VARIABLE_READS and name in scope and not inspect.ismodule(scope[name]):
+                path, value, following = _follow(name, scope[name], operations[position + 1 :])
+                values[name, path] = value
+                written |= {name} if _changes_the_value(following) else set()
+    return {path: value for (name, path), value in values.items() if name not in written and name != "__class__"}
+
+
+def _follow(path: str, value: Any, operations: list[dis.Instruction]) -> tuple[str, Any, list[dis.Instruction]]:
+    """Follows attributes and constant keys from a variable. Returns their path, the value and the instructions left."""
+    match operations:
+        case [dis.Instruction(opname="LOAD_ATTR" | "LOAD_METHOD", argval=name), *rest]:
+            with contextlib.suppress(Exception):  # A property may raise anything.
+                if not inspect.isroutine(found := getattr(value, name)):
+                    return _follow(f"{path}.{name}", found, rest)
+        case [dis.Instruction(opname="LOAD_CONST", argval=key), dis.Instruction(opname="BINARY_SUBSCR"), *rest]:
+            if isinstance(value, dict) and key in value:
+                return _follow(f"{path}[{key!r}]", value[key], rest)
+    return path, value, operations
+
+
+def _changes_the_value(following: list[dis.Instruction]) -> bool:
+    """Whether the instructions after a read change the value, as in `log.append(x)` or `counts[0] += 1`."""
+    match [(operation.opname, operation.argval) for operation in following[:2]]:
+        case [("LOAD_ATTR" | "LOAD_METHOD", method), *_] if method in _WRITING_METHODS:
+            return True
+        case [("STORE_ATTR", _), *_] | [("COPY", 1), ("LOAD_ATTR", _)] | [_, ("STORE_SUBSCR", _) | ("COPY", 2)]:
+            return True
+    return False
+
+
+def _operations(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function, and of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _operations(constant)
+
 
 # Two entries among the captured values, as in `Captures`. Changed code may resume a run, but a changed lambda may not.
 CODE, LAMBDAS = "<code>", "<lambda>"

@@ -12,23 +12,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from oribi.envs.source import EnvSource
+from oribi.envs.batched import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments import presets
-from oribi.experiments.settings.owners import Config
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import Config, RunSettings
+from oribi.experiments.storage.checkpoints import Checkpoint, name_arrays
+from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.loading import read_checkpoint
-from oribi.experiments.storage.recording.env_arguments import plain_json
-from oribi.experiments.storage.recording.records import stored_spec
+from oribi.experiments.storage.recording import stored_spec
 from oribi.experiments.storage.run_folder import RunFolder
-from oribi.experiments.storage.saving.checkpoints import Checkpoint, name_arrays
 from oribi.networks import Network
-from oribi.networks.building import places
-from oribi.networks.building.places import Place
+from oribi.networks import parts as places
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.serving.policy import Policy, serving_of
+from oribi.networks.parts import Place
+from oribi.runtime.policy import Policy, serving_of
 from oribi.specs import Leaf, Spec
-from oribi.trees import Tree, leaves
+from oribi.types import Tree, leaves
 
 Weights = dict[Place, Tree]
 # Where a tower's weights may come from, if only one of the two networks has a separate value.

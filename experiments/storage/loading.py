@@ -10,26 +10,24 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.errors import OribiError, first_line
-from oribi.experiments.storage import changes
+from oribi.experiments.storage import logs as changes
+from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.record import Record
-from oribi.experiments.storage.recording.agent_records import stored_agent
-from oribi.experiments.storage.recording.records import stored_network
+from oribi.experiments.storage.recording import stored_agent, stored_network
 from oribi.experiments.storage.run_folder import RunFolder
-from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust
 from oribi.networks import Network, normalizer
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.needs import Needs
-from oribi.runtime.learning.statistics import plain_reward_scale
-from oribi.runtime.monitoring.episodes import longest_stored_episode
-from oribi.runtime.monitoring.progress import Clock
-from oribi.runtime.serving.player import TrainedModel
-from oribi.runtime.serving.policy import Policy
-from oribi.runtime.serving.serving import Serving
-from oribi.runtime.steering import agent_at
+from oribi.networks.model import Needs
+from oribi.runtime.episodes import longest_stored_episode
+from oribi.runtime.gradient import plain_reward_scale
+from oribi.runtime.hyperparameters import agent_at
+from oribi.runtime.metrics import Clock
+from oribi.runtime.policy import Policy
+from oribi.runtime.serving import Serving, TrainedModel
 from oribi.specs import Spec
-from oribi.trees import Tree
+from oribi.types import Tree
 
 Which = Literal["latest", "best"] | int
 _PARTS = "params:parts:"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from oribi.errors import OribiError
-from oribi.experiments.storage.recording.env_arguments import encode_argument, is_complete
+from oribi.experiments.storage.encoding import encode_argument, is_complete
 
 FORMAT_VERSION = 2
 PLAIN_AGENT = "plain"

@@ -10,14 +10,20 @@ from typing import Any
 
 import gymnasium
 
+from oribi.envs.batched import EnvSource
 from oribi.envs.lookup import find_env, list_tasks
-from oribi.envs.source import EnvSource
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError
-from oribi.experiments.storage.env_identity import captured_differences, describe_task, differences, named_tasks
+from oribi.experiments.storage.encoding import decode_argument
+from oribi.experiments.storage.env_identity import (
+    Captures,
+    bound_arguments,
+    captured_differences,
+    describe_task,
+    differences,
+    named_tasks,
+)
 from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord
-from oribi.experiments.storage.recording.captures import Captures, bound_arguments
-from oribi.experiments.storage.recording.env_arguments import decode_argument
 from oribi.experiments.storage.trust import Trust
 
 _log = logging.getLogger("oribi")

@@ -1,19 +1,77 @@
-"""`Rounds.train` on the devices: for one run that is divided among them, or for many runs side by side."""
+"""How many devices a compiled loop uses.
+
+`Rounds.train` on the devices: for one run that is divided among them, or for many runs side by side.
+
+Runs that advance together in one compiled program. A single run is a group of one.
+"""
 
 import math
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from oribi.runtime.compiled.orders import Orders
-from oribi.runtime.compiled.rounds import Log, Rounds, RunState
-from oribi.runtime.hardware.layout import Layout
-from oribi.runtime.learning.state import AXIS
-from oribi.steps import Array
-from oribi.trees import Tree
+from oribi.agents import Agent
+from oribi.envs.batched import EnvSource
+from oribi.errors import OribiError
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.compiled.batches import Lanes
+from oribi.runtime.compiled.rounds import Log, Orders, Rounds, RunState, room_for
+from oribi.runtime.devices import Layout, is_light, lay_out
+from oribi.runtime.gradient import AXIS
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.hyperparameters import Steering, check_same_changes
+from oribi.runtime.machine import find_platform, usable_cores
+from oribi.runtime.settings import RuntimeSettings
+from oribi.types import Array, Tree
+
+_FEWEST_STEPS_PER_CORE = 256  # in a batch. With fewer, waiting for the other cores takes longer than the work.
+# Settings that have no meaning here, each with the values that say nothing against how the loop runs.
+_ONLY = {"workers": (None, 0), "actors": (None, 1), "actor_devices": (0,), "remote_actors": (0,), "pacing": ("fixed",)}
+
+
+def refuse_idle_settings(given: RuntimeSettings, env_name: str) -> None:
+    """Raises if the user has asked for what only actors outside the loop can do."""
+    for name, harmless in _ONLY.items():
+        if name in given.model_fields_set and getattr(given, name) not in harmless:
+            raise OribiError(
+                f"{name}={getattr(given, name)!r} has no meaning for {env_name}: a JAX env is stepped on the learner's "
+                "devices, inside its compiled loop. Leave it out. To divide the work, set devices."
+            )
+
+
+def lay_out_lanes(
+    settings: RuntimeSettings, agent: Agent, source: EnvSource, model: BuiltModel, hosts: Hosts, runs: int
+) -> tuple[Layout, Lanes]:
+    """One run is divided among the devices, by whole lanes and minibatches. Of several, each device takes some."""
+    if runs > 1 and hosts.count > 1:
+        raise OribiError("train_seeds runs on one host. Give each host some of the seeds, and num_hosts=1.")
+    batch_size = hosts.share(agent.batch_size, "batch_size")
+    lanes = Lanes.plan(agent, hosts.share(settings.num_envs, "num_envs"), batch_size)
+    platform = find_platform()
+    most = len(platform.devices) if platform.accelerated else min(len(platform.devices), usable_cores())
+    if runs > 1:
+        devices = min(settings.devices or most, runs)
+    else:
+        _, minibatches = agent.passes()
+        even = [n for n in range(2, lanes.count + 1) if lanes.count % n == 0 and batch_size // n % minibatches == 0]
+        if not platform.accelerated:
+            most = min(most, batch_size * agent.unroll_length // _FEWEST_STEPS_PER_CORE)
+        elif is_light(model, lanes.num_envs):
+            most = 1
+        most = int(hosts.gather(most=most)["most"].min())
+        devices = settings.devices or max([1, *(n for n in even if n <= most)])
+        if devices not in (1, *even):
+            raise OribiError(
+                f"With a JAX env, each device needs an equal share of num_envs={settings.num_envs} and of every "
+                f"minibatch of batch_size={agent.batch_size}. Change those, or choose devices from {[1, *even]}."
+            )
+    return lay_out(settings.replace(devices=devices, actors=1, pacing="fixed"), agent, source, model, hosts), lanes
+
 
 _RUNS = "runs"
 _WHOLE, _DIVIDED = PartitionSpec(_RUNS), PartitionSpec(_RUNS, AXIS)
@@ -96,3 +154,83 @@ class Program:
         if len(orders.steps_left) == 1:
             return jax.tree.map(lambda x: x[None], train(jax.tree.map(lambda x: x[0], (states, orders))))
         return jax.vmap(train)((states, orders)) if self._accelerated else jax.lax.map(train, (states, orders))
+
+
+_SECONDS_PER_CALL = 1.0  # A signal is answered only between calls.
+
+
+class Member(Protocol):
+    """What a group needs of each run."""
+
+    steering: Steering
+
+    def first_state(self) -> RunState:
+        """This host's share, when training starts."""
+
+    def orders(self, points: int) -> Orders:
+        """For the next call, with schedules of so many points."""
+
+    def hear(self, log: Log, rounds: int) -> None:
+        """Takes this host's share of the log of a call."""
+
+
+class Group:
+    """It holds the state on the devices, from `warm_up` on. Where one call ends changes no result."""
+
+    def __init__(self, program: Program, hosts: Hosts, steps_per_round: int, most_rounds: int) -> None:
+        self.members: list[Member] = []
+        self._program, self._hosts = program, hosts
+        self._steps_per_round, self._most_rounds = steps_per_round, most_rounds
+        self._state: RunState | None = None
+        self._fetched: dict[str, Tree] = {}
+        self._affordable_rounds = 1
+
+    @property
+    def started(self) -> bool:
+        """Whether the state is here, and no longer with the members."""
+        return self._state is not None
+
+    def warm_up(self) -> None:
+        """Takes over the members' states and compiles, by a call of no rounds, unless that has been done."""
+        if self._state is None:
+            first = self._program.place([member.first_state() for member in self.members])
+            self._state, _ = self._program.train(first, self._orders(), rounds=0)
+
+    def advance(self, steps: int, signal: Callable[[], int], report_wanted: bool = False) -> tuple[int, bool]:
+        """One call, which stops short of so many steps or at the first round past them. All hosts call this together.
+
+        Returns any signal that has reached a host, in which case nothing is done, and whether any wants a report.
+        """
+        wishes = {"signal": signal(), "report": report_wanted, "changes": self.members[0].steering.checksum}
+        by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
+        check_same_changes(by_host["changes"])
+        if not by_host["signal"].any():
+            affordable = 1 if by_host["report"].any() else int(by_host["rounds"].min())
+            self._call(min(math.ceil(steps / self._steps_per_round), affordable))
+        return int(by_host["signal"].max()), bool(by_host["report"].any())
+
+    def release(self) -> None:
+        """Frees the devices' memory, once every member has been saved and its policy has been taken."""
+        self._state, self._fetched = None, {}
+
+    def part_of(self, member: Member, name: str) -> Tree:
+        """This host's share of the part of that run's `RunState` with that name, in NumPy arrays."""
+        assert self._state is not None
+        if name not in self._fetched:
+            self._fetched[name] = self._program.fetch(self._state, name)
+        index = next(index for index, other in enumerate(self.members) if other is member)
+        return jax.tree.map(lambda x: x[index, ...], self._fetched[name])
+
+    def _orders(self) -> list[Orders]:
+        points = room_for([schedule for member in self.members for schedule in member.steering.schedules])
+        return [member.orders(points) for member in self.members]
+
+    def _call(self, rounds: int) -> None:
+        assert self._state is not None
+        began = time.monotonic()
+        self._state, log = self._program.train(self._state, self._orders(), rounds)
+        self._fetched = {}
+        affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
+        self._affordable_rounds = max(1, min(affordable, self._most_rounds))
+        for index, member in enumerate(self.members):
+            member.hear(jax.tree.map(lambda x, index=index: x[index], log), rounds)

@@ -1,25 +1,241 @@
-"""The whole of training as one pure function of a device's share of a run: `unroll` and `learn`, round after round."""
+"""What the host tells compiled code about a run at each call, and the clock that follows from it.
+
+Acting inside the compiled loop: the unroll of a device's envs, with their scores and their faults.
+
+Learning inside the compiled loop, with the accounts that the host keeps for other learners.
+
+The whole of training as one pure function of a device's share of a run: `unroll` and `learn`, round after round.
+"""
 
 import dataclasses
+import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from oribi.agents import Agent, Context
+from oribi.envs.actions import ActionDecoder
+from oribi.envs.jax.checks import quick_key
+from oribi.envs.jax.stepping import EnvsState, Stepper
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime import gradient as statistics
 from oribi.runtime import trajectories
-from oribi.runtime.compiled.acting import Acting, Playing
-from oribi.runtime.compiled.batching.lanes import invalid_where
-from oribi.runtime.compiled.batching.source import Occasion, PureSource
-from oribi.runtime.compiled.learning import Account, Learning, Updating
-from oribi.runtime.compiled.orders import Orders
-from oribi.runtime.learning.health import MOST_SKIPPED_IN_A_ROW
-from oribi.runtime.learning.learn import WholeBatch
-from oribi.runtime.learning.state import AXIS
-from oribi.runtime.monitoring.env_monitor import INFO_SUMS, sum_info
-from oribi.runtime.monitoring.progress import Clock
-from oribi.steps import Array, Trajectory
-from oribi.trees import Tree
+from oribi.runtime.act import ActorState, Behaviour, Extras, UnrollState, choose_actions, unroll
+from oribi.runtime.compiled.batches import Occasion, PureSource, invalid_where
+from oribi.runtime.devices import share_size
+from oribi.runtime.episodes import INFO_SUMS, sum_info
+from oribi.runtime.gradient import AXIS, Chunking, LearnerState
+from oribi.runtime.hyperparameters import FloatSettings, traced_agent
+from oribi.runtime.learn import WholeBatch, learn
+from oribi.runtime.learner import MOST_SKIPPED_IN_A_ROW
+from oribi.runtime.metrics import COUNT, FINITE, Clock, Metrics, Progress
+from oribi.settings import Schedule
+from oribi.types import Array, TimeStep, Trajectory, Tree
+
+_PLENTY = 2**31 - 1  # of steps left
+_LOW = 2**20  # JAX has no 64-bit integers, so a count of steps comes in two parts.
+_FEWEST_POINTS = 16  # Longer schedules compile anew, at each doubling.
+
+
+class Orders(NamedTuple):
+    """Scalars, apart from the schedules."""
+
+    high_steps: Array
+    low_steps: Array
+    total_steps: Array
+    steps_left: Array  # 0 for a run that is over
+    min_size: Array  # as in `Occasion`
+    schedules: Array  # [settings, points, 2]: steps and values, ending in repeats of the last point
+
+    def clock(self, taken: Array, names: tuple[str, ...]) -> Clock:
+        """After so many further steps. It has the same bits wherever the call began."""
+        carried, low = jnp.divmod(self.low_steps + taken, _LOW)
+        steps = (self.high_steps + carried).astype(jnp.float32) * _LOW + low.astype(jnp.float32)
+        values = jax.vmap(lambda points: _interpolate(points, steps))(self.schedules)
+        return Clock(steps, steps / self.total_steps, FloatSettings(names, values))
+
+
+def make_orders(progress: Progress, schedules: list[Schedule], points: int, min_size: float, stopped: bool) -> Orders:
+    """`points` is from `room_for`."""
+    padded = [[*schedule, *[schedule[-1]] * (points - len(schedule))] for schedule in schedules]
+    steps_left = 0 if stopped else min(progress.total_steps - progress.steps, _PLENTY)
+    return Orders(
+        high_steps=np.int32(progress.steps // _LOW),
+        low_steps=np.int32(progress.steps % _LOW),
+        total_steps=np.float32(progress.total_steps),
+        steps_left=np.int32(steps_left),
+        min_size=np.float32(min_size),
+        schedules=np.array(padded, np.float32).reshape(len(schedules), points, 2),
+    )
+
+
+def room_for(schedules: list[Schedule]) -> int:
+    """The points to which they are all padded."""
+    return 2 ** math.ceil(math.log2(max([_FEWEST_POINTS, *map(len, schedules)])))
+
+
+def _interpolate(points: Array, step: Array) -> Array:
+    passed = (points[:, 0] <= step).sum()
+    (start, before), (end, after) = points[jnp.maximum(passed - 1, 0)], points[jnp.minimum(passed, len(points) - 1)]
+    return before + (after - before) * (step - start) / jnp.maximum(end - start, 1)
+
+
+class Playing(NamedTuple):
+    """Arrays `[N, ...]`."""
+
+    unroll: UnrollState
+    env_position: Array
+    game: Array  # [N, 2]: the score and the length so far
+    fault: Array  # [N, 2]: the number of the first thing that went wrong, from 1, and the env's step then
+
+
+def act_by_env(
+    agent: Agent, model: BuiltModel, behaviour: Behaviour, state: ActorState, step: TimeStep
+) -> tuple[Array, Extras, ActorState]:
+    """`act` with a key for each env, so that no action depends on which envs share a device."""
+    prediction, memory = model.step(behaviour.params, step, state.memory)
+    agent, clock = traced_agent(agent, behaviour.clock), behaviour.clock
+
+    def act_alone(row: Array, key_data: Array) -> Tree:
+        key, next_key = jax.random.split(quick_key(key_data))
+        context = Context(clock.steps, clock.progress, key, behaviour.env_position[row])
+        chosen = choose_actions(agent, prediction[row], context, (1, step.previous_action.shape[1]))
+        return *jax.tree.map(lambda x: x[0], chosen), jax.random.key_data(next_key)
+
+    action, extras, keys = jax.vmap(act_alone)(jnp.arange(len(state.key))[:, None], state.key)
+    return action, extras, ActorState(memory, keys)
+
+
+class Acting:
+    """Pure functions of `Playing`."""
+
+    def __init__(self, agent: Agent, model: BuiltModel, stepper: Stepper, unroll_length: int) -> None:
+        self._model, self._stepper, self._decoder = model, stepper, ActionDecoder(model.spec)
+        self._unroll_length = unroll_length
+        act = functools.partial(act_by_env, agent, model)
+        self._unroll = functools.partial(unroll, act, self._step_envs, self._decoder, unroll_length)
+
+    def start(self, env_keys: Array, actor_keys: Array, env_position: Array) -> Playing:
+        """New envs."""
+        envs, step = self._stepper.start(env_keys)
+        actor, rows = ActorState(self._model.blank_memory(len(env_keys)), actor_keys), (len(env_keys), 2)
+        return Playing(UnrollState(envs, step, actor), env_position, jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
+
+    def collect(self, playing: Playing, params: Tree, clock: Clock) -> tuple[Playing, Trajectory, Array]:
+        """The next unroll, and its values of `info_keys` as `[T, N, keys]`. Any fault in it is noted."""
+        envs = playing.unroll.envs
+        start = playing.unroll._replace(envs=(envs, jnp.zeros((self._unroll_length, *envs.info_sums.shape)), 0))
+        trajectory, after = self._unroll(Behaviour(params, clock, playing.env_position), start)
+        envs, info, _ = after.envs
+        wrong = jnp.stack(list(self._faults(trajectory.steps).values()), axis=-1).swapaxes(0, 1)  # [N, T + 1, causes]
+        time, cause = jnp.divmod(wrong.reshape(len(wrong), -1).argmax(1), wrong.shape[2])
+        is_first = wrong.any((1, 2)) & (playing.fault[:, 0] == 0)
+        fault = jnp.stack([cause + 1, playing.unroll.envs.steps + time], axis=1)
+        fault = jnp.where(is_first[:, None], fault, playing.fault)
+        return playing._replace(unroll=after._replace(envs=envs), fault=fault), trajectory, info
+
+    def score(self, playing: Playing, trajectory: Trajectory) -> tuple[Playing, Array]:
+        """Also returns `[T, N, 2]`: the score and length of each game where it ends, and zeros elsewhere."""
+
+        def advance(game: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            reward, valid, ends = step
+            game += jnp.where(valid[:, None], jnp.stack([reward, jnp.ones_like(reward)], axis=1), 0.0)
+            return jnp.where((ends & valid)[:, None], 0.0, game), jnp.where((ends & valid)[:, None], game, 0.0)
+
+        steps = trajectory.steps
+        game, ended = jax.lax.scan(advance, playing.game, (steps.reward[1:], trajectory.valid, steps.game_over[1:]))
+        return playing._replace(game=game), ended
+
+    def describe_fault(self, number: int) -> str:
+        """What a number in `Playing.fault` stands for."""
+        return list(self._faults(self._model.spec.blank_step(1, 1)))[number - 1]
+
+    def _step_envs(
+        self, state: tuple[EnvsState, Array, Array], previous: TimeStep, actions: Tree
+    ) -> tuple[tuple[EnvsState, Array, Array], TimeStep]:
+        """Steps the envs, and moves their `info` to its time in the unroll."""
+        envs, info, time = state
+        envs, step = self._stepper.step(envs, previous, actions)
+        cleared = envs._replace(info_sums=jnp.zeros_like(envs.info_sums))
+        return (cleared, info.at[time].set(envs.info_sums), time + 1), step
+
+    def _faults(self, steps: TimeStep) -> dict[str, Array]:
+        """A bad action comes first, since it may be the cause of the others."""
+        return self._decoder.faults(steps.previous_action) | self._stepper.faults(steps)
+
+
+class Learning(NamedTuple):
+    """The same on every device."""
+
+    state: LearnerState
+    healthy: Tree  # the last parameters and agent's state at which a finite gradient was taken
+    updates: Array  # skipped ones included. It may wrap around, so only differences count.
+    skipped_in_a_row: Array
+
+
+class Account(NamedTuple):
+    """Sums over one round."""
+
+    metrics: Metrics  # each update's means times its transitions, which `COUNT` adds up
+    updates: Array
+    skipped: Array
+    lag: Array  # in updates
+    skipped_in_a_row: Array  # at its end
+
+
+class Updating:
+    """Pure functions of `Learning`."""
+
+    def __init__(self, agent: Agent, model: BuiltModel, fresh: bool, batches_at_once: int, chunking: Chunking) -> None:
+        self._agent, self._model, self._fresh = agent, model, fresh
+        self._minibatches = agent.passes()[1] * batches_at_once
+        # Under jit, `blank_account` and `learn` share one trace.
+        self._learn = jax.jit(
+            functools.partial(learn, agent, model, fresh=fresh, minibatches=self._minibatches, chunking=chunking)
+        )
+
+    def blank_account(self, state: LearnerState, batch: WholeBatch, clock: Clock) -> Account:
+        """Zeros, for batches like this one."""
+        _, metrics, _ = jax.eval_shape(lambda batch: self._learn(state, self._padded(batch), clock), batch)
+        zero = jnp.zeros((), jnp.int32)
+        return Account(Metrics(metrics.names, jnp.zeros(len(metrics.names))), zero, zero, zero, zero)
+
+    def observe(self, learning: Learning, unroll: Trajectory) -> Learning:
+        """Takes running statistics from an unroll, unless `learn` does from its batches."""
+        if self._fresh:
+            return learning
+        state = learning.state
+        moments = statistics.observe_observations(self._model, state.params["normalizer"], unroll)
+        rewards = statistics.observe_rewards(self._agent, state.rewards, unroll)
+        return learning._replace(state=state._replace(rewards=rewards, params=state.params | {"normalizer": moments}))
+
+    def learn(
+        self, learning: Learning, account: Account, batch: WholeBatch, clock: Clock, active: Array
+    ) -> tuple[Learning, Account, Array | None]:
+        """A batch's updates, and its priorities. Unless the run is `active`, the batch has no valid step."""
+        state, metrics, priorities = self._learn(learning.state, self._padded(batch), clock)
+        by_name = Metrics(metrics.names, metrics.values.T).unstack()
+        skipped, applied = active & (by_name[FINITE] == 0), (by_name[FINITE] > 0) & (by_name[COUNT] > 0)
+        since_last_applied = applied[::-1].cumsum()[::-1] == 0
+        in_a_row = jnp.where(applied.any(), 0, learning.skipped_in_a_row) + (skipped & since_last_applied).sum()
+        tested = batch.acting_params or learning.state.params, learning.state.agent
+        healthy = jax.tree.map(functools.partial(jnp.where, applied[0]), tested, learning.healthy)
+        updates = active * len(applied)
+        weighted = metrics.values.at[:, metrics.names.index(COUNT)].set(1.0) * by_name[COUNT][:, None]
+        sums = Metrics(metrics.names, account.metrics.values + jnp.where(applied[:, None], weighted, 0.0).sum(0))
+        return (
+            Learning(state, healthy, learning.updates + updates, in_a_row),
+            account._replace(metrics=sums, updates=account.updates + updates, skipped=account.skipped + skipped.sum()),
+            None if priorities is None else priorities[: batch.trajectory.num_unrolls],
+        )
+
+    def _padded(self, batch: WholeBatch) -> WholeBatch:
+        size = share_size(batch.trajectory.num_unrolls, 1, self._minibatches)
+        weights = jnp.pad(batch.importance_weights, (0, size - batch.trajectory.num_unrolls))
+        return WholeBatch(trajectories.pad(batch.trajectory, size), weights, batch.acting_params)
 
 
 class Version(NamedTuple):

@@ -1,9 +1,17 @@
-"""This process's connection to a Ray cluster that is already running. Nothing here ever starts one."""
+"""This process's connection to a Ray cluster that is already running. Nothing here ever starts one.
 
+The learner's end of one Ray actor, from its launch to its end. Ray never restarts it or repeats a call.
+
+Whether the cluster has room for a fleet. Ray itself would wait for ever.
+"""
+
+import concurrent.futures
 import contextlib
 import faulthandler
+import functools
 import importlib.util
 import logging
+import math
 import os
 import re
 import resource
@@ -11,14 +19,16 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
 
 from oribi.errors import OribiError, RunFailed, first_line
-from oribi.process import SharedChange, default_variable
-from oribi.waiting import call_watched
+from oribi.process import SharedChange, call_watched, default_variable
+from oribi.runtime.fleet.shipment import ActorProcess
+from oribi.runtime.settings import RuntimeSettings
 
 _CONNECTING_SECONDS = 5.0
 _wanted_address = ""  # of the run that opens the shared connection
@@ -149,3 +159,159 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 _shared_connection = SharedChange(_connection)
+
+
+_CLOSING_SECONDS = 10.0
+_RAYS_OWN_RESOURCES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+
+
+class ActorLost(OribiError):
+    """The actor or its node died or hung, which a new one may cure."""
+
+
+class Link:
+    """Making one asks Ray for a place with those resources, and does not wait for it."""
+
+    def __init__(self, resources: dict[str, float]) -> None:
+        options = {keyword: resources[name] for name, keyword in _RAYS_OWN_RESOURCES.items() if name in resources}
+        custom = {name: amount for name, amount in resources.items() if name not in _RAYS_OWN_RESOURCES}
+        try:
+            self._actor = _actor_class().options(max_concurrency=2, resources=custom, **options).remote()
+        except ValueError as error:
+            raise OribiError(f"Ray does not take remote_resources={resources}: {first_line(error)}") from None
+        self.launched_at = time.monotonic()
+        self._closing: concurrent.futures.Future[float] = concurrent.futures.Future()  # gives the deadline
+        self._closed: concurrent.futures.Future[None] | None = None
+        self._introduction = self._call("introduce")
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the cluster has found room for it, and started its process."""
+        return self._introduction.done()
+
+    def introduction(self) -> Any:
+        """Waits for a place, however long that takes, and returns what `ActorProcess.introduce` does."""
+        return self._wait_for(self._introduction, None)
+
+    def ask(self, timeout: float, method: str, *arguments: Any) -> Any:
+        """Calls a method of `ActorProcess`. An error in it is raised as an OribiError."""
+        return self._wait_for(self._call(method, *arguments), timeout)
+
+    def begin_to_close(self) -> None:
+        """Makes any wait for the actor raise InterruptedError, and asks it to close its envs."""
+        if not self._closing.done():
+            self._closing.set_result(time.monotonic() + _CLOSING_SECONDS)
+            with contextlib.suppress(RunFailed):  # Without a connection, Ray has ended the actor itself.
+                self._closed = self._call("close") if self.is_placed else None
+
+    def close(self) -> None:
+        """Gives it a while to close its envs, and then ends it."""
+        self.begin_to_close()
+        try:
+            if self._closed:
+                concurrent.futures.wait([self._closed], max(0.0, self._closing.result() - time.monotonic()))
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        """Ends its process, or withdraws the request for a place."""
+        with contextlib.suppress(RunFailed):
+            connected_ray().kill(self._actor)
+
+    def _call(self, method: str, *arguments: Any) -> concurrent.futures.Future[Any]:
+        """Unlike `ray.get`, a future can be waited for together with others."""
+        connected_ray()
+        return getattr(self._actor, method).remote(*arguments).future()
+
+    def _wait_for(self, answer: concurrent.futures.Future[Any], timeout: float | None) -> Any:
+        concurrent.futures.wait([answer, self._closing], timeout, concurrent.futures.FIRST_COMPLETED)
+        if self._closing.done():
+            raise InterruptedError
+        if not answer.done():
+            raise ActorLost(f"gave no answer for {timeout:g} s (remote_timeout)")
+        if error := answer.exception():
+            raise _explain(error) from None
+        return answer.result()
+
+
+@functools.cache
+def _actor_class() -> Any:
+    return connected_ray().remote(ActorProcess)
+
+
+def _explain(error: BaseException) -> OribiError:
+    exceptions = connected_ray().exceptions
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).strip()  # without Ray's colours
+    last_line = text.rpartition("\n")[2]
+    if getattr(error, "actor_init_failed", False):
+        return OribiError(f"its node cannot import Oribi. Install it on every node. {last_line}")
+    if isinstance(error, exceptions.RayTaskError) and not isinstance(error.cause, exceptions.RayError):
+        return OribiError(str(error.cause) if isinstance(error.cause, OribiError) else f"it raised an error:\n{text}")
+    first_sentence = last_line.partition(". ")[0]
+    return ActorLost(f"died ({type(error).__name__}: {first_sentence[:200]})")
+
+
+_SECONDS_BETWEEN_CHECKS = 1.0
+_SECONDS_TO_PLACE = 30.0  # A cluster with room starts a process sooner, even when it starts many.
+_log = logging.getLogger("oribi")
+
+
+def count_places(nodes: Sequence[dict[str, float]], resources: dict[str, float]) -> float:
+    """How many actors that each need `resources` fit on nodes that have those. None can span two nodes."""
+    needed = {name: amount for name, amount in resources.items() if amount}
+    if not needed:
+        return math.inf
+    return sum(min(math.floor(node.get(name, 0) / amount + 1e-9) for name, amount in needed.items()) for node in nodes)
+
+
+def describe_resources(resources: dict[str, float]) -> str:
+    """As they are written on the command line."""
+    return " ".join(f"{name}={amount:g}" for name, amount in resources.items())
+
+
+class RoomWatch:
+    """Warns when actors lack a place, and raises once the run has had to wait for them for `remote_timeout`.
+
+    It waits that long because nodes may still be joining. `wanted` counts the actors of all the learner's hosts.
+    """
+
+    def __init__(self, settings: RuntimeSettings, resources: dict[str, float], wanted: int) -> None:
+        self.is_short = False  # whether actors without a place may stay so, and are not just starting
+        self._settings, self._resources, self._wanted = settings, resources, wanted
+        self._next_check = 0.0
+        self._stalled_since: float | None = None
+        self._last_warning = ""
+
+    def check(self, links: Sequence[Link]) -> None:
+        """Looks at this host's actors, at most once a second."""
+        now, timeout = time.monotonic(), self._settings.remote_timeout
+        if now < self._next_check:
+            return
+        self._next_check = now + _SECONDS_BETWEEN_CHECKS
+        waits = [now - link.launched_at for link in links if not link.is_placed]
+        shortage = self._shortage(max(waits)) if waits else ""
+        self.is_short = bool(shortage)
+        can_go_on = self._settings.pacing == "free" and len(waits) < len(links)
+        if shortage and shortage != self._last_warning:
+            outlook = "It trains with those that have one" if self._settings.pacing == "free" else "It needs them all"
+            _log.warning(f"{shortage} {outlook}, and waits for up to {timeout:g} s (remote_timeout) if it must.")
+        self._last_warning = shortage
+        if can_go_on or not shortage:
+            self._stalled_since = None
+        elif self._stalled_since is None:
+            self._stalled_since = now
+        elif now - self._stalled_since > timeout:
+            free_pacing = "" if self._settings.pacing == "free" else " With pacing='free', actors may join late."
+            raise RunFailed(
+                f"{shortage} It has waited for {timeout:g} s (remote_timeout). "
+                f"Add nodes, or lower remote_actors or remote_resources.{free_pacing}"
+            )
+
+    def _shortage(self, longest_wait: float) -> str:
+        nodes = [node["Resources"] for node in connected_ray().nodes() if node["Alive"]]
+        places, each = count_places(nodes, self._resources), describe_resources(self._resources)
+        if places < self._wanted:
+            return f"The cluster has a place for {places} of the run's {self._wanted} remote actors, at {each} each."
+        if longest_wait > _SECONDS_TO_PLACE:
+            return f"Some of the run's remote actors get no place, at {each} each. Other jobs may hold the cluster."
+        return ""

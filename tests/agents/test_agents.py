@@ -14,10 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context, Loss
-from oribi.agents.settings import make_batch
-from oribi.experiments.settings.idle import idle_settings
+from oribi.agents.agent import make_batch
+from oribi.experiments.resolve import idle_settings
 from oribi.settings import given_values
-from oribi.steps import Trajectory
+from oribi.types import Trajectory
 from support import (
     AGENTS,
     collect_batch,

@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 
 import oribi
 from oribi.agents import Loss
-from oribi.runtime.learning.learn import WholeBatch
-from oribi.runtime.learning.state import LearnerState
+from oribi.runtime.gradient import LearnerState
+from oribi.runtime.learn import WholeBatch
 from support import collect_batch, experiment, learner_state
 from toy_envs import Sampler
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context
-from oribi.agents.settings import make_batch
-from oribi.runtime.acting.collector import Unroll
+from oribi.agents.agent import make_batch
+from oribi.runtime.act import Unroll
 from support import AGENTS, collect, collect_batch, experiment, flat, learner_state, small_network, train
 from toy_envs import UNIT, Sampler
 

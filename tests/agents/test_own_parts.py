@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from custom_agents import Everything
 from oribi.agents import Loss, Module, Needs
-from oribi.networks.building.places import by_place, name_of
-from oribi.runtime.learning.learn import WholeBatch
+from oribi.networks.parts import by_place, name_of
+from oribi.runtime.learn import WholeBatch
 from support import collect_batch, experiment, flat, learner_state, small_network, train, with_plain_descent
 from toy_envs import Masked, Sampler
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import oribi
 from custom_agents import subclass
-from oribi.runtime.learning.learn import WholeBatch
+from oribi.runtime.learn import WholeBatch
 from oribi.settings import given_values
 from support import AGENTS, collect_batch, experiment, flat, learner_state
 from toy_envs import UNIT, Sampler

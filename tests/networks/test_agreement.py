@@ -10,11 +10,11 @@ from gymnasium import spaces
 
 import oribi
 from custom_modules import LastStep
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.networks import Memory
-from oribi.networks.agreement import check_agreement
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.memory.attention import Attention
+from oribi.networks.checks import check_agreement
+from oribi.networks.memory import Attention
 from support import small_network, train
 from toy_envs import UNIT, Sampler
 

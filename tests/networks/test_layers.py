@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import softmax
 
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.networks import ActionDistribution, Conv, max_pool, normalizer
 from toy_envs import UNIT
 

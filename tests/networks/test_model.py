@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from custom_modules import CountingCell, Head, Torso
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.networks import torsos
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.memory import MEMORIES, make_memory

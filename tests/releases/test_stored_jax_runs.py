@@ -13,10 +13,10 @@ import pytest
 
 import oribi
 from jax_envs import WALK
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.record import FORMAT_VERSION
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from oribi.runtime.compiled.member import Member
+from oribi.runtime.compiled.loop import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network
 

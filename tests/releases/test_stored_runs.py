@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.experiments.settings.named import AGENTS
+from oribi.experiments.flags import AGENTS
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.record import FORMAT_VERSION
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from stored_runs import CASES, HOME, play
 from toy_envs import Counter
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli import search
-from oribi.experiments.cli.workers import sweep_worker
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.storage.run_folder import read_reports
 from stored_runs import Case, play
 from toy_envs import Counter

@@ -9,14 +9,14 @@ import pytest
 import oribi
 from jax_envs import WALK
 from oribi.errors import HostLost
-from oribi.experiments.evaluation.evaluator import Evaluator
+from oribi.experiments.evaluation import Evaluator
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
+from oribi.runtime import actors as actor
 from oribi.runtime import loop
-from oribi.runtime.acting import actor
-from oribi.runtime.batching import errands
-from oribi.runtime.compiled.member import Member
-from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.compiled.loop import Member
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.replay import source as errands
 from support import AGENTS, SMALL, experiment, small_network, train
 from toy_envs import Counter
 

@@ -16,8 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.storage import changes
-from oribi.runtime.steering import with_values
+from oribi.experiments.storage import logs as changes
+from oribi.runtime.hyperparameters import with_values
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import UNIT, Sampler
 

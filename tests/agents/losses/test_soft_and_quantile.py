@@ -9,8 +9,8 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 from oribi.agents import losses
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.networks.distribution import ActionDistribution, SquashedDistribution
+from oribi.envs.spaces import describe_spaces
+from oribi.networks.distributions import ActionDistribution, SquashedDistribution
 from toy_envs import UNIT
 
 T, B, ACTIONS, K = 6, 4, 3, 5

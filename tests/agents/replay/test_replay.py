@@ -5,11 +5,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Replay
-from oribi.agents.replay.buffer import Keys, ReplayBuffer
-from oribi.agents.replay.sizes import ReplaySizes
-from oribi.agents.replay.sum_tree import SumTree
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.steps import Trajectory
+from oribi.envs.spaces import describe_spaces
+from oribi.runtime.replay.buffer import Keys, ReplayBuffer, ReplaySizes, SumTree
+from oribi.types import Trajectory
 from support import AGENTS, train
 from toy_envs import Sampler
 

@@ -12,8 +12,8 @@ from gymnasium import spaces
 import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
-from oribi.envs.backends.python.making import own_copy
 from oribi.envs.lookup import find_env
+from oribi.envs.python.factories import own_copy
 
 
 def with_spaces(observation=None, action=None, index=0):

@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import oribi
 from batches import opened, run_steps
+from oribi.envs.batched import env_seeds
 from oribi.envs.lookup import find_env
-from oribi.envs.source import env_seeds
 from support import train
 from toy_envs import UNIT, Corridor, Counter, Sampler
 

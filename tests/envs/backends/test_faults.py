@@ -7,9 +7,8 @@ import psutil
 import pytest
 
 import oribi
-from oribi.envs.batched import EnvOptions
+from oribi.envs.batched import EnvOptions, env_seeds
 from oribi.envs.lookup import find_env
-from oribi.envs.source import env_seeds
 from support import ORIBI, flat, train, wait_until
 from toy_envs import Counter
 

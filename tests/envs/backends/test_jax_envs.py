@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from jax_envs import LINE, WALK, NewGymnax, OldGymnax, Params, walk
-from oribi.envs.backends.jax.keys import quick_key, threefry
+from oribi.envs.jax.checks import quick_key, threefry
 
 
 def test_an_episode_ends_with_its_final_observation_and_the_next_step_is_a_fresh_start():

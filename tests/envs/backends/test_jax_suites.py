@@ -235,7 +235,7 @@ def test_xland_is_refused_until_it_has_a_goal_and_downloads_nothing(monkeypatch,
 @pytest.mark.parametrize(("suite", "env_id"), [("xminigrid", "MiniGrid-Empty-5x5"), ("jumanji", "Snake-v1")])
 def test_on_an_accelerator_a_cheap_reset_is_computed_on_every_step(suite, env_id, monkeypatch):
     pytest.importorskip(suite)
-    make = pytest.importorskip(f"oribi.envs.backends.jax.suites.{suite}").make
+    make = pytest.importorskip(f"oribi.envs.jax.suites.{suite}").make
     assert make(env_id, {}).costly_reset
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert not make(env_id, {}).costly_reset

@@ -107,7 +107,7 @@ def test_workers_get_the_working_directory_only_if_a_module_came_from_it():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_env_has_its_own_time_to_close(workers, monkeypatch):
-    monkeypatch.setattr("oribi.envs.backends.python.closing.SECONDS_TO_BEGIN", 1.0)
+    monkeypatch.setattr("oribi.envs.python.serial.SECONDS_TO_BEGIN", 1.0)
     with opened(SlowToClose, workers, count=6, pay=0.25):
         pass
     assert len(list(Path().glob("closed-*"))) == 6
@@ -115,7 +115,7 @@ def test_each_env_has_its_own_time_to_close(workers, monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_env_that_never_closes_is_given_up(workers, monkeypatch):
-    monkeypatch.setattr("oribi.envs.backends.python.closing.SECONDS_TO_BEGIN", 0.1)
+    monkeypatch.setattr("oribi.envs.python.serial.SECONDS_TO_BEGIN", 0.1)
     with opened(SlowToClose, workers, count=1, pay=3600, options={"timeout": 0.1}):
         pass
     with opened(Plain) as later:

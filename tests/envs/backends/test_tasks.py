@@ -7,11 +7,10 @@ import pytest
 import oribi
 from batches import assert_same_steps, opened, play, run_steps
 from odd_envs import Plain
-from oribi.envs.lookup import find_env
-from oribi.envs.source import env_seeds
-from oribi.envs.suites import SUITES
-from oribi.experiments.reports.published import atari57
-from oribi.trees import map_tree
+from oribi.envs.batched import env_seeds
+from oribi.envs.lookup import SUITES, find_env
+from oribi.experiments.reports import published as atari57
+from oribi.types import map_tree
 from support import train
 
 PAYING = [functools.partial(Plain, pay=pay) for pay in (1, 10, 100)]

@@ -11,8 +11,8 @@ from gymnasium.vector import SyncVectorEnv
 import oribi
 from batches import opened
 from odd_envs import Plain
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.experiments.settings.run import RunSettings
+from oribi.envs.spaces import describe_spaces
+from oribi.experiments.config import RunSettings
 
 NAMES = {"ARM": "arm", "MASK": "action_mask", "WON": "won"}
 KINDS = [enum.StrEnum("Key", NAMES), enum.Enum("Key", NAMES, type=str)]

@@ -10,7 +10,7 @@ from gymnasium.wrappers import TimeLimit
 import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
-from oribi.envs.spaces.observations import encode_mask
+from oribi.envs.spaces import encode_mask
 from oribi.specs import Spec
 
 LEGAL = np.array([True, False, True])

@@ -7,13 +7,11 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from oribi.envs.spaces.actions import ActionDecoder, single_action
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.observations import encode_mask, encode_observation
-from oribi.envs.spaces.text import tokenize
-from oribi.envs.spaces.values import encode_scalar
+from oribi.envs.actions import ActionDecoder, single_action
+from oribi.envs.masks import encode_scalar
+from oribi.envs.spaces import describe_spaces, encode_mask, encode_observation, tokenize
 from oribi.specs import Spec
-from oribi.trees import leaves
+from oribi.types import leaves
 from support import flat, small_network, train
 from toy_envs import UNIT, Sampler
 

@@ -9,12 +9,9 @@ from PIL import Image
 import oribi
 from batches import opened
 from odd_envs import Plain
-from oribi.envs.spaces.actions import ActionDecoder
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.envs.spaces.observations import encode_observation
-from oribi.envs.spaces.roles import with_roles
-from oribi.envs.spaces.text import tokenize
-from oribi.envs.spaces.values import as_picture, encode_scalar
+from oribi.envs.actions import ActionDecoder
+from oribi.envs.masks import as_picture, encode_scalar
+from oribi.envs.spaces import describe_spaces, encode_observation, tokenize, with_roles
 from oribi.specs import Spec
 from toy_envs import UNIT
 

@@ -6,9 +6,9 @@ import pytest
 
 import oribi
 from batches import opened, play
+from oribi.envs.actions import ActionDecoder
 from oribi.envs.lookup import find_env
-from oribi.envs.spaces.actions import ActionDecoder
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.envs.vector.pool_view import PoolView
 
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import oribi
 from batches import assert_same_steps, column, opened, play, run_steps
 from odd_envs import Plain, Simulator, Walk
-from oribi.envs.source import env_seeds
+from oribi.envs.batched import env_seeds
 from toy_envs import Mission
 
 TIMES = {"info_keys": ("time",)}

@@ -10,11 +10,12 @@ import jax
 import pytest
 
 import oribi
-from oribi.experiments import cli
-from oribi.experiments.bench import atari, checks, collecting, jax_envs, verdict
-from oribi.experiments.training import setup
-from oribi.runtime.hardware import cluster
-from oribi.runtime.learning import gradient
+from oribi.experiments import cli, setup
+from oribi.experiments.bench import atari, checks, jax_envs
+from oribi.experiments.bench import findings as collecting
+from oribi.experiments.bench import findings as verdict
+from oribi.runtime import gradient
+from oribi.runtime import hosts as cluster
 from support import ORIBI
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from oribi.experiments import cli
 from oribi.experiments.cli.train import read_run
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from oribi.settings import given_values
 from support import ORIBI, command, wait_until
 

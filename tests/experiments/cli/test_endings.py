@@ -13,8 +13,8 @@ import pytest
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.signals import StopSignals
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
 from support import AGENTS, ORIBI, small_network, train, wait_until
 from toy_envs import Counter
 
@@ -24,7 +24,7 @@ TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --no-separate-va
 
 @pytest.mark.parametrize(("where", "workers"), [("make", 0), ("step", 0), ("make", 1)])
 def test_a_signal_saves_while_an_evaluation_is_stuck(where, workers, monkeypatch):
-    monkeypatch.setattr("oribi.envs.backends.python.closing.SECONDS_TO_BEGIN", 0.2)
+    monkeypatch.setattr("oribi.envs.python.serial.SECONDS_TO_BEGIN", 0.2)
     trainer = os.getpid()
 
     class StuckInEvaluation(Counter):

@@ -11,12 +11,12 @@ import pytest
 from gymnasium import spaces
 
 import oribi
-from oribi.envs.backends.pool.source import PoolSource
+from oribi.envs.envpool import PoolSource
 from oribi.experiments import cli
-from oribi.experiments.evaluation import evaluate
+from oribi.experiments import evaluation as evaluate
 from oribi.experiments.storage.loading import open_policy
 from oribi.experiments.storage.run_folder import RunFolder
-from oribi.runtime.serving.policy import trained_model_of
+from oribi.runtime.policy import trained_model_of
 from support import AGENTS, experiment, train
 from toy_envs import Counter
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.envs.backends.pool import source as pool_source
+from oribi.envs import envpool as pool_source
 from oribi.envs.lookup import find_env
 from support import train
 from toy_envs import Counter

@@ -14,7 +14,7 @@ import pytest
 import oribi
 from exports import largest_difference, open_file, shaken_policy
 from oribi.experiments import cli
-from oribi.experiments.export.onnx import Onnx
+from oribi.experiments.export.formats import Onnx
 from support import AGENTS, RECURRENT, ROOT, small_network, train
 from toy_envs import Sampler
 

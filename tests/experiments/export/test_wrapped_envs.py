@@ -11,8 +11,7 @@ import oribi
 from exports import open_file
 from odd_envs import Relay, Scaled
 from oribi.experiments import cli
-from oribi.experiments.export.recording import steps_to_check
-from oribi.experiments.export.settings import ExportSettings
+from oribi.experiments.export.checks import ExportSettings, steps_to_check
 from support import AGENTS, experiment, small_network, train
 
 

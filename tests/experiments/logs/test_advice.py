@@ -10,10 +10,10 @@ import pytest
 
 import oribi
 from oribi.agents.actor_critic import ratios_and_kl
-from oribi.experiments import diagnosis
-from oribi.experiments.reports.writing import files
-from oribi.networks.building.places import by_place
-from oribi.runtime.learning.dormancy import dormant_units
+from oribi.experiments import diagnostics as diagnosis
+from oribi.experiments.reports import report as files
+from oribi.networks.parts import by_place
+from oribi.runtime.gradient import dormant_units
 from support import AGENTS, collect_batch, experiment, learner_state, raw_gradient, small_network, train
 from toy_envs import Counter, Sampler
 

@@ -11,10 +11,10 @@ from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import RecordWriter
 
 from oribi.errors import RunFailed
-from oribi.experiments.logs.metrics_log import MetricsLog
+from oribi.experiments.loggers import MetricsLog
+from oribi.experiments.storage import logs as history
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving import history
-from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.hosts import Hosts
 from support import train
 
 RUN = Path("run")

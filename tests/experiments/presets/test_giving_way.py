@@ -10,13 +10,13 @@ import pytest
 from resolving import examined, resolved
 
 import oribi
-from oribi.agents.replay.sizes import ReplaySizes
 from oribi.runtime.checks import check_agent
-from oribi.runtime.compiled.devices import lay_out_lanes
-from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.hardware.layout import lay_out
+from oribi.runtime.compiled.program import lay_out_lanes
+from oribi.runtime.devices import lay_out
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.replay.buffer import ReplaySizes
 from oribi.settings import given_values
-from oribi.steps import Trajectory
+from oribi.types import Trajectory
 
 JAX_ENV = "jax_envs:WALK"
 PRESETS = {

@@ -4,8 +4,8 @@ import pytest
 
 import oribi
 from oribi.envs.lookup import find_env
+from oribi.experiments.config import RunSettings
 from oribi.experiments.presets import PRESETS, env_family, read_preset
-from oribi.experiments.settings.run import RunSettings
 from oribi.settings import fill_in
 from support import AGENTS, experiment
 

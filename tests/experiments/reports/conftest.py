@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from oribi.experiments.reports.writing import files
+from oribi.experiments.reports import report as files
 from support import ROOT
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.experiments.reports.reading.episodes import balanced_means
+from oribi.experiments.reports.curves import balanced_means
 
 HEADER = "step,length,return,task,env\n"
 

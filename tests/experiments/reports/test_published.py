@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import oribi
+from oribi.experiments.reports import published as atari57
 from oribi.experiments.reports.aggregates import CLEANBA
-from oribi.experiments.reports.published import atari57
-from oribi.experiments.reports.published.baseline_files import read_baselines
+from oribi.experiments.reports.published import read_baselines
 
 CLEAN = "env,agent,50,1000\nA,Theirs,10,1910.5\nB,Theirs,,30\n"
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.reports.writing.figures import CAPTIONS
+from oribi.experiments.reports.figures.drawing import CAPTIONS
 from support import ORIBI
 
 ODD = "=cmd|'/c calc'!A1 <b>$\\nosuch$ __x__"

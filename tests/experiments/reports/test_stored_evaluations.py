@@ -5,7 +5,7 @@ import json
 import pytest
 
 import oribi
-from oribi.experiments.reports.reading.evaluations import last_report
+from oribi.experiments.reports.curves import last_report
 
 
 def evaluate(folder, mean, step=100, checkpoint="latest", is_old=False, **settings):

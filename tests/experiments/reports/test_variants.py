@@ -12,9 +12,9 @@ import pytest
 import oribi
 from jax_envs import walk
 from oribi.envs.lookup import find_env
+from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.env_identity import describe_env
-from oribi.experiments.storage.recording.env_arguments import plain_json
-from oribi.experiments.storage.recording.module_records import describe_value
+from oribi.experiments.storage.recording import describe_value
 from stored_runs import Line
 
 

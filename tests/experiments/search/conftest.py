@@ -7,9 +7,9 @@ import pytest
 from oribi.errors import RunFailed
 from oribi.experiments import cli
 from oribi.experiments.cli import search
+from oribi.experiments.jobs import Job
 from oribi.experiments.search import report
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.sweeps.jobs import Job
 
 
 class Pretence:

@@ -9,9 +9,9 @@ import pytest
 import oribi
 from oribi.experiments import cli
 from oribi.experiments.cli import search
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.cli.workers import sweep_worker
-from oribi.experiments.search.population import Population
+from oribi.experiments.search.methods import Population
 from oribi.experiments.storage.run_folder import read_reports
 from support import ORIBI, command, wait_until
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from oribi.experiments.search import report, study
+from oribi.experiments.search import methods as study
+from oribi.experiments.search import report
 from oribi.experiments.search.search_file import read_search
 from oribi.experiments.search.trials import Trial
 

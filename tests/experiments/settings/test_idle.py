@@ -8,7 +8,7 @@ from resolving import examined, resolved
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.settings.idle import check_idle_settings
+from oribi.experiments.resolve import check_idle_settings
 from support import AGENTS, experiment, small_network, train
 from toy_envs import Sampler
 

@@ -8,11 +8,10 @@ import pytest
 
 import oribi
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.evaluation.settings import EvaluationSettings
+from oribi.experiments.config import EvaluationKeywords, RunKeywords, RunSettings
+from oribi.experiments.evaluation import EvaluationSettings
 from oribi.experiments.reports.results import read_results
-from oribi.experiments.settings.keywords import EvaluationKeywords, RunKeywords
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.sweep import read_sweep
 from support import experiment, small_network, train
 from toy_envs import Counter
 

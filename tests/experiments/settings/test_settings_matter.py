@@ -11,7 +11,7 @@ from gymnasium import spaces
 import oribi
 from custom_modules import Head
 from oribi.agents import ActorCritic, Agent
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.networks.built_model import BuiltModel
 from support import AGENTS, flat, small_network, train
 from toy_envs import UNIT, Sampler

@@ -20,9 +20,9 @@ from jax_envs import walk
 from odd_envs import Plain
 from oribi.envs.lookup import find_env
 from oribi.experiments import cli
+from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.env_identity import describe_env, env_differences, identities
 from oribi.experiments.storage.record import parse_record
-from oribi.experiments.storage.recording.env_arguments import plain_json
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust
 from stored_runs import HOME, Line

@@ -9,9 +9,9 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.first_weights import first_weights
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from oribi.runtime.serving.policy import Policy, trained_model_of
+from oribi.runtime.policy import Policy, trained_model_of
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import ACTION_SPACES, UNIT, Sampler
 

@@ -15,9 +15,9 @@ from gymnasium import spaces
 from numpy.testing import assert_equal
 
 import oribi
-from oribi.experiments.settings.run import OF_THE_MACHINE, RunSettings
-from oribi.experiments.storage.recording.digests import digest
-from oribi.experiments.training.setup import set_up
+from oribi.experiments.config import OF_THE_MACHINE, RunSettings
+from oribi.experiments.setup import set_up
+from oribi.experiments.storage.encoding import digest
 from support import AGENTS, experiment, small_network, train
 from toy_envs import Counter
 

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import oribi
+from oribi.experiments.storage.checkpointer import resume
+from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints, HostFiles
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
-from oribi.experiments.storage.saving.host_files import HostFiles
-from oribi.experiments.storage.saving.resuming import resume
-from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.hosts import Hosts
 from stored_runs import HOME, SlowQ
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import Counter, Sampler

@@ -9,10 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import oribi
+from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints, HostFiles
 from oribi.experiments.storage.run_folder import RunFolder, read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoint, Checkpoints
-from oribi.experiments.storage.saving.host_files import HostFiles
-from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.hosts import Hosts
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Sampler
 

@@ -5,13 +5,12 @@ from pathlib import Path
 import pytest
 
 from oribi.errors import RunFailed
+from oribi.experiments import trainer as together
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.cli.workers import sweep_worker
+from oribi.experiments.jobs import Job, bundle, run_all
 from oribi.experiments.storage.run_folder import RunFolder
-from oribi.experiments.sweeps.jobs import Job, bundle
-from oribi.experiments.sweeps.scheduler import run_all
-from oribi.experiments.sweeps.sweep_file import read_sweep
-from oribi.experiments.training import together
+from oribi.experiments.sweep import read_sweep
 
 FILE = 'agents = ["impala"]\nenvs = ["jax_envs:WALK"]\nseeds = [0, 1]\nsteps = 10_000\n'
 

@@ -3,12 +3,11 @@ from pathlib import Path
 import pytest
 
 from oribi.envs.lookup import find_env
-from oribi.envs.spaces.roles import with_roles
+from oribi.envs.spaces import with_roles
 from oribi.errors import OribiError
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.settings.idle import check_idle_settings
-from oribi.experiments.settings.resolve import resolve
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.resolve import check_idle_settings, resolve
+from oribi.experiments.sweep import read_sweep
 
 SWEEP = 'agents = ["impala", "r2d2"]\nenvs = ["CartPole-v1", "Pendulum-v1"]\nlearning_rate = 0.5\n'
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from oribi.errors import OribiError
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.sweep import read_sweep
 
 SWEEP = """\
 agents = ["impala"]

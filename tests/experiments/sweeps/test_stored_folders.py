@@ -10,10 +10,10 @@ import pytest
 from oribi.errors import RunFailed
 from oribi.experiments import cli
 from oribi.experiments.cli import sweep
-from oribi.experiments.cli.workers import sweep_worker
+from oribi.experiments.cli import worker as sweep_worker
+from oribi.experiments.jobs import append_to_log
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.sweeps.jobs import append_to_log
-from oribi.experiments.sweeps.sweep_file import read_sweep
+from oribi.experiments.sweep import read_sweep
 
 FILE = """\
 agents = "impala"

@@ -12,14 +12,14 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
+from oribi.experiments.cli import worker as sweep_worker
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.cli.workers import sweep_worker
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import RunSettings
+from oribi.experiments.jobs import share_out
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import locked, read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from oribi.experiments.sweeps.slots import share_out
-from oribi.experiments.sweeps.sweep_file import read_sweep
-from oribi.runtime.hardware.cluster import find_cluster
+from oribi.experiments.sweep import read_sweep
+from oribi.runtime.hosts import find_cluster
 from oribi.settings import given_values
 from support import ORIBI, ROOT, wait_until
 

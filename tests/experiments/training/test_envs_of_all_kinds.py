@@ -70,7 +70,7 @@ def test_settings_that_a_vector_env_cannot_meet_are_refused(env, settings, messa
 
 
 def test_check_names_the_tasks_in_which_actions_have_no_effect(capsys, monkeypatch):
-    monkeypatch.setattr("oribi.experiments.training.check._MOST_STEPS", 20)
+    monkeypatch.setattr("oribi.experiments.check._MOST_STEPS", 20)
     cli.run(
         [
             "check",
@@ -96,7 +96,7 @@ def test_check_plays_whole_games_after_a_first_step_that_compiles_for_long(capsy
         clock.monotonic = lambda: 3600.0
         return step(env, action)
 
-    monkeypatch.setattr("oribi.experiments.training.check.time", clock)
+    monkeypatch.setattr("oribi.experiments.check.time", clock)
     monkeypatch.setattr(Plain, "step", late_step)
     cli.run(["check", "impala", "--env", "odd_envs:Plain", "--workers", "0"])
     assert "return 5.00 and length 5.0" in capsys.readouterr().out

@@ -18,15 +18,15 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import RunSettings
+from oribi.experiments.storage import arrays as array_store
+from oribi.experiments.storage import checkpointer
+from oribi.experiments.storage.checkpointer import Checkpointer, resume
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving import array_store, checkpointer
-from oribi.experiments.storage.saving.checkpointer import Checkpointer
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from oribi.experiments.storage.saving.resuming import resume
 from oribi.runtime.component import ENV_STATES, REPLAY, Component, State
-from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.monitoring.progress import Progress
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.metrics import Progress
 from oribi.settings import given_values
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import Counter

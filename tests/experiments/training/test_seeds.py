@@ -12,12 +12,12 @@ from numpy.testing import assert_allclose
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.setup import set_up_together
+from oribi.experiments.config import RunSettings
+from oribi.experiments.setup import set_up_together
 from oribi.runtime.compiled.program import Program
-from oribi.runtime.hardware.platform import Platform
-from oribi.runtime.reporting import Reporter
-from oribi.runtime.serving.policy import trained_model_of
+from oribi.runtime.loop import Reporter
+from oribi.runtime.machine import Platform
+from oribi.runtime.policy import trained_model_of
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import UNIT, Counter
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
-from oribi.runtime.learning.learner import Learner
+from oribi.runtime.learner import Learner
 from support import (
     flat,
     train,

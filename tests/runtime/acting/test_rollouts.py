@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from oribi.envs.backends.pool.envs import PoolEnvs
+from oribi.envs.envpool import PoolEnvs
 from support import (
     AGENTS,
     RECURRENT,

@@ -12,13 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from jax_envs import WALK, cue, walk
-from oribi.envs.backends.jax.envs import env_keys
-from oribi.envs.backends.jax.source import JaxSource
-from oribi.envs.source import env_seeds
-from oribi.runtime import assembly
-from oribi.runtime.acting import act, recipe
-from oribi.runtime.compiled.acting import act_by_env
-from oribi.runtime.keys import Stream, host_stream
+from oribi.envs.batched import env_seeds
+from oribi.envs.jax.source import JaxSource
+from oribi.envs.jax.stepping import env_keys
+from oribi.runtime import act
+from oribi.runtime import actors as recipe
+from oribi.runtime import loop as assembly
+from oribi.runtime.compiled.rounds import act_by_env
+from oribi.runtime.component import Stream, host_stream
 from support import AGENTS, SMALL, flat, small_network, train
 
 TIMES = ("seconds", "steps_per_second", "learner_wait", "actor_wait")

@@ -21,8 +21,8 @@ from numpy.testing import assert_array_equal
 import oribi
 from local_ray import actor_processes, further_node
 from oribi.experiments.storage.run_folder import read_reports
+from oribi.runtime.episodes import Episodes
 from oribi.runtime.fleet.connection import connected_ray
-from oribi.runtime.monitoring.episodes import Episodes
 from support import AGENTS, ORIBI, SMALL, command, flat, small_network, train, wait_until
 from toy_envs import UNIT, Counter, Sampler
 

@@ -19,13 +19,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.runtime.fleet import connection
-from oribi.runtime.fleet.node.packing import pack, unpack
-from oribi.runtime.fleet.node.user_code import gather_sources, make_importable
-from oribi.runtime.fleet.node.versions import installed_versions, refuse_other_versions
-from oribi.runtime.fleet.room import count_places
-from oribi.steps import Trajectory
+from oribi.runtime.fleet.connection import count_places
+from oribi.runtime.fleet.node import pack, unpack
+from oribi.runtime.fleet.shipment import gather_sources, installed_versions, make_importable, refuse_other_versions
+from oribi.types import Trajectory
 from support import AGENTS, ROOT, experiment
 from toy_envs import Counter
 

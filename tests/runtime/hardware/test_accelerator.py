@@ -13,13 +13,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from jax_envs import WALK
-from oribi.agents.replay.buffer import ReplayBuffer
-from oribi.envs.source import env_seeds
+from oribi.envs.batched import env_seeds
 from oribi.networks import Conv, max_pool
-from oribi.runtime.hardware.placement import replica
-from oribi.runtime.hardware.platform import Platform
-from oribi.runtime.keys import Stream, host_stream
-from oribi.runtime.learning import chunks
+from oribi.runtime import gradient as chunks
+from oribi.runtime.component import Stream, host_stream
+from oribi.runtime.devices import replica
+from oribi.runtime.machine import Platform
+from oribi.runtime.replay.buffer import ReplayBuffer
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import IMAGES, UNIT, Sampler
 

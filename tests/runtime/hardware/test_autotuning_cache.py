@@ -4,8 +4,8 @@ import jax
 import pytest
 from jax._src.compiler import get_compile_options
 
-from oribi.experiments.training.compilation_cache import compilation_cache
-from oribi.runtime.hardware.determinism import deterministic_kernels
+from oribi.experiments.start import compilation_cache
+from oribi.runtime.machine import deterministic_kernels
 
 
 def autotuning_folder():

@@ -14,7 +14,8 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.runtime.hardware import gpus, platform
+from oribi.runtime import machine as gpus
+from oribi.runtime import machine as platform
 from support import AGENTS, ROOT, experiment
 from toy_envs import Counter
 

@@ -15,9 +15,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from jax_envs import WALK
+from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.experiments.storage.saving.checkpoints import Checkpoints
-from oribi.runtime.hardware.hosts import Hosts
+from oribi.runtime.hosts import Hosts
 from support import (
     AGENTS,
     RECURRENT,

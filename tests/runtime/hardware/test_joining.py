@@ -7,8 +7,7 @@ import jax
 import pytest
 
 import oribi
-from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.hardware.lifelines import Lifelines
+from oribi.runtime.hosts import Hosts, Lifelines
 from support import AGENTS, experiment, wait_until
 from toy_envs import Counter
 

@@ -12,10 +12,11 @@ import pytest
 import oribi
 from oribi.envs.lookup import find_env
 from oribi.experiments import cli
-from oribi.experiments.settings.run import RunSettings
+from oribi.experiments.config import RunSettings
 from oribi.experiments.storage.run_folder import locked
-from oribi.runtime.hardware import machine, platform
-from oribi.runtime.hardware.cluster import Cluster, find_cluster
+from oribi.runtime import machine
+from oribi.runtime import machine as platform
+from oribi.runtime.hosts import Cluster, find_cluster
 from support import AGENTS, experiment
 from toy_envs import Counter
 

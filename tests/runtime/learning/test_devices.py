@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import oribi
-from oribi.runtime.learning import chunks
+from oribi.runtime import gradient as chunks
 from support import (
     AGENTS,
     RECURRENT,
@@ -60,7 +60,7 @@ def test_the_gradient_is_that_of_the_weighted_mean_over_valid_steps():
     batch, weights, state = collect_batch(built, 5), np.array([2.0, 1, 8, 4, 1]), learner_state(built)
 
     def loss(trainable):
-        whole = oribi.agents.settings.make_batch(built.config.agent, batch)
+        whole = oribi.agents.agent.make_batch(built.config.agent, batch)
         per_step = built.config.agent.loss(
             built.model, state["params"] | {"weights": trainable}, state["agent"], whole, None
         ).per_step

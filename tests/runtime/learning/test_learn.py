@@ -10,11 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.agents import Context, Loss
-from oribi.agents.settings import make_batch
+from oribi.agents.agent import make_batch
 from oribi.runtime import trajectories
-from oribi.runtime.learning.chunks import Chunking
-from oribi.runtime.learning.learn import WholeBatch, deal_minibatches, learn
-from oribi.runtime.learning.state import AXIS, LearnerState
+from oribi.runtime.gradient import AXIS, Chunking, LearnerState
+from oribi.runtime.learn import WholeBatch, deal_minibatches, learn
 from support import AGENTS, collect_batch, experiment, flat, learner_state, raw_gradient, with_plain_descent
 from toy_envs import Sampler
 

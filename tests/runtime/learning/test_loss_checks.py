@@ -10,10 +10,10 @@ from gymnasium import spaces
 import oribi
 from custom_agents import Everything, subclass
 from oribi.agents import ActorCritic, Loss, Replay, losses
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.needs import spaces_of
-from oribi.runtime.learning import loss_checks
+from oribi.networks.model import spaces_of
+from oribi.runtime import checks as loss_checks
 from support import ROOT, small_network
 from toy_envs import UNIT
 

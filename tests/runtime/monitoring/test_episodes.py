@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.runtime.monitoring.episodes import Episodes
-from oribi.steps import Trajectory
+from oribi.envs.spaces import describe_spaces
+from oribi.runtime.episodes import Episodes
+from oribi.types import Trajectory
 from toy_envs import UNIT
 
 

@@ -12,13 +12,12 @@ from gymnasium import spaces
 
 import oribi
 from oribi.envs.batched import EnvEvents
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.runtime.hardware.hosts import Hosts
-from oribi.runtime.monitoring import progress
-from oribi.runtime.monitoring.env_monitor import EnvMonitor
-from oribi.runtime.monitoring.episodes import Episodes, Games
-from oribi.runtime.monitoring.names import reported_name
-from oribi.steps import Trajectory
+from oribi.envs.spaces import describe_spaces
+from oribi.runtime import metrics as progress
+from oribi.runtime.episodes import EnvMonitor, Episodes, Games
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.metrics import reported_name
+from oribi.types import Trajectory
 from support import AGENTS, SMALL, small_network, train
 from toy_envs import UNIT
 

@@ -16,14 +16,12 @@ from numpy.testing import assert_allclose
 
 import oribi
 from custom_agents import Gentle
-from oribi.envs.spaces.describe import describe_spaces
+from oribi.envs.spaces import describe_spaces
 from oribi.experiments.export.program import trace_program
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.monitoring.progress import ZERO_CLOCK
-from oribi.runtime.serving.player import TrainedModel
-from oribi.runtime.serving.policy import trained_model_of
-from oribi.runtime.serving.serving import Serving
-from oribi.runtime.serving.stand_in import serving_agent
+from oribi.runtime.metrics import ZERO_CLOCK
+from oribi.runtime.policy import trained_model_of
+from oribi.runtime.serving import Serving, TrainedModel, serving_agent
 from support import small_network, train
 from toy_envs import UNIT
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from oribi.networks.building.places import by_place
+from oribi.networks.parts import by_place
 from support import (
     RECURRENT,
     collect,

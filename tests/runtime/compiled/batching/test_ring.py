@@ -7,12 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from oribi.agents import Replay
-from oribi.agents.replay.buffer import Keys, ReplayBuffer
-from oribi.agents.replay.sizes import ReplaySizes
-from oribi.envs.spaces.describe import describe_spaces
-from oribi.runtime.compiled.batching.lanes import Lanes, from_lanes
-from oribi.runtime.compiled.batching.ring import Ring
-from oribi.steps import Trajectory
+from oribi.envs.spaces import describe_spaces
+from oribi.runtime.compiled.batches import Lanes, from_lanes
+from oribi.runtime.compiled.replay import Ring
+from oribi.runtime.replay.buffer import Keys, ReplayBuffer, ReplaySizes
+from oribi.types import Trajectory
 from toy_envs import UNIT
 
 SPEC, ENVS = describe_spaces(UNIT, UNIT, {}), 4

@@ -1,1 +1,0 @@
-"""envpool's envs, which step in C++ threads."""

@@ -1,1 +1,0 @@
-"""Several tasks side by side, for one policy."""

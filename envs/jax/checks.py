@@ -1,0 +1,224 @@
+"""The random keys of compiled loops.
+
+On a CPU, JAX computes each draw in a loop of its own, which costs more than a cheap env's step. These keys use the same
+generator without the loop: Threefry-2x32, with the 13 rounds that pass BigCrush (Salmon et al. 2011). JAX's own Philox
+has no loop either, but under jax 0.10 it does not compile for several CPU devices.
+
+Tracing a JAX env before it runs, so that what would fail inside compiled code is refused by name.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.envs.batched import blame
+from oribi.envs.jax.env import JaxEnv
+from oribi.envs.masks import MASK_KEY, describe_place, mask_keys
+from oribi.envs.spaces import describe_spaces
+from oribi.errors import OribiError
+from oribi.specs import Spec
+from oribi.types import Array, Tree, map_tree
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROUNDS, _PARITY = 13, np.uint32(0x1BD11BDA)
+_DRAWING, _SPLITTING, _FOLDING = range(3)  # The counter's first word keeps these uses of a key apart.
+
+
+def threefry(key: Array, first: Array, second: Array, rounds: int = _ROUNDS) -> tuple[Array, Array]:
+    """Two random words for each counter of two words."""
+    schedule = key[0], key[1], key[0] ^ key[1] ^ _PARITY
+    first, second = first + schedule[0], second + schedule[1]
+    for done in range(1, rounds + 1):
+        bits = _ROTATIONS[(done - 1) % len(_ROTATIONS)]
+        first += second
+        second = (second << bits | second >> 32 - bits) ^ first
+        if done % 4 == 0:
+            first, second = first + schedule[done // 4 % 3], second + schedule[(done // 4 + 1) % 3] + done // 4
+    return first, second
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _words(key: Array, use: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    return threefry(key, np.uint32(use), jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape))
+
+
+def _random_bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
+    first, second = _words(key, _DRAWING, shape)
+    return first.astype(jnp.uint64) << 32 | second if width == 64 else (first ^ second).astype(f"uint{width}")
+
+
+_QUICK = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jnp.array([0, seed], jnp.uint32),
+    split=lambda key, shape: jnp.stack(_words(key, _SPLITTING, tuple(shape)), axis=-1),
+    random_bits=_random_bits,
+    fold_in=jax.jit(lambda key, number: jnp.stack(threefry(key, np.uint32(_FOLDING), jnp.uint32(number)))),
+    name="oribi_threefry",
+    tag="quick",
+)
+
+
+def quick_key(key_data: Array) -> jax.Array:
+    """Such a key from its raw data."""
+    return jax.random.wrap_key_data(key_data, impl=_QUICK)
+
+
+def without_key_type(array: Array) -> Array:
+    """A key as its raw data, which NumPy can hold. Any other array stays as it is."""
+    return jax.random.key_data(array) if _is_key(array) else array
+
+
+def with_key_type(array: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """The inverse of `without_key_type`."""
+    return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
+
+
+def _is_key(array: Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+_PRECISION = "highest"  # A GPU multiplies matrices in TF32 by default, which would change an env's physics.
+
+
+class Outcome(NamedTuple):
+    """What `reset` or `step` returns, in one form."""
+
+    state: Tree
+    observation: Tree
+    reward: Any
+    terminated: Any
+    info: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedEnv:
+    """An env whose state keeps its shapes and types from step to step."""
+
+    env: JaxEnv
+    name: str
+    spec: Spec
+    state_shapes: Tree
+    info_shapes: dict[str, Any]  # of `step`
+    make_key: Callable[[Array], Array]  # from raw data, in a form that the env takes
+
+    def reset(self, key_data: Array) -> Outcome:
+        """`JaxEnv.reset`."""
+        return self._settled(_reset(self.env, self.make_key(key_data)))
+
+    def step(self, key_data: Array, state: Tree, action: Tree) -> Outcome:
+        """`JaxEnv.step`."""
+        return self._settled(_step(self.env, self.make_key(key_data), state, action))
+
+    def _settled(self, outcome: Outcome) -> Outcome:
+        """A Python number in the state takes the type that stepping gives it."""
+        state = jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), outcome.state, self.state_shapes)
+        return outcome._replace(state=state)
+
+
+def check_env(env: JaxEnv, name: str) -> CheckedEnv:
+    """Traces a reset and the steps after it. An env that cannot take quick keys gets raw ones."""
+    with contextlib.suppress(OribiError):
+        return _check_with(quick_key, env, name)
+    return _check_with(jnp.asarray, env, name)
+
+
+def _check_with(make_key: Callable[[Array], Array], env: JaxEnv, name: str) -> CheckedEnv:
+    key = jax.eval_shape(make_key, np.zeros(2, np.uint32))
+    first = _trace(f"{name}'s reset", lambda key: _reset(env, key), key)
+    spec = describe_spaces(env.observation_space, env.action_space, first.info)
+    if spec.mask_source:
+        spec = dataclasses.replace(spec, mask_origin=describe_place(spec.mask_source, mask_keys(spec) or (MASK_KEY,)))
+    if any(leaf.kind == "text" for leaf in spec.named_leaves().values()):
+        raise OribiError(f"{name} has a space of text, which JAX code cannot give. Declare its tokens as a Box.")
+    action = map_tree(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.encoded_dtype), spec.action)
+    outcomes = [first]
+    while len(outcomes) < 2 or (len(outcomes) < 4 and _types(outcomes[-1].state) != _types(outcomes[-2].state)):
+        outcomes.append(_trace(f"{name}'s step", lambda *given: _step(env, *given), key, outcomes[-1].state, action))
+        _compare_states(name, outcomes[-2].state, outcomes[-1].state)
+    for function, outcome in (("reset", first), ("step", outcomes[-1])):
+        _check_outcome(f"{name}'s {function}", spec, outcome)
+    return CheckedEnv(env, name, spec, outcomes[-1].state, outcomes[-1].info, make_key)
+
+
+def _reset(env: JaxEnv, key: jax.Array) -> Outcome:
+    with jax.default_matmul_precision(_PRECISION):
+        result = env.reset(key)
+    if not (isinstance(result, tuple) and len(result) in (2, 3)):
+        raise OribiError("it must return (state, observation), and then any info.")
+    state, observation, *rest = result
+    return Outcome(state, observation, 0.0, False, _info(rest))
+
+
+def _step(env: JaxEnv, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+    with jax.default_matmul_precision(_PRECISION):
+        result = env.step(key, state, action)
+    if not (isinstance(result, tuple) and len(result) in (4, 5)):
+        raise OribiError("it must return (state, observation, reward, terminated), and then any info.")
+    state, observation, reward, terminated, *rest = result
+    return Outcome(state, observation, reward, terminated, _info(rest))
+
+
+def _info(rest: list[Any]) -> dict[str, Any]:
+    if rest and not isinstance(rest[0], dict):
+        raise OribiError("its last result must be a dict of info. To truncate an episode, set info['truncated'].")
+    return dict(*rest)
+
+
+def _trace(where: str, function: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    try:
+        return jax.eval_shape(function, *arguments)
+    except Exception as error:
+        raise blame(error, f"{where} does not trace")  # noqa: B904
+
+
+def _types(state: Tree) -> dict[str, tuple[Any, ...]]:
+    named = jax.tree.leaves_with_path(state)
+    return {f"state{jax.tree_util.keystr(path)}": (x.shape, x.dtype, x.weak_type) for path, x in named}
+
+
+def _compare_states(name: str, before: Tree, after: Tree) -> None:
+    old, new = _types(before), _types(after)
+    for path in old | new:
+        if path not in old or path not in new:
+            change = f"{'adds' if path in new else 'drops'} {path}"
+        elif old[path][0] != new[path][0] or (old[path][1] != new[path][1] and not old[path][2]):
+            change = f"changes {path} from {old[path][1]} {old[path][0]} to {new[path][1]} {new[path][0]}"
+        else:
+            continue
+        raise OribiError(f"{name}'s step {change}. Compiled code needs the same shapes and types after every step.")
+    if jax.tree.structure(before) != jax.tree.structure(after):  # type: ignore[operator]
+        raise OribiError(f"{name}'s step changes the state's classes or static fields. They must stay those of reset.")
+
+
+def _check_outcome(where: str, spec: Spec, outcome: Outcome) -> None:
+    try:
+        shown = map_tree(lambda leaf, array: array, spec.observation, outcome.observation)
+    except (LookupError, TypeError, ValueError):
+        raise OribiError(f"{where} gives an observation that does not have the parts of its space.") from None
+    arrays = dataclasses.replace(spec, observation=shown, action=None).named_leaves()
+    for path, array in arrays.items():
+        leaf = spec.named_leaves()[path]
+        if [n for n in array.shape if n != 1] != [n for n in leaf.shape if n != 1]:
+            raise OribiError(f"{where} gives {path} of shape {array.shape}, but its space says {leaf.shape}.")
+        if array.dtype.kind == "f" and leaf.encoded_dtype.kind != "f":
+            raise OribiError(f"{where} gives {path} as {array.dtype}, which its space's type {leaf.dtype} cannot hold.")
+    sizes = {"the reward": (outcome.reward, 1), "terminated": (outcome.terminated, 1)}
+    if "truncated" in outcome.info:
+        sizes["info['truncated']"] = outcome.info["truncated"], 1
+    if spec.mask_source == "info" or (spec.choices and MASK_KEY in outcome.info):
+        if spec.mask_source is None or MASK_KEY not in outcome.info:
+            raise OribiError(
+                f"{where} differs in info[{MASK_KEY!r}]. Give a mask from both reset and step, or in the observation."
+            )
+        sizes[f"info[{MASK_KEY!r}]"] = outcome.info[MASK_KEY], sum(spec.choices)
+    for part, (given, needed) in sizes.items():
+        if (size := sum(array.size for array in jax.tree.leaves(given))) != needed:
+            raise OribiError(f"{where} gives {part} with {size} entries, but it must have {needed}.")

@@ -1,0 +1,104 @@
+"""An env as two pure functions. Every suite's envs are brought into this form.
+
+JAX envs under their suite's wrappers. Layers are changed in copies, so the user's objects stay as they are.
+"""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from oribi.errors import OribiError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class JaxEnv:
+    """One env, written in JAX. Oribi batches it, resets it, and applies its time limit.
+
+    Either function may return an `info` dict last. Oribi reads its "action_mask", its "truncated", and the numbers
+    that `info_keys` names.
+
+    Attributes:
+        reset: from a key to `(state, observation)`. The state is any nest of arrays.
+        step: from `(key, state, action)` to `(state, observation, reward, terminated)`. It must not reset.
+        observation_space: a gymnasium space.
+        action_space: a gymnasium space.
+        max_steps: the steps after which an episode is truncated, or None for no limit.
+        costly_reset: whether a reset takes much longer than a step. It is then computed only where one is due.
+    """
+
+    reset: Callable[..., tuple[Any, ...]]
+    step: Callable[..., tuple[Any, ...]]
+    observation_space: Any
+    action_space: Any
+    max_steps: int | None = None
+    costly_reset: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("reset", "step"):
+            if not callable(getattr(self, name)):
+                raise OribiError(f"JaxEnv needs a function as its {name}, but got {getattr(self, name)!r}.")
+        if self.max_steps is not None and not (isinstance(self.max_steps, numbers.Real) and self.max_steps >= 1):
+            raise OribiError(f"JaxEnv(max_steps={self.max_steps!r}) is not valid: it should be 1 or more, or None.")
+
+
+_LINKS = ("_env", "env")  # the attributes in which the suites' wrappers hold their env
+
+
+def jax_layers(env: Any) -> Iterator[Any]:
+    """The env, and each env that it wraps, from the outside in."""
+    yield env
+    if link := _link(env):
+        yield from jax_layers(vars(env)[link])
+
+
+def copy_of(layer: Any, kind: type | None = None, /, **changes: Any) -> Any:
+    """A shallow copy, optionally of another class. `copy.copy` recurses for ever on wrappers that pass on any name."""
+    copied: Any = object.__new__(kind or type(layer))
+    vars(copied).update(vars(layer), **changes)
+    return copied
+
+
+def rewrapped(env: Any, change: Callable[[Any], Any]) -> Any:
+    """The env with each layer replaced by what `change` returns for it, from the inside out."""
+    if (link := _link(env)) and (inner := rewrapped(vars(env)[link], change)) is not vars(env)[link]:
+        env = copy_of(env, **{link: inner})
+    return change(env)
+
+
+def is_from(layer: Any, package: str, *names: str) -> bool:
+    """Whether the layer's own class is from that package, and has one of those names if any are given."""
+    return type(layer).__module__.partition(".")[0] == package and (not names or type(layer).__name__ in names)
+
+
+def without_resets_and_batches(env: Any, package: str, *wrappers: str) -> Any:
+    """The env without those wrappers of its suite. They reset or batch it, which Oribi does itself."""
+
+    def remove(layer: Any) -> Any:
+        if is_from(layer, package, *wrappers):
+            return vars(layer)[_link(layer)]
+        kinds = [kind.__name__ for kind in type(layer).__mro__]
+        if _link(layer) and any(kind in wrappers or "AutoReset" in kind for kind in kinds):
+            raise OribiError(
+                f"its wrapper {kinds[0]} resets or batches the env, which Oribi does itself so as to keep final "
+                "observations. Leave that wrapper out, and put whatever else it does into a plain Wrapper."
+            )
+        return layer
+
+    for outer, inner in itertools.combinations(jax_layers(env), 2):
+        if "Vmap" in type(inner).__name__ and not is_from(outer, package):
+            raise OribiError(
+                f"its wrapper {type(outer).__name__} wraps a batch of envs, and Oribi steps each env by itself. "
+                f"Put it around the single env, inside {type(inner).__name__}."
+            )
+    return rewrapped(env, remove)
+
+
+def _link(layer: Any) -> str:
+    members = {} if isinstance(layer, type) else getattr(layer, "__dict__", {})
+    return next((name for name in _LINKS if _is_env(members.get(name)) and members[name] is not layer), "")
+
+
+def _is_env(thing: Any) -> bool:
+    return hasattr(thing, "step") or hasattr(thing, "step_env")

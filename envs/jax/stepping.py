@@ -1,0 +1,209 @@
+"""A batch of JAX envs under Oribi's step convention, as pure functions.
+
+JAX envs stepped from the host, one call a step: for evaluation, for checks, and beside other tasks.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.envs import masks
+from oribi.envs.actions import ActionGuard
+from oribi.envs.batched import BatchedEnv, EnvEvents
+from oribi.envs.jax.checks import CheckedEnv, Outcome, quick_key, with_key_type, without_key_type
+from oribi.errors import OribiError, suggestion
+from oribi.specs import Leaf, Spec
+from oribi.types import Array, TimeStep, Tree, leaves, map_tree, named_leaves
+
+_RESETS_AT_ONCE = 1 / 16  # of the envs, where resets are costly
+
+
+class EnvsState(NamedTuple):
+    """Arrays `[N, ...]`. Each env has a random stream of its own, so it does not matter which are batched together."""
+
+    own: Tree  # what the env's functions pass on, with any keys as their raw data
+    key: Array  # raw key data. It never changes: each step folds its own number into it.
+    steps: Array  # since the env was made, resets included
+    episode_steps: Array
+    info_sums: Array  # [N, info_keys], for whoever reads them to clear
+
+
+class _Shown(NamedTuple):
+    own: Tree
+    observation: Tree
+    mask: Array | None
+
+
+class Stepper:
+    """`info_keys` are the entries of `info` to add up."""
+
+    def __init__(self, env: CheckedEnv, info_keys: tuple[str, ...]) -> None:
+        self._env, self.spec, self.info_keys = env, env.spec, info_keys
+        for key in info_keys:
+            if getattr(env.info_shapes.get(key), "size", 0) != 1:
+                raise OribiError(f"The info of {env.name} has no number {key!r}.{suggestion(key, env.info_shapes)}")
+
+    def conformed_to(self, spec: Spec) -> "Stepper":
+        """The same envs as a run sees them, which may be without their mask."""
+        return Stepper(dataclasses.replace(self._env, spec=spec), self.info_keys)
+
+    def start(self, keys: Array) -> tuple[EnvsState, TimeStep]:
+        """An env for each row of raw key data, at the first step of an episode."""
+        zeros = jnp.zeros(len(keys), jnp.int32)
+        shown = jax.vmap(self._reset)(_step_keys(keys, zeros))
+        step = self.spec.blank_step(len(keys))._replace(observation=shown.observation, action_mask=shown.mask)
+        return EnvsState(shown.own, keys, zeros, zeros, jnp.zeros((len(keys), len(self.info_keys)))), step
+
+    def step(self, state: EnvsState, previous: TimeStep, actions: Tree) -> tuple[EnvsState, TimeStep]:
+        """As `TracedEnvs.step`. An env whose episode has just ended ignores its action and resets."""
+        first, steps = previous.terminated | previous.truncated, state.steps + 1
+        keys = _step_keys(state.key, steps)
+        stepped, reward, terminated, truncated, info = jax.vmap(self._step)(keys, state.own, actions)
+        shown = (self._reset_only if self._env.env.costly_reset else self._reset_all)(first, keys, stepped)
+        episode_steps = jnp.where(first, 0, state.episode_steps + 1)
+        if self._env.env.max_steps is not None:
+            truncated |= episode_steps >= self._env.env.max_steps
+        terminated &= ~first
+        truncated &= ~(terminated | first)
+        step = TimeStep(
+            observation=shown.observation,
+            reward=jnp.where(first, 0.0, reward),
+            first=first,
+            terminated=terminated,
+            truncated=truncated,
+            game_over=terminated | truncated,
+            action_mask=None if shown.mask is None else shown.mask | terminated[:, None],
+            previous_action=None,
+        )
+        info_sums = state.info_sums + jnp.where(first[:, None], 0.0, info)
+        return EnvsState(shown.own, state.key, steps, episode_steps, info_sums), step
+
+    def faults(self, steps: TimeStep) -> dict[str, Array]:
+        """Where each thing is wrong with some steps, by its description. Compiled code cannot raise."""
+        found = {}
+        named = zip(named_leaves(steps.observation, "observation"), leaves(self.spec.observation), strict=True)
+        for (path, x), leaf in named:
+            within = tuple(range(steps.first.ndim, x.ndim))
+            if leaf.kind == "discrete":
+                outside = (x < 0) | (x >= jnp.broadcast_to(leaf.counts, x.shape))
+                found[f"{path} is outside its space of {leaf}."] = outside.any(within)
+            elif x.dtype == jnp.float32:
+                found[f"{path} is not finite."] = ~jnp.isfinite(x).all(within)
+        found["the reward is not finite."] = ~jnp.isfinite(steps.reward)
+        if steps.action_mask is not None:
+            found[masks.ALLOWS_NOTHING] = ~(steps.action_mask.any(-1) | steps.game_over)
+        return found
+
+    def _reset(self, key: Array) -> _Shown:
+        return self._show(self._env.reset(key))
+
+    def _step(self, key: Array, own: Tree, action: Tree) -> tuple[_Shown, Array, Array, Array, Array]:
+        outcome = self._env.step(key, jax.tree.map(with_key_type, own, self._env.state_shapes), action)
+        truncated = outcome.info.get("truncated", False)
+        flags = [jnp.reshape(flag, ()).astype(bool) for flag in (outcome.terminated, truncated)]
+        info = jnp.array([jnp.reshape(outcome.info[key], ()) for key in self.info_keys], jnp.float32)
+        return self._show(outcome), jnp.reshape(outcome.reward, ()).astype(jnp.float32), flags[0], flags[1], info
+
+    def _show(self, outcome: Outcome) -> _Shown:
+        mask = None
+        if self.spec.mask_source:
+            observed = masks.mask_keys(self.spec)
+            given = functools.reduce(operator.getitem, observed, outcome.observation) if observed else None
+            parts = leaves(outcome.info[masks.MASK_KEY] if given is None else given)
+            mask = jnp.concatenate([jnp.ravel(part) for part in parts]).astype(bool)
+        observation = map_tree(_encode, self.spec.observation, outcome.observation)
+        return _Shown(jax.tree.map(without_key_type, outcome.state), observation, mask)
+
+    def _reset_all(self, due: Array, keys: Array, stepped: _Shown) -> _Shown:
+        """Computes a reset for every env, and keeps those that are due."""
+        return jax.vmap(lambda due, key, old: _choose(due, self._reset(key), old))(due, keys, stepped)
+
+    def _reset_only(self, due: Array, keys: Array, stepped: _Shown) -> _Shown:
+        """The same, by resetting a few at a time until none is due."""
+
+        def reset_some(remaining: tuple[Array, _Shown]) -> tuple[Array, _Shown]:
+            due, shown = remaining
+            # A row out of range is dropped.
+            (rows,) = jnp.nonzero(due, size=math.ceil(len(due) * _RESETS_AT_ONCE), fill_value=len(due))
+            fresh = jax.vmap(self._reset)(keys.take(rows, axis=0, mode="clip"))
+            return due.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), shown, fresh)
+
+        return jax.lax.while_loop(lambda remaining: remaining[0].any(), reset_some, (due, stepped))[1]
+
+
+def _step_keys(keys: Array, steps: Array) -> Array:
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(quick_key(keys), steps))
+
+
+def _choose(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def _encode(leaf: Leaf, value: Array) -> Array:
+    values = jnp.reshape(jnp.asarray(value), leaf.shape)
+    if leaf.kind == "discrete":
+        values = values - leaf.low
+    return values.astype(leaf.encoded_dtype)
+
+
+class JaxEnvs(BatchedEnv):
+    """An env for each index and seed in `seeds`."""
+
+    def __init__(self, name: str, stepper: Stepper, seeds: dict[int, int]) -> None:
+        self.spec, self.num_envs, self.events = stepper.spec, len(seeds), EnvEvents()
+        self._name, self._stepper, self._seeds = name, stepper, seeds
+        self._resets, self._steps_taken = 0, 0
+        self._start, self._advance = jax.jit(self._checked_start), jax.jit(self._checked_step)
+        self.conform_to(self.spec)
+
+    def conform_to(self, spec: Spec) -> None:
+        self._guard = ActionGuard(self._stepper.spec, spec, next(iter(self._seeds.values())), self.events.warn)
+        self.spec = spec
+
+    def reset(self) -> TimeStep:
+        self._resets += 1
+        return self._accept(*self._start(env_keys(self._seeds, self._resets - 1)))
+
+    def step(self, actions: Tree) -> TimeStep:
+        self._steps_taken += 1
+        unseen_mask = None if self.spec.mask_source else self._latest.action_mask
+        step = self._accept(*self._advance(self._state, self._latest, self._guard(actions, unseen_mask)))
+        stepped = np.flatnonzero(~step.first)
+        for key, values in zip(self._stepper.info_keys, np.asarray(self._state.info_sums).T, strict=True):
+            self.events.add_info(key, stepped.tolist(), values[stepped].tolist())
+        return step
+
+    def close(self) -> None:
+        """They hold nothing open."""
+
+    def _checked_start(self, keys: Array) -> tuple[EnvsState, TimeStep, dict[str, Array]]:
+        state, step = self._stepper.start(keys)
+        return state, step._replace(previous_action=None), self._stepper.faults(step)
+
+    def _checked_step(
+        self, state: EnvsState, previous: TimeStep, actions: Tree
+    ) -> tuple[EnvsState, TimeStep, dict[str, Array]]:
+        state = state._replace(info_sums=jax.numpy.zeros_like(state.info_sums))
+        state, step = self._stepper.step(state, previous, actions)
+        return state, step, self._stepper.faults(step)
+
+    def _accept(self, state: EnvsState, step: TimeStep, faults: dict[str, Array]) -> TimeStep:
+        self._state, (self._latest, faults) = state, jax.device_get((step, faults))
+        for cause, wrong in faults.items():
+            if wrong.any():
+                env = list(self._seeds)[wrong.argmax()]
+                raise OribiError(f"{self._name} (env {env}, step {self._steps_taken}): {cause}")
+        blank = self.spec.blank_step(self.num_envs)
+        mask = self._latest.action_mask if self.spec.mask_source else None
+        return self._latest._replace(action_mask=mask, previous_action=blank.previous_action)
+
+
+def env_keys(seeds: dict[int, int], generation: int = 0) -> np.ndarray:
+    """Raw key data for each env. Each generation has other games."""
+    return np.array([(generation, seed) for seed in seeds.values()], np.uint32)

@@ -1,1 +1,0 @@
-"""From an env's spaces and values to arrays, and back."""

@@ -1,1 +1,0 @@
-"""A policy's evaluation episodes, and videos of them."""

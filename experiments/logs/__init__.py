@@ -1,1 +1,0 @@
-"""Where reports go: the terminal, the run's folder and Weights & Biases."""

@@ -1,0 +1,437 @@
+"""evaluation.json: the result that `oribi eval` stores in a run's folder, and whether it still describes the run.
+
+One metric from metrics.jsonl, read line by line because the file may be far larger than memory allows.
+
+Mean returns or lengths from a run's episode log.
+
+All envs begin together, so the first episodes to end are the short ones, and a mean of the latest episodes favours
+them. Here every env counts with the same number of its own latest episodes. An env's latest episode is a fair draw as
+soon as a long one has had time to end.
+
+Finding runs, and reading one metric of each. An odd run is left out by name.
+"""
+
+import array
+import dataclasses
+import itertools
+import json
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+
+from oribi.errors import OribiError, first_line, suggestion
+from oribi.experiments.diagnostics import Diagnosis
+from oribi.experiments.reports.runs import StoredRun, read_run, tell_variants_apart
+from oribi.experiments.reports.text import Notes, readable, show_some
+from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.record import Step
+from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE, read_reports
+
+EVALUATION_FILE = "evaluation.json"
+LastReport = tuple[float, float]  # its step and its seconds, which no other training of the run repeats
+
+
+def last_report(run: Path) -> LastReport:
+    """How far a run has trained."""
+    report = (read_reports(run) or [{}])[-1]
+    return report.get("step", 0), report.get("seconds", 0)
+
+
+class Score(pydantic.BaseModel):
+    """The mean return of some episodes. Other entries, such as each return, are kept as they are."""
+
+    model_config = pydantic.ConfigDict(extra="allow", defer_build=True)
+
+    mean: float
+    capped: int = 0
+
+
+class StoredEvaluation(Score):
+    """The evaluation of one of a run's checkpoints on the run's own env."""
+
+    step: Step
+    checkpoint: Literal["latest", "best"] | Step
+    last_report: LastReport | None = None  # from before the checkpoint was read. Older releases did not store it.
+    tasks: dict[str, Score] = {}
+    settings: dict[str, Any] = {}
+
+    def is_current(self, run: Path, now: LastReport) -> bool:
+        """Whether the run, whose last report is `now`, has neither trained on nor begun anew since."""
+        if self.last_report is not None:
+            return self.last_report == now
+        if self.checkpoint == "best" and (ranked := Checkpoints(run).steps_by_score()):
+            return self.step == ranked[0]
+        return self.step == now[0] if self.checkpoint == "latest" else self.step <= now[0]
+
+    @property
+    def procedure(self) -> dict[str, Any]:
+        """How it was made. Evaluations that differ in this measure different things."""
+        settings = {name: value for name, value in self.settings.items() if name not in ("seed", "episodes")}
+        return settings | {"checkpoint": self.checkpoint}
+
+
+def read_evaluation(run: Path) -> StoredEvaluation | None:
+    """The run's evaluation, or None if it has none. Raises if the file is damaged."""
+    path = run / EVALUATION_FILE
+    try:
+        return StoredEvaluation.model_validate(json.loads(path.read_bytes())) if path.is_file() else None
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise OribiError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise OribiError(f"{path} cannot be read: {first_line(error)}.") from None
+
+
+LARGEST = 1e40  # Beyond any float32, and far enough from the largest float64 for sums and axes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Metrics:
+    """An entry for each report of a run, in the order of their steps."""
+
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray  # NaN where the report lacks the metric
+    names: set[str]  # of all metrics in the file
+    episodes: np.ndarray  # how many had ended, or 0 if the reports do not say
+    diagnosis: Diagnosis
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is one that can be averaged and drawn. NaN is not."""
+    return type(value) in (int, float) and abs(value) < LARGEST
+
+
+def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
+    """Passes over lines that are not reports, with a note."""
+    path = folder / METRICS_FILE
+    rows, names, episodes = array.array("d"), set[str](), 0.0
+    odd_lines, first_odd, diagnosis = 0, 0, Diagnosis()
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                report = _parse(line)
+                # A killed run may have left half of its last line, which is no cause for a note.
+                odd = line.endswith(b"\n") and not line.isspace()
+                if report is not None:
+                    value: Any = report.get(metric)
+                    episodes = max(episodes, report["episodes"]) if is_number(report.get("episodes")) else episodes
+                    rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan, episodes))
+                    names.update(report)
+                    diagnosis.add(report)
+                    odd = metric in report and not is_number(value)
+                if odd:
+                    odd_lines, first_odd = odd_lines + 1, first_odd or number
+    except OSError as error:
+        raise OribiError(f"Its {METRICS_FILE} cannot be read: {error.strerror}.") from None
+    if odd_lines:
+        notes.add(
+            f"{path}: {odd_lines:,} line(s) lack a number for step, seconds or {metric} and are passed over, "
+            f"such as line {first_odd:,}."
+        )
+    newest_first = np.frombuffer(rows).reshape(-1, 4)[::-1]
+    _, last_of_each_step = np.unique(newest_first[:, 0], return_index=True)
+    steps, seconds, values, counts = newest_first[last_of_each_step].T
+    return Metrics(steps, seconds, values, names, counts, diagnosis)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        report = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(report, dict) and all(is_number(report.get(key)) and report[key] >= 0 for key in ("step", "seconds")):
+        return report
+    return None
+
+
+USUAL_WINDOW = 100  # episodes
+RECENT_SHARE = 0.05  # The end of a run, or of its steps so far, is this share of them.
+MOST_WAITING = 0.25  # the share of envs that may lack a recent episode
+_LONGEST_WAIT = 0.1  # the share of a run for which its curve waits for every env to finish an episode
+_EPISODE = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
+
+
+def read_games(folder: Path, num_envs: int, column: str, with_tasks: bool = False) -> np.ndarray:
+    """Every host's episodes in the order of their ends: `step`, `env`, `task`, and the column's `value`.
+
+    It raises at any damage. Unless it is `with_tasks`, every episode's task is 0.
+    """
+    columns = ("step", column, "env", "task") if with_tasks else ("step", column, "env")
+    rows = array.array("d")
+    for path in sorted((folder / EPISODES_FOLDER).glob("host-*.csv")):
+        try:
+            if path.is_file():
+                _read_host(path, num_envs, columns, rows)
+        except OSError as error:
+            raise OribiError(f"{path} cannot be read: {error.strerror}.") from None
+    log = np.frombuffer(rows, _EPISODE)
+    return log[np.argsort(log["step"], kind="stable")]
+
+
+def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array.array[float]") -> None:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        # A killed run may have left half of its last line.
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.endswith("\n") and not line.isspace())
+        _, header = next(lines, (0, ",".join(columns)))
+        names = header.strip().split(",")
+        if not set(columns) <= set(names):
+            raise OribiError(f"{path} lacks the columns {', '.join(columns)}.")
+        step_at, value_at, env_at, *task_at = map(names.index, columns)
+        for number, line in lines:
+            cells = line.split(",")
+            try:
+                step, value, env = float(cells[step_at]), float(cells[value_at]), int(cells[env_at])
+                task = float(cells[task_at[0]]) if task_at else 0
+                sound = len(cells) == len(names) and 0 <= step < LARGEST and abs(value) < LARGEST
+            except (ValueError, IndexError):
+                sound = False
+            if not (sound and 0 <= env < num_envs):
+                raise OribiError(f"{path} is damaged in line {number:,}.")
+            rows.extend((step, value, env, task))
+
+
+def count_playing_envs(log: np.ndarray, num_envs: int, players: int) -> int:
+    """The number of envs, without the players who never joined a game that others have played more than once."""
+    envs, counts = np.unique(log["env"], return_counts=True)
+    repeated = np.unique(envs[counts > 1] // players)
+    return num_envs - players * len(repeated) + int(np.isin(envs // players, repeated).sum())
+
+
+def episodes_per_env(log: np.ndarray, num_envs: int, steps: np.ndarray, window: int | None) -> np.ndarray:
+    """At each of `steps`, how many episodes of each env make up the window.
+
+    Unless the user has chosen the window, it holds no more than an env finishes on average in the recent steps.
+    """
+    most = math.ceil((window or USUAL_WINDOW) / num_envs)
+    if window:
+        return np.full(len(steps), most)
+    before, now = np.searchsorted(log["step"], [(1 - RECENT_SHARE) * steps, steps], side="right")
+    return np.clip((now - before) // num_envs, 1, most)
+
+
+def balanced_means(
+    log: np.ndarray, num_envs: int, starts: list[int], steps: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """At each of `steps`, the mean over each env's last `wanted` episodes, or NaN where there is no fair one.
+
+    While some env has finished fewer, all count with that many. The envs begin together again at each of `starts`, so
+    the rule holds within each start, and earlier starts fill what is left of the window.
+    """
+    by_start = _usable_starts(log, num_envs, starts, steps[-1])
+    longest = max((np.diff(own["step"], prepend=start).max() for start, envs in by_start for own in envs), default=0)
+    oldest = steps - np.maximum(RECENT_SHARE * steps, 2 * longest)  # An env whose last episode is older has stalled.
+    totals, sizes, taken, recent = np.zeros(len(steps)), *np.zeros((3, len(steps)), int)
+    for _, by_env in reversed(by_start):
+        counts = [np.searchsorted(own["step"], steps, side="right") for own in by_env]
+        take = np.minimum(np.min(counts, axis=0), wanted - taken)
+        is_newest = (take > 0) & (taken == 0)
+        for own, count in zip(by_env, counts, strict=True):
+            sums = np.concatenate([[0], own["value"].cumsum()])
+            totals += sums[count] - sums[count - take]
+            recent += is_newest & (own["step"][count - 1] >= oldest)
+        taken += take
+        sizes += take * len(by_env)
+    return np.divide(totals, sizes, out=np.full(len(steps), np.nan), where=recent >= (1 - MOST_WAITING) * num_envs)
+
+
+def _usable_starts(
+    log: np.ndarray, num_envs: int, starts: list[int], last_step: float
+) -> list[tuple[float, list[np.ndarray]]]:
+    """Each start's step and its episodes by env. A brief start counts only if every env finished an episode in it."""
+    usable = []
+    for begin, end in itertools.pairwise([-1, *sorted(step for step in starts if 0 < step < last_step), last_step]):
+        part = log[slice(*np.searchsorted(log["step"], [begin, end], side="right"))]
+        part = part[np.argsort(part["env"], kind="stable")]
+        by_env = np.split(part, np.flatnonzero(np.diff(part["env"])) + 1) if len(part) else []
+        is_brief = end - begin <= _LONGEST_WAIT * last_step
+        if len(by_env) >= (1 if is_brief else 1 - MOST_WAITING) * num_envs:
+            usable.append((begin, by_env))
+    return usable
+
+
+TRAINING_RETURN = "episode_return"
+STORED_EVALUATION = "stored_evaluation"
+COLUMN_OF_THE_LOG = {TRAINING_RETURN: "return", "episode_length": "length"}  # for the metrics that have a window
+_MOST_WINDOWS = 1_000  # on one curve
+_LEAST_SHARE_LOGGED = 0.9  # A live or killed run's log may be a little behind its metrics.
+_WHEN_REPORTED = {
+    TRAINING_RETURN: " It comes once the envs have finished an episode each.",
+    "evaluation_return": " It comes from training with evaluate_every.",
+    STORED_EVALUATION: " It comes from oribi eval on the folder of the runs.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """One metric of one run, at one or more steps."""
+
+    run: StoredRun
+    finished: bool
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
+    from_log: bool = False  # whether the values come from the episode log
+    evaluation: StoredEvaluation | None = None
+
+
+def thinned(length: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spread indices, with the first and the last."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
+    """Every run in or below `paths`. There is at least one."""
+    try:
+        for path in paths:
+            if not path.is_dir():
+                raise OribiError(f"{path} is not a folder. Give the folder of a run, or one that holds runs.")
+        # Runs are found by their metrics, because editors and other tools leave files named settings.json too.
+        folders = {found.parent.resolve() for path in paths for found in path.rglob(METRICS_FILE) if found.is_file()}
+    except OSError as error:
+        raise OribiError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    runs = []
+    for folder in sorted(folders):
+        try:
+            runs += read_run(folder)
+        except OribiError as error:
+            notes.add(f"{folder} is left out. {error}")
+    if not runs:
+        raise OribiError(f"There are no runs in {', '.join(map(str, paths))}{' that can be read' if folders else ''}.")
+    return tell_variants_apart(runs)
+
+
+def read_curves(runs: list[StoredRun], metric: str, window: int | None, notes: Notes) -> list[Curve]:
+    """The curves of those runs that have reported `metric`. There is at least one."""
+    curves, silent, names, left_out = [], [], set(), []
+    faults: dict[str, dict[Path, None]] = {}
+    for run in runs:
+        try:
+            metrics = read_metrics(run.folder, _name_in_reports(metric, run), notes)
+            curve = _curve(run, metrics, metric, window, notes) if len(metrics.steps) else None
+        except OribiError as error:
+            left_out.append(f"{run.folder} is left out. {error}")
+            notes.add(left_out[-1])
+            continue
+        for line in metrics.diagnosis.faults(run.settings).values():
+            faults.setdefault(line, {})[run.folder] = None
+        names |= set(map(readable, metrics.names))
+        if curve:
+            curves.append(curve)
+        else:
+            silent.append(run.folder)
+    for line, folders in faults.items():
+        notes.add(f"{show_some(folders)}: {line}")
+    if left_out and not curves:
+        raise OribiError(readable(f"No run has a usable {metric}. {left_out[0]}"))
+    if not curves:
+        hint = _WHEN_REPORTED.get(metric) or suggestion(metric, {*names, STORED_EVALUATION} - {metric})
+        known = f" They have: {', '.join(sorted(names))}." if names else ""
+        raise OribiError(f"No run has reported {metric}.{hint or known}")
+    if silent:
+        notes.add(f"{len(silent)} run(s) have not reported {metric} and are left out: {show_some(silent)}.")
+    return curves
+
+
+def _name_in_reports(metric: str, run: StoredRun) -> str:
+    """Scores are reported for each task. Any other metric is the whole run's."""
+    is_by_task = metric in (*COLUMN_OF_THE_LOG, "evaluation_return") or metric.startswith("evaluation_info/")
+    return f"{metric}/{run.share.name}" if run.share and is_by_task else metric
+
+
+def _curve(run: StoredRun, metrics: Metrics, metric: str, window: int | None, notes: Notes) -> Curve | None:
+    if metric == STORED_EVALUATION:
+        return _from_evaluation(run, metrics)
+    if metric not in COLUMN_OF_THE_LOG:
+        return _where_known(run, metrics, metrics.steps, metrics.values)
+    try:
+        log, logged_since = _read_log(run, metrics, COLUMN_OF_THE_LOG[metric])
+    except OribiError as error:
+        notes.add(f"{error} The run's curve is taken from {METRICS_FILE}.")
+        log, logged_since = np.empty(0), 0
+    curve = _from_log(run, metrics, log, logged_since, window, notes) if len(log) else _from_running_means(run, metrics)
+    if curve and curve.steps[-1] < (1 - RECENT_SHARE) * metrics.steps[-1]:
+        cause = "too few episodes end after that" if curve.from_log else "its last mean is of episodes from about then"
+        notes.add(f"{run.folder}: its curve ends at step {curve.steps[-1]:,.0f}, because {cause}.")
+    return curve
+
+
+def _where_known(run: StoredRun, metrics: Metrics, steps: np.ndarray, values: np.ndarray) -> Curve | None:
+    known = ~np.isnan(values)
+    if not known.any():
+        return None
+    finished = bool(metrics.steps[-1] >= run.steps)
+    return Curve(run, finished, steps[known], np.interp(steps[known], metrics.steps, metrics.seconds), values[known])
+
+
+def _from_evaluation(run: StoredRun, metrics: Metrics) -> Curve | None:
+    evaluation = read_evaluation(run.folder)
+    score = evaluation.tasks.get(run.share.name) if evaluation and run.share else evaluation
+    if evaluation is None or score is None:
+        return None
+    if not evaluation.is_current(run.folder, (metrics.steps[-1], metrics.seconds[-1])):
+        raise OribiError(
+            f"Its {EVALUATION_FILE} is of step {evaluation.step:,}, and the run has trained since. "
+            "Run oribi eval again on the folder of the runs."
+        )
+    if not is_number(score.mean):
+        raise OribiError(f"Its {EVALUATION_FILE} has a mean return of {score.mean}.")
+    # It takes all of a run's steps to find its best checkpoint.
+    step = metrics.steps[-1] if evaluation.checkpoint == "best" else float(evaluation.step)
+    steps, values = np.array([step]), np.array([score.mean])
+    seconds = np.interp(steps, metrics.steps, metrics.seconds)
+    return Curve(run, bool(step >= run.steps), steps, seconds, values, evaluation=evaluation)
+
+
+def _from_running_means(run: StoredRun, metrics: Metrics) -> Curve | None:
+    """The means in metrics.jsonl are of each host's last 100 episodes, which may have ended long before the report.
+
+    Such a mean is moved back, until the middle one of those episodes lies within the recent steps of its point.
+    """
+    size = USUAL_WINDOW * run.hosts * (run.share.tasks if run.share else 1)
+    middle = metrics.steps[np.searchsorted(metrics.episodes, metrics.episodes - np.minimum(metrics.episodes, size) / 2)]
+    moved = np.minimum(metrics.steps, np.ceil(middle / (1 - RECENT_SHARE)))
+    steps = np.where((metrics.episodes > 0) & (middle > 0), moved, metrics.steps)
+    is_last_at_its_step = np.append(np.diff(steps) > 0, True)
+    return _where_known(run, metrics, steps[is_last_at_its_step], metrics.values[is_last_at_its_step])
+
+
+def _read_log(run: StoredRun, metrics: Metrics, column: str) -> tuple[np.ndarray, int]:
+    """The run's episodes, and the step at which their log begins. Raises if it is damaged or cut short."""
+    log = read_games(run.folder, run.num_envs, column, with_tasks=bool(run.share))
+    log = log[log["step"] <= metrics.steps[-1]]
+    if not len(log):
+        return log, 0
+    # A run that an older release began has no log of its first start.
+    logged_since = max((start.step for start in run.starts if start.step < log["step"][0]), default=0)
+    expected = metrics.episodes[-1] - metrics.episodes[metrics.steps <= logged_since].max(initial=0)
+    if len(log) < _LEAST_SHARE_LOGGED * expected:
+        raise OribiError(f"{run.folder / EPISODES_FOLDER} holds only {len(log):,} of {expected:,.0f} episodes.")
+    return log, logged_since
+
+
+def _from_log(
+    run: StoredRun, metrics: Metrics, log: np.ndarray, logged_since: int, window: int | None, notes: Notes
+) -> Curve | None:
+    log = log[log["task"] == run.share.position] if run.share else log
+    if not len(log):
+        return None
+    num_envs = count_playing_envs(log, (run.share or run).num_envs, run.players)
+    steps = metrics.steps[thinned(len(metrics.steps), _MOST_WINDOWS)]
+    wanted = episodes_per_env(log, num_envs, steps, window)
+    values = balanced_means(log, num_envs, [start.step for start in run.starts], steps, wanted)
+    if logged_since and (earlier := _from_running_means(run, metrics)):
+        kept, later = earlier.steps <= logged_since, steps > logged_since
+        steps, values = np.append(earlier.steps[kept], steps[later]), np.append(earlier.values[kept], values[later])
+    curve = _where_known(run, metrics, steps, values)
+    if curve is None:
+        raise OribiError(
+            "Too many of its envs have yet to finish an episode, and the first to end are the short ones. "
+            f"Train for longer, or run oribi eval and report {STORED_EVALUATION}."
+        )
+    if (waiting := num_envs - len(np.unique(log["env"]))) > 0:
+        notes.add(f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished an episode, and do not count.")
+    return dataclasses.replace(curve, from_log=True)

@@ -1,0 +1,404 @@
+"""What a report takes from a run's settings.json.
+
+Choosing runs by conditions such as `env=Pong*` or `learning_rate=1e-3`.
+
+Telling apart the envs, and the methods, that go by one name. What differs is known only with all runs at hand.
+"""
+
+import collections
+import dataclasses
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+from oribi.errors import OribiError, first_line, suggestion
+from oribi.experiments.config import FIXED_FOR_A_RUN, RunSettings, flatten
+from oribi.experiments.flags import AGENTS
+from oribi.experiments.reports.text import Notes, readable, show_pairs, show_some, show_value
+from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.encoding import digest
+from oribi.experiments.storage.env_identity import CODE, LAMBDAS, EnvIdentity, identities
+from oribi.experiments.storage.logs import read_changes
+from oribi.experiments.storage.record import Argument, Record, Start
+from oribi.experiments.storage.run_folder import RunFolder
+from oribi.networks import Network
+
+_RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")
+# These may change from one start to the next, so they do not tell methods apart. They can still move a score.
+_CIRCUMSTANCES = ("actors", "devices", "actor_devices", "num_hosts", "evaluation_episodes")
+_OF_FIRST_WEIGHTS = ("init_checkpoint", "init_partial", "init_digest")
+_LONGEST_SHOWN = 60  # characters
+_BUILT_IN_AGENTS = {kind.__name__: kind for kind in AGENTS.values()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Scores compare only within one of these."""
+
+    env: str
+    backend: str
+    protocol: str  # Atari's, or empty
+    env_kwargs: str = ""  # as key=value pairs, with a partial's arguments and any wrappers among them
+    variant: str = ""  # the captured values and the code in which it differs from the report's other tasks
+
+
+class Value(NamedTuple):
+    """A value that shapes an env or a method. Values with one digest are equal."""
+
+    digest: str
+    shown: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One of the tasks of a run that has several."""
+
+    name: str
+    position: int
+    tasks: int  # how many the run has
+    num_envs: int
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """A run's settings, checked. A run of several tasks is read as one of these for each."""
+
+    folder: Path
+    task: Task
+    arguments: dict[str, Value]  # as in `EnvIdentity`, with any wrappers among them
+    captured: dict[str, Value] | None  # as in `EnvIdentity`
+    algorithm: str  # the name of the agent's class
+    seed: int
+    steps: int
+    num_envs: int
+    players: int  # in each game. Each counts as an env.
+    hosts: int
+    diverged: bool
+    settings: dict[str, Any]  # those that decide how it learns, by their full names
+    circumstances: dict[str, Any]
+    given: frozenset[str] | None  # the settings that the user chose, if that was recorded
+    hardware: str
+    starts: list[Start]  # at least one
+    steered: str  # what `trainer.set` and `trainer.call_envs` changed, or nothing
+    changes: Value  # the steps and values of those changes
+    share: Share | None = None
+    variant: str = ""  # the code and the changes in which it differs from other runs of its method
+
+    @property
+    def method(self) -> str:
+        """A key that all seeds of a method share, whatever their `variant`."""
+        return json.dumps([self.algorithm, self.settings, self.history], sort_keys=True)
+
+    def code(self, part: str) -> Value | None:
+        """The hashes of that part of the user's code over the run's starts, or None if none was recorded."""
+        # An env's class is hashed only if the training process has imported it, so there None says nothing.
+        found = [start.code[part] for start in self.starts if part in start.code]
+        hashes = dict.fromkeys(own or "built-in" for own in found if own or not part.startswith("env"))
+        shown = "+".join(own if own == "built-in" else own[:6] for own in hashes)
+        return Value("+".join(hashes), readable(shown)) if hashes else None
+
+    @property
+    def history(self) -> str:
+        """How it departed from its settings, or nothing if it ran straight through."""
+        events: list[str] = []
+        for before, start in itertools.pairwise(self.starts):
+            if start.step == 0:
+                events = []  # It began anew.
+                continue
+            if start.steps != before.steps:
+                events.append(f"{'extended' if start.steps > before.steps else 'cut'} from {before.steps:,} steps")
+            if start.learning_rate != before.learning_rate:
+                events.append(
+                    f"learning rate {show_value(before.learning_rate)} then {show_value(start.learning_rate)}"
+                )
+        if self.steered:
+            events.append(self.steered)
+        return ", ".join(events)
+
+
+def read_run(folder: Path) -> list[StoredRun]:
+    """Built-in settings that are newer than the run count at their defaults. Raises if the record is odd."""
+    try:
+        record = RunFolder(folder).read()
+        return _split_by_task(_stored_run(folder, record), record)
+    except (OSError, RecursionError) as error:
+        raise OribiError(f"Its settings.json cannot be read: {first_line(error)}.") from None
+
+
+def _describe_env(env: EnvIdentity) -> dict[str, Any]:
+    """The `task`, `arguments` and `captured` of a run on that env."""
+    arguments = _values(env.arguments)
+    if env.wrappers:  # The digest tells apart the arguments that are bound to a wrapper.
+        shown = [f"{one.name.rpartition(':')[2]}-{one.digest[:4]}" for one in env.wrappers]
+        arguments["wrappers"] = Value(digest([(one.name, one.digest) for one in env.wrappers]), show_value(shown))
+    task = Task(readable(env.name), readable(env.backend), readable(env.atari_protocol or ""))
+    return {"task": task, "arguments": arguments, "captured": None if env.captured is None else _values(env.captured)}
+
+
+def _values(arguments: dict[str, Argument]) -> dict[str, Value]:
+    return {
+        name: Value(one.digest or digest(one.value if one.is_stored else one.shown), show_value(one.shown))
+        for name, one in arguments.items()
+    }
+
+
+def _stored_run(folder: Path, record: Record) -> StoredRun:
+    run, hardware = _defaults(RunSettings) | record.run, "unknown"
+    if record.hardware:
+        hardware = "{hosts} host(s) with {cores} core(s) and {devices} x {device}".format(**dict(record.hardware))
+    agent = _defaults(_BUILT_IN_AGENTS.get(record.algorithm)) | record.agent
+    settings = {
+        "agent": agent,
+        "network": _defaults(Network) | record.network,
+        "run": {name: run[name] for name in _RUN_SETTINGS_OF_A_METHOD},
+    }
+    if run.get("observe_as"):
+        settings["run"]["observe_as"] = run["observe_as"]
+    if run["init_from"] is not None:
+        settings["run"] |= {name: run[name] for name in _OF_FIRST_WEIGHTS if run.get(name) is not None}
+    changes = read_changes(folder, math.inf)
+    return StoredRun(
+        folder=folder,
+        **_describe_env(identities(record)[0]),
+        algorithm=readable(record.algorithm),
+        seed=run["seed"],
+        steps=run["steps"],
+        num_envs=run["num_envs"],
+        players=record.env.width,
+        hosts=max(record.hardware.hosts, 1) if record.hardware else 1,
+        diverged=Checkpoints(folder).has_diverged(),
+        settings=flatten(settings, agent),
+        circumstances=flatten({"run": {name: run[name] for name in _CIRCUMSTANCES}}, agent),
+        given=None if record.given is None else frozenset(record.given),
+        hardware=readable(hardware),
+        starts=record.starts,
+        steered=_name_changes(changes),
+        changes=_value_of_changes(changes),
+    )
+
+
+def _split_by_task(run: StoredRun, record: Record) -> list[StoredRun]:
+    names, width, envs = record.spaces.get("tasks"), record.env.width, list(map(_describe_env, identities(record)))
+    if not names:
+        return [run]
+    if len(names) != len(envs):
+        raise OribiError(f"Its settings.json names {len(envs)} envs, but {len(names)} tasks.")
+    return [
+        dataclasses.replace(
+            run,
+            **env | {"task": dataclasses.replace(env["task"], env=readable(name))},
+            share=Share(name, position, len(names), width * len(range(position, run.num_envs // width, len(names)))),
+        )
+        for position, (name, env) in enumerate(zip(names, envs, strict=True))
+    ]
+
+
+def _value_of_changes(changes: list[dict[str, Any]]) -> Value:
+    """Shown as in `entropy_weight=0.1@5000` if that is short, and otherwise by its digest."""
+    own = digest(changes)
+    tables = [change["settings"] if isinstance(change.get("settings"), dict) else None for change in changes]
+    shown = ",".join(f"{show_pairs(table or {})}@{one['step']}" for table, one in zip(tables, changes, strict=True))
+    return Value(own, shown if all(tables) and len(shown) <= _LONGEST_SHOWN else own[:6])
+
+
+def _name_changes(changes: list[dict[str, Any]]) -> str:
+    settings = {name for change in changes if isinstance(change.get("settings"), dict) for name in change["settings"]}
+    calls = {f"{change['call']}()" for change in changes if "call" in change}
+    return readable(f"steered: {' '.join([*sorted(settings), *sorted(calls)])}") if settings or calls else ""
+
+
+def _defaults(kind: type[pydantic.BaseModel] | None) -> dict[str, Any]:
+    """As a record would hold them, with lists for tuples."""
+    fields = kind.model_fields if kind else {}
+    return json.loads(json.dumps({name: field.default for name, field in fields.items() if not field.default_factory}))
+
+
+class _Condition(NamedTuple):
+    name: str
+    pattern: str
+
+    def holds_for(self, run: StoredRun) -> bool:
+        facts = _facts(run)
+        return self.name in facts and _matches(facts[self.name], self.pattern)
+
+
+def select(runs: list[StoredRun], only: Sequence[str], exclude: Sequence[str], notes: Notes) -> list[StoredRun]:
+    """The runs that meet no condition of `exclude` and, for each name in `only`, one of its conditions."""
+    wanted, unwanted = ([_condition(text, runs, notes) for text in texts] for texts in (only, exclude))
+    wanted_names = {condition.name for condition in wanted}
+    chosen = [
+        run
+        for run in runs
+        if {condition.name for condition in wanted if condition.holds_for(run)} == wanted_names
+        and not any(condition.holds_for(run) for condition in unwanted)
+    ]
+    if not chosen:
+        raise OribiError(f"The filters leave none of the {len(runs):,} run(s).")
+    return chosen
+
+
+def _condition(text: str, runs: list[StoredRun], notes: Notes) -> _Condition:
+    spelling, equals, pattern = readable(text).partition("=")
+    if not equals:
+        raise OribiError(f"The filter {text!r} is not NAME=VALUE, as in env=Pong* or memory=gru.")
+    condition = _Condition(spelling.strip().replace("-", "_"), pattern.strip())
+    facts = [_facts(run) for run in runs]
+    values = {show_value(known[condition.name]) for known in facts if condition.name in known}
+    if not values:
+        hint = suggestion(condition.name, {name for known in facts for name in known})
+        raise OribiError(f"No run has a setting {condition.name} to filter by.{hint}")
+    if not any(map(condition.holds_for, runs)):
+        notes.add(f"No run has {text}. They have {show_some(sorted(values), 8)}.")
+    return condition
+
+
+def _facts(run: StoredRun) -> dict[str, Any]:
+    task = run.task
+    names = {"env": task.env, "backend": task.backend, "atari_protocol": task.protocol or None}
+    return run.settings | run.circumstances | names | {"agent": run.algorithm, "seed": run.seed}
+
+
+def _matches(value: Any, pattern: str) -> bool:
+    """Numbers match by value. Text matches in any case, with * for anything."""
+    try:
+        if type(value) in (int, float):
+            return value == float(pattern)
+    except ValueError:
+        pass  # It may hold a star.
+    expression = ".*".join(map(re.escape, pattern.split("*")))
+    spellings = ("none", "null") if value is None else (show_value(value),)
+    return any(re.fullmatch(expression, spelling, re.IGNORECASE) for spelling in spellings)
+
+
+Values = dict[str, Value]
+_SEED = re.compile(r"(^|[.'_])seed('])?$")  # as in seed, env_seed, args.seed and config['seed']
+_UNKNOWN = Value("", "unknown")
+
+
+def tell_variants_apart(runs: list[StoredRun]) -> list[StoredRun]:
+    """Fills in each run's `Task.env_kwargs`, `Task.variant` and `variant`, and the set of tasks among its settings."""
+    runs = _within(runs, lambda run: run.task, _name_arguments)
+    # Code comes second, so that a title shows it only where nothing more readable tells two tasks apart.
+    runs = _within(runs, lambda run: run.task, lambda group: _name_variants(group, _captured_values(group)))
+    runs = _within(runs, lambda run: run.task, lambda group: _name_variants(group, _env_code(group)))
+    runs = _within(runs, lambda run: run.folder, _name_set_of_tasks)
+    runs = _within(runs, lambda run: run.algorithm, lambda group: _name_code(group, "agent"))
+    runs = _within(runs, _modules, lambda group: _name_code(group, "network"))
+    return _within(runs, lambda run: (run.task, run.method), _name_changes_in_training)
+
+
+def _within(
+    runs: list[StoredRun],
+    key: Callable[[StoredRun], Hashable],
+    change: Callable[[list[StoredRun]], Iterable[StoredRun]],
+) -> list[StoredRun]:
+    """Applies `change` to each group of runs with one key. The result is in the order of the folders."""
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return sorted((run for group in groups.values() for run in change(group)), key=lambda run: run.folder)
+
+
+def _name_arguments(runs: list[StoredRun]) -> Iterable[StoredRun]:
+    for run, texts in zip(runs, _texts(_without_seeds(runs, [run.arguments for run in runs])), strict=True):
+        yield dataclasses.replace(run, task=dataclasses.replace(run.task, env_kwargs=show_pairs(texts)))
+
+
+def _name_variants(runs: list[StoredRun], tables: list[Values]) -> Iterable[StoredRun]:
+    for run, own in zip(runs, _differences(tables), strict=True):
+        variant = f"{run.task.variant} {own}".strip()
+        yield dataclasses.replace(run, task=dataclasses.replace(run.task, variant=variant))
+
+
+def _captured_values(runs: list[StoredRun]) -> list[Values]:
+    """What each env captured, other than code. An older run's values are unknown, and stand apart if others' differ."""
+    tables = [{name: x for name, x in (run.captured or {}).items() if name not in (CODE, LAMBDAS)} for run in runs]
+    tables = _without_seeds(runs, tables)
+    known = [table for run, table in zip(runs, tables, strict=True) if run.captured is not None] or [{}]
+    shared = {name: value for name, value in known[0].items() if all(table.get(name) == value for table in known)}
+    unknown = shared | {"variant": _UNKNOWN} if any(_differences(known)) else known[0]
+    return [unknown if run.captured is None else table for run, table in zip(runs, tables, strict=True)]
+
+
+def _env_code(runs: list[StoredRun]) -> list[Values]:
+    """An older run has only one hash for its env's file and a partial's arguments together. An id has no partial."""
+    if any(run.captured is None for run in runs):
+        return _code(runs, "env" if ":" in runs[0].task.env else "env class", "code")
+    hashes = [[run.code("env class"), *((run.captured or {}).get(name) for name in (CODE, LAMBDAS))] for run in runs]
+    if any(own[0] is None for own in hashes):
+        hashes = [own[1:] for own in hashes]
+    return [{"code": Value(digest(own), digest(own)[:6])} for own in hashes]
+
+
+def _name_set_of_tasks(tasks: list[StoredRun]) -> Iterable[StoredRun]:
+    """The other tasks are part of the method, so it stays apart from runs on one task and on other sets of them."""
+    names = [run.share.name for run in tasks if run.share]
+    details = [run.task.env_kwargs + run.task.variant for run in tasks]
+    together = {"tasks": f"{len(names)}-{digest(names + (details if len(set(details)) > 1 else []))[:4]}"}
+    for run in tasks:
+        given = (run.given or frozenset()) | {"tasks"}
+        yield dataclasses.replace(run, settings=run.settings | together, given=given) if run.share else run
+
+
+def _modules(run: StoredRun) -> str:
+    return show_value([run.settings.get(name) for name in ("torso", "memory", "head")])
+
+
+def _name_code(runs: list[StoredRun], part: str) -> Iterable[StoredRun]:
+    """The hash of a class alone ignores comments and the rest of its file, but older runs lack it."""
+    key = f"{part} class" if all(run.code(f"{part} class") is not None for run in runs) else part
+    return _add_to_method(runs, _code(runs, key, f"{part}_code"))
+
+
+def _name_changes_in_training(runs: list[StoredRun]) -> Iterable[StoredRun]:
+    return _add_to_method(runs, [{"changes": run.changes} for run in runs])
+
+
+def _add_to_method(runs: list[StoredRun], tables: list[Values]) -> Iterable[StoredRun]:
+    for run, own in zip(runs, _differences(tables), strict=True):
+        yield dataclasses.replace(run, variant=f"{run.variant} {own}".strip())
+
+
+def _code(runs: list[StoredRun], key: str, name: str) -> list[Values]:
+    """A run that recorded no hash goes with the others, if they agree."""
+    found = [run.code(key) for run in runs]
+    known = set(found) - {None}
+    unknown = known.pop() if len(known) == 1 else None
+    return [{name: own or unknown or _UNKNOWN} for own in found]
+
+
+def _without_seeds(runs: list[StoredRun], tables: list[Values]) -> list[Values]:
+    """A value that is named like a seed is no part of the task, if it is every run's own seed."""
+    seeds = {
+        name
+        for name in filter(_SEED.search, set().union(*tables))
+        if all(own[name].shown == str(run.seed) for run, own in zip(runs, tables, strict=True) if name in own)
+    }
+    return [{name: value for name, value in table.items() if name not in seeds} for table in tables]
+
+
+def _texts(tables: list[Values]) -> list[dict[str, str]]:
+    """The tables with a text for each value. Equal values get one text, and different values never do."""
+    shown: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by name and digest
+    for table in tables:
+        for name, value in table.items():
+            shown[name].setdefault(value.digest, value.shown)
+
+    def text(name: str, value: Value) -> str:
+        own = shown[name][value.digest]
+        return own if list(shown[name].values()).count(own) == 1 else f"{own}-{value.digest[:6]}"
+
+    return [{name: text(name, value) for name, value in table.items()} for table in tables]
+
+
+def _differences(tables: list[Values]) -> list[str]:
+    """For each table, as pairs, those of its values that not all tables share."""
+    texts = _texts(tables)
+    differing = {name for name in set().union(*texts) if len({own.get(name) for own in texts}) > 1}
+    return [show_pairs({name: text for name, text in own.items() if name in differing}) for own in texts]

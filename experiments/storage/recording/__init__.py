@@ -1,1 +1,0 @@
-"""What settings.json records of a run's settings, code and env."""

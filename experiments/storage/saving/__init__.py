@@ -1,1 +1,0 @@
-"""Checkpoints: saving a run as it goes, and resuming from one."""

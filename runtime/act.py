@@ -1,0 +1,179 @@
+"""The agent's choice of actions for a batch of envs, as one pure function.
+
+A whole unroll as one pure function, for envs that JAX can trace.
+
+The seam between the learner and whatever acts.
+"""
+
+import abc
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.agents import Agent, Context
+from oribi.envs.actions import ActionDecoder
+from oribi.envs.batched import EnvEvents
+from oribi.errors import OribiError
+from oribi.networks import Prediction
+from oribi.networks.built_model import BuiltModel
+from oribi.runtime.component import Component, make_key, wrap_key
+from oribi.runtime.hyperparameters import traced_agent
+from oribi.runtime.metrics import Clock
+from oribi.types import Array, TimeStep, Trajectory, Tree
+
+
+class Behaviour(NamedTuple):
+    """The behaviour policy: what decides an actor's actions throughout one unroll."""
+
+    params: Tree
+    clock: Clock
+    env_position: Array  # [N]
+
+
+class ActorState(NamedTuple):
+    """What an actor carries from one step to the next."""
+
+    memory: Tree  # [N, ...]
+    key: Array  # raw key data
+
+
+Extras = dict[str, Array]
+Act = Callable[[Behaviour, ActorState, TimeStep], tuple[Array, Extras, ActorState]]
+
+
+def act(
+    agent: Agent, model: BuiltModel, behaviour: Behaviour, state: ActorState, step: TimeStep
+) -> tuple[Array, Extras, ActorState]:
+    """Actions `[N, A]` for the steps `[N]`, what the agent records beside them, and the actor's next state."""
+    key, next_key = jax.random.split(wrap_key(state.key))
+    prediction, memory = model.step(behaviour.params, step, state.memory)
+    context = Context(behaviour.clock.steps, behaviour.clock.progress, key, behaviour.env_position)
+    agent = traced_agent(agent, behaviour.clock)
+    action, extras = choose_actions(agent, prediction, context, step.previous_action.shape)
+    return action, extras, ActorState(memory, jax.random.key_data(next_key))
+
+
+def choose_actions(
+    agent: Agent, prediction: Prediction, context: Context, shape: tuple[int, int]
+) -> tuple[Array, Extras]:
+    """`Agent.act`, held to actions of that shape."""
+    action, extras = agent.act(prediction, context)
+    envs, action_size = shape
+    if action.shape not in ((envs, action_size), (envs * action_size,)):
+        raise OribiError(f"{type(agent).__name__}.act returned actions {action.shape}, not {(envs, action_size)}.")
+    if any(x.shape[:1] != (envs,) for x in extras.values()):
+        raise OribiError(f"Each extra that {type(agent).__name__}.act returns needs a leading axis of {envs}.")
+    return action.reshape(shape).astype(jnp.float32), extras
+
+
+def compile_act(agent: Agent, model: BuiltModel) -> Act:
+    """`act` for this agent and model, under `jax.jit`."""
+    return jax.jit(functools.partial(act, agent, model))
+
+
+def trace_act(act: Act, model: BuiltModel, envs: int, clock: Clock) -> Trajectory:
+    """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes that it gives."""
+    behaviour = Behaviour(model.param_shapes, clock, np.zeros(envs, np.float32))
+    state = ActorState(model.blank_memory(envs), make_key(0))
+    _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.blank_step(envs))
+    blank_extras = {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()}
+    return Trajectory(model.spec.blank_step(2, 1), blank_extras, model.blank_memory(1))
+
+
+class UnrollState(NamedTuple):
+    """Where one unroll ends and the next begins."""
+
+    envs: Tree
+    step: TimeStep
+    actor: ActorState
+
+
+def unroll(
+    act: Act,
+    step_envs: Callable[[Tree, TimeStep, Tree], tuple[Tree, TimeStep]],
+    decoder: ActionDecoder,
+    length: int,
+    behaviour: Behaviour,
+    start: UnrollState,
+) -> tuple[Trajectory, UnrollState]:
+    """Acts for `length` steps. Compiled code cannot raise, so the caller must check the actions and observations."""
+
+    def advance(state: UnrollState, _: None) -> tuple[UnrollState, tuple[TimeStep, Extras]]:
+        action, extras, actor = act(behaviour, state.actor, state.step)
+        # A bad action would abort the process inside envpool. Decoding clips it, once NaN has been replaced.
+        envs, step = step_envs(state.envs, state.step, decoder.decode(jnp.nan_to_num(action)))
+        return UnrollState(envs, step._replace(previous_action=action), actor), (state.step, extras)
+
+    end, (steps, extras) = jax.lax.scan(advance, start, length=length)
+    steps = jax.tree.map(lambda earlier, last: jnp.concatenate([earlier, last[None]]), steps, end.step)
+    return Trajectory(steps, extras, start.actor.memory), end
+
+
+class Snapshot(NamedTuple):
+    """The learner at one moment."""
+
+    params: Tree  # replicated over the learner's devices
+    reward_moments: Tree
+    updates: int
+    clock: Clock
+
+
+class Unroll(NamedTuple):
+    """What one actor collected in one turn."""
+
+    envs: np.ndarray  # the env of each of the trajectory's unrolls, numbered within this host
+    trajectory: Trajectory
+    snapshot: Snapshot  # what it was collected with
+    events: EnvEvents  # The rows of its `info` count through `trajectory.valid`, flattened.
+    begins_anew: bool = False  # whether these envs replace others, whose games were lost unfinished
+    seconds: float = 0.0  # that the actor took to collect it
+
+
+class EnvCall(NamedTuple):
+    """A call of a method of every env."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Collector(Component, abc.ABC):
+    """Takes parameters and gives trajectories, a round at a time. Nothing runs until `start`."""
+
+    awaited_calls: frozenset[str] = frozenset()  # the envs' methods that the user must call again before training
+
+    @abc.abstractmethod
+    def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
+        """Makes the envs and those calls, and begins to act. Random streams follow from the seed and `first_step`.
+
+        While there are `awaited_calls`, acting begins only with the first `collect`.
+        """
+
+    @abc.abstractmethod
+    def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
+        """The next round's unrolls, or none if `give_up` says so first. An error in acting is raised here."""
+
+    def least_seconds(self, unrolls: list[Unroll]) -> dict[int, float]:
+        """The time that the last round's unrolls took to collect, for each thread of work that runs side by side."""
+        return {int(unroll.envs[0]): unroll.seconds for unroll in unrolls}
+
+    @abc.abstractmethod
+    def publish(self, snapshot: Snapshot) -> None:
+        """Hands over new parameters. It also says that the learner is done with the last round."""
+
+    @abc.abstractmethod
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Each env's result. The call comes after the unrolls that actors have been given leave for."""
+
+    @abc.abstractmethod
+    def seconds(self) -> Counter[str]:
+        """Time so far by activity, summed over the actors."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stops acting and closes the envs, however far `start` got."""

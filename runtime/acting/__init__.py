@@ -1,1 +1,0 @@
-"""From parameters to actions and trajectories."""

@@ -1,0 +1,195 @@
+"""The seam between unrolls and batches inside compiled code. It is `BatchSource` as pure functions.
+
+Dividing a run among devices so that their number changes no batch.
+
+A host's envs are dealt in turn to lanes. Every lane gives as many unrolls to each batch, from its own envs alone, and
+a device holds whole lanes. So no unroll leaves its device.
+
+Batches of fresh unrolls, on the device.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from oribi.agents import Agent
+from oribi.runtime import trajectories
+from oribi.runtime.learn import WholeBatch
+from oribi.runtime.metrics import Clock
+from oribi.runtime.replay.buffer import replayed_unrolls
+from oribi.types import Array, Trajectory, Tree
+
+Learn = Callable[[Tree, WholeBatch], tuple[Tree, jax.Array | None]]  # gives the next carry, and any priorities
+
+
+class Occasion(NamedTuple):
+    """What a source knows of the present round."""
+
+    clock: Clock
+    reward_moments: Tree
+    active: jax.Array  # false once the run is over
+    run_ends: jax.Array
+    min_size: jax.Array  # steps that this host's replay needs before learning starts
+
+
+class PureSource(abc.ABC):
+    """It runs on one device's lanes. Each leaf of its state has a leading axis of lanes."""
+
+    unroll_length: int  # these five are as in `BatchSource`
+    batch_length: int
+    batches_at_once = 1
+    fresh: bool
+    replay_bytes = 0
+
+    @abc.abstractmethod
+    def initial_state(self, entropy: tuple[int, ...]) -> Tree:
+        """NumPy arrays for all of this host's lanes."""
+
+    @abc.abstractmethod
+    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
+        """Takes an unroll of every env in, and calls `learn` on each batch that is due. Returns state and carry."""
+
+    def min_size(self, total_steps: int) -> float:
+        """`Occasion.min_size` for a run of so many steps."""
+        return 0
+
+    def steps_held(self, rounds: int) -> int | None:
+        """The size of this host's replay after so many rounds, if it has one."""
+        return None
+
+
+_MOST_REPLAY_LANES = 8  # Priorities are compared within a lane, so with replay they are few.
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """Those of one host. Arrays hold the envs lane after lane."""
+
+    count: int
+    num_envs: int
+
+    @classmethod
+    def plan(cls, agent: Agent, num_envs: int, batch_size: int) -> "Lanes":
+        """As many as divide this host's envs and each part of its batches."""
+        replay = agent.replay()
+        if replay is None:
+            return cls(math.gcd(num_envs, batch_size), num_envs)
+        replayed = batch_size if replay.fraction is None else replayed_unrolls(agent, batch_size)
+        return cls(math.gcd(num_envs, batch_size, replayed, _MOST_REPLAY_LANES), num_envs)
+
+    @property
+    def envs_each(self) -> int:
+        """The envs in a lane."""
+        return self.num_envs // self.count
+
+    @property
+    def envs(self) -> np.ndarray:
+        """The env in each row of an array, numbered within this host."""
+        return np.arange(self.num_envs).reshape(self.envs_each, self.count).T.ravel()
+
+
+def by_lane(trajectory: Trajectory, each: int) -> Trajectory:
+    """Every leaf with the leading axes `[lanes, each]` in place of its axis of unrolls."""
+
+    def regroup(axis: int, x: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x, axis, 0)
+        return x.reshape(len(x) // each, each, *x.shape[1:])
+
+    return trajectories.map_unrolls(regroup, trajectory)
+
+
+def from_lanes(grouped: Trajectory) -> Trajectory:
+    """The inverse of `by_lane`."""
+
+    def merge(axis: int, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), 0, axis)
+
+    return trajectories.map_unrolls(merge, grouped)
+
+
+def side_by_side(*grouped: Trajectory) -> Trajectory:
+    """Each lane's unrolls from one after those from the other."""
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *grouped)
+
+
+def invalid_where(unwanted: jax.Array | bool, trajectory: Trajectory) -> Trajectory:
+    """No transition is valid where the flag is set. It is one for all, or has the shape of `steps.first`."""
+    return trajectory._replace(steps=trajectory.steps._replace(first=trajectory.steps.first | unwanted))
+
+
+class Waiting(NamedTuple):
+    """Unrolls that fill no batch yet."""
+
+    unrolls: Trajectory  # [lanes, room, ...], of which the last `count` wait
+    count: Array  # [lanes]
+
+
+class LaneQueue:
+    """Cuts each lane's stream of unrolls into groups of `size`. Unless it `may_wait`, each round's last is padded."""
+
+    def __init__(self, lanes: Lanes, size: int, blank: Trajectory, length: int, may_wait: bool = True) -> None:
+        self._lanes, self._size, self._may_wait = lanes, size, may_wait
+        self._is_even = lanes.envs_each % size == 0
+        self._room = size - 1 if may_wait and not self._is_even else 0
+        self._one_unroll = trajectories.stretch(blank, length, 1)
+
+    def initial_state(self) -> Waiting:
+        """An empty queue."""
+
+        def blanks(axis: int, x: np.ndarray) -> np.ndarray:
+            return np.zeros((self._lanes.count, self._room, *x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)
+
+        return Waiting(trajectories.map_unrolls(blanks, self._one_unroll), np.zeros(self._lanes.count, np.int32))
+
+    def drain(
+        self,
+        waiting: Waiting,
+        unroll: Trajectory,
+        run_ends: Array,
+        use: Callable[[Tree, Trajectory], Tree],
+        carry: Tree,
+    ) -> tuple[Waiting, Tree]:
+        """Calls `use` on each group, which comes `by_lane`."""
+        size, arriving = self._size, self._lanes.envs_each
+        line = by_lane(unroll, arriving)
+        if arriving == size:
+            return waiting, use(carry, line)
+        line = side_by_side(waiting.unrolls, line)
+        padding = invalid_where(True, jax.tree.map(lambda x: x[:, np.full(size - 1, -1)], line))
+        padded = line if self._is_even else side_by_side(line, padding)
+        available, flush = waiting.count[0] + arriving, run_ends | (not self._may_wait)
+
+        def use_group(index: Array, carry: Tree) -> Tree:
+            start = self._room - waiting.count[0] + index * size
+            return use(carry, jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, axis=1), padded))
+
+        carry = jax.lax.fori_loop(0, (available + flush * (size - 1)) // size, use_group, carry)
+        left = jnp.full_like(waiting.count, jnp.where(flush, 0, available % size))
+        return Waiting(jax.tree.map(lambda x: x[:, arriving:], line), left), carry
+
+
+class PureQueue(PureSource):
+    """Gives the batches that `QueueSource` would."""
+
+    fresh = True
+
+    def __init__(self, agent: Agent, lanes: Lanes, batch_size: int, blank: Trajectory) -> None:
+        self.unroll_length = self.batch_length = agent.unroll_length
+        size = batch_size // lanes.count
+        self._queue = LaneQueue(lanes, size, blank, agent.unroll_length, may_wait=not agent.stale_gradients)
+
+    def initial_state(self, entropy: tuple[int, ...]) -> Waiting:
+        return self._queue.initial_state()
+
+    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
+        def use(carry: Tree, group: Trajectory) -> Tree:
+            batch = from_lanes(group)
+            return learn(carry, WholeBatch(batch, jnp.ones(batch.num_unrolls)))[0]
+
+        return self._queue.drain(state, unroll, occasion.run_ends, use, carry)

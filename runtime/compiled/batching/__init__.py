@@ -1,1 +1,0 @@
-"""From unrolls to batches, inside compiled code."""

@@ -1,1 +1,0 @@
-"""What runs on an actor's node, and what travels there and back."""

@@ -1,1 +1,0 @@
-"""Cores, memory, devices and hosts, and how a run is spread over them."""

@@ -1,1 +1,0 @@
-"""What is counted and timed while a run trains."""

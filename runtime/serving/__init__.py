@@ -1,1 +1,0 @@
-"""Acting after training, or beside it: saved policies and evaluation."""
