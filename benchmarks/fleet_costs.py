@@ -27,7 +27,7 @@ def measure(env, network, envs, unrolls):
     settings = RunSettings(num_envs=envs, remote_actors=1, ray_address="auto")
     components = set_up(oribi.Impala(unroll_length=UNROLL, batch_size=envs), env, network, settings).components
     components.learner.initialize(seed=0)
-    snapshot = components.learner.snapshot(components.steering.clock)
+    snapshot = components.learner.snapshot(components.scheduler.hparams)
     with contextlib.closing(components.collector) as fleet:
         fleet.start(snapshot, first_step=0)
 

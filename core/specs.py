@@ -95,7 +95,7 @@ class Spec:
         """The number of continuous values in the action."""
         return sum(leaf.size for leaf in leaves(self.action) if leaf.kind == "box")
 
-    def blank_step(self, *leading: int) -> TimeStep:
+    def dummy_step(self, *leading: int) -> TimeStep:
         """A first step of zeros, with the given leading axes."""
         return TimeStep(
             observation=map_tree(lambda leaf: np.zeros(leading + leaf.shape, leaf.encoded_dtype), self.observation),

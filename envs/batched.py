@@ -183,7 +183,7 @@ class EnvSource(abc.ABC):
     backend: ClassVar[str]
     most_evaluation_envs: ClassVar[int] = 10
     is_one_object: ClassVar[bool] = False  # whether the user made the env, so that there can be no more of it
-    is_pure: ClassVar[bool] = False  # whether it has a `stepper`, so that all of training can be compiled
+    jittable: ClassVar[bool] = False  # whether it has a `stepper`, so that all of training can be compiled
 
     name: str
     kwargs: dict[str, Any]
@@ -207,11 +207,11 @@ class EnvSource(abc.ABC):
         raise NotImplementedError
 
     @property
-    def can_step_apart(self) -> bool:
-        """Whether it has `open_apart`."""
+    def can_step_asynchronously(self) -> bool:
+        """Whether it has `open_async`."""
         return False
 
-    def open_apart(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
+    def open_async(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
         """Envs as from `open`, which need not step together. So many are received at once."""
         raise NotImplementedError
 

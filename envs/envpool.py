@@ -263,10 +263,10 @@ class PoolSource(EnvSource):
         return PoolEnvs(self.name, self._arguments(), seeds, threads, info_keys, self.wrappers, self.declared_actions)
 
     @property
-    def can_step_apart(self) -> bool:
+    def can_step_asynchronously(self) -> bool:
         return self.family == "atari" and not self.wrappers
 
-    def open_apart(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
+    def open_async(self, seeds: dict[int, int], workers: int, at_once: int) -> AsyncEnvs:
         pool = make_pool(self.name, self._arguments(), list(seeds.values()), max(workers, 1), at_once)
         return AsyncAtari(pool, len(seeds))
 

@@ -77,9 +77,9 @@ class TaskEnvs(BatchedEnv):
                 whole[part.rows] = array
             return whole
 
-        blank_actions = np.zeros((self.num_envs, len(self.spec.choices) + self.spec.continuous_size), np.float32)
+        dummy_actions = np.zeros((self.num_envs, len(self.spec.choices) + self.spec.continuous_size), np.float32)
         joined = map_tree(interleave, *(step._replace(previous_action=None) for step in steps))
-        return joined._replace(previous_action=blank_actions, task=self._tasks)
+        return joined._replace(previous_action=dummy_actions, task=self._tasks)
 
 
 SEPARATOR = ","

@@ -20,7 +20,7 @@ from oribi.experiments.loggers import format_rows
 from oribi.experiments.setup import Experiment, set_up
 from oribi.experiments.start import describe_experiment
 from oribi.networks import Network
-from oribi.runtime.episodes import Episode, Episodes
+from oribi.runtime.episodes import Episode, EpisodeTracker
 from oribi.types import TimeStep, Trajectory
 
 _ENVS, _MOST_STEPS, _MOST_SECONDS = 4, 1_200, 10.0
@@ -68,9 +68,9 @@ def _describe(games: list[Episode], steps: int) -> str:
     return f"return {score:,.2f} and length {length:,.1f}, over {len(games)} episodes"
 
 
-def _play_at_random(envs: BatchedEnv) -> tuple[Episodes, list[list[int]]]:
+def _play_at_random(envs: BatchedEnv) -> tuple[EpisodeTracker, list[list[int]]]:
     """The games that ended, and the outcome of each step."""
-    episodes, deadline = Episodes(envs.num_envs, envs.spec.tasks), math.inf
+    episodes, deadline = EpisodeTracker(envs.num_envs, envs.spec.tasks), math.inf
     steps = _random_steps(envs, seed=0)
     previous = next(steps)
     outcomes = [_outcome(previous)]

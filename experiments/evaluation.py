@@ -387,7 +387,7 @@ def make_arena(trained: TrainedModel, source: EnvSource, is_own_env: bool, optio
         isolated = None if run.workers is None and objects > 1 else 1  # Mere spare cores do not call for that.
     limits = EnvOptions(restart=run.max_restarts > 0, max_restarts=run.max_restarts, timeout=run.env_timeout)
     first_index = 0
-    if training.may_be_running(float(trained.clock.progress)):  # An index may stand for a port or a file.
+    if training.may_be_running(float(trained.hparams.progress)):  # An index may stand for a port or a file.
         evaluating = run.evaluation_episodes * tasks if run.evaluate_every else 0
         first_index = run.num_envs + evaluating
     return Arena(source, options, limits, workers, first_index, isolated)

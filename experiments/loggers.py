@@ -38,7 +38,7 @@ from oribi.experiments.storage.record import Record
 from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE, replace_end
 from oribi.experiments.terminal import say
 from oribi.runtime.devices import Layout
-from oribi.runtime.episodes import Episodes, Games
+from oribi.runtime.episodes import EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.loop import Components, Listener, Report
 
@@ -137,7 +137,7 @@ _LINE = "%d,%d,%.9g,%d,%d\n"
 class EpisodeLog(Listener):
     """Each host has a file of its own. A game's step is the run's count after the round in which it ended."""
 
-    def __init__(self, run: Path, episodes: Episodes, layout: Layout) -> None:
+    def __init__(self, run: Path, episodes: EpisodeTracker, layout: Layout) -> None:
         self._file = LogFile(run / EPISODES_FOLDER / f"host-{layout.hosts.rank}.csv", _HEADER)
         self._first_env = layout.hosts.rank * layout.num_envs
         episodes.watch(self._add)
@@ -148,7 +148,7 @@ class EpisodeLog(Listener):
     def on_stop(self, last_report: Report, alone: bool) -> None:
         self._file.flush_or_warn()
 
-    def _add(self, games: Games) -> None:
+    def _add(self, games: FinishedEpisodes) -> None:
         columns = games.run_steps, games.lengths, games.scores, games.tasks, self._first_env + games.envs
         self._file.add((_LINE * len(games.envs) % tuple(np.column_stack(columns).ravel().tolist())).encode())
 

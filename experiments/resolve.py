@@ -45,7 +45,7 @@ def fit_num_envs(run: RunSettings, actors: int, source: EnvSource, hosts: int, s
 def fit_actors(run: RunSettings, given: Container[str], source: EnvSource, hosts: int) -> RunSettings:
     """Changes the preset's actors and pacing where the user's envs, or a compiled loop, do not allow them."""
     objects, fitted = max(1, run.num_envs // (hosts * source.width)), dict[str, Any]()
-    if (source.is_pure and run.jit) or run.remote_actors:
+    if (source.jittable and run.jit) or run.remote_actors:
         fitted = {"actors": None} | ({} if run.remote_actors else {"pacing": "fixed"})
     elif run.actors:
         in_equal_shares = hosts > 1 and run.pacing == "free"
@@ -118,7 +118,7 @@ def resolve(
     memory = given.network.memory if "memory" in given.network.model_fields_set else carried.get("memory")
     table = presets.table_for(name, type(given.agent), spec, memory=memory not in (None, "none"))
     run, of_the_run = fill_in(given.run, table | {"preset": name} | stored_run), given.run.model_fields_set
-    shards = (run.devices or 1) if source.is_pure and run.jit and alone else 1
+    shards = (run.devices or 1) if source.jittable and run.jit and alone else 1
     actors = given.run.remote_actors or given.run.actors or 1
     if "num_envs" in of_the_run:
         run = run.replace(num_envs=source.fit_num_envs(run.num_envs, True))

@@ -85,10 +85,10 @@ class Experiment:
 
     def trained_model(self) -> TrainedModel:
         """The run as it is now, to act with. Later training does not change it."""
-        learner, clock = self.components.learner, self.components.steering.clock
+        learner, hparams = self.components.learner, self.components.scheduler.hparams
         env = LiveEnv(self.record, self.source, self.running)
         longest = int(max((episode.length for episode in self.components.episodes.recent), default=0))
-        return TrainedModel(self.serving, learner.params(), clock, learner.reward_scale(), env, longest)
+        return TrainedModel(self.serving, learner.params(), hparams, learner.reward_scale(), env, longest)
 
 
 class _Env(NamedTuple):
@@ -152,7 +152,7 @@ def _resolve_all(given: list[Config], env: Any, signal: Callable[[], int]) -> tu
     described = {key: describe_env(source) for key, source in sources.items()}  # Making an env may change its captures.
     settings = [fill_in(each.run, own["run"] if own else {}) for each, own in zip(given, inherited, strict=True)]
     for source in sources.values():
-        if len(given) > 1 and not (source.is_pure and all(each.jit for each in settings)):
+        if len(given) > 1 and not (source.jittable and all(each.jit for each in settings)):
             raise OribiError(f"train_seeds needs a JAX env and jit. For many runs on {source.name}, use oribi sweep.")
     most_demanding = max(settings, key=lambda each: (each.deterministic, each.devices or 0))
     hosts = _claim_hardware(most_demanding, sources[keys[0]], signal)
@@ -193,7 +193,7 @@ def _set_up_program(pending: dict[int, _Run], hosts: Hosts, alone: bool) -> dict
         sharing = alike(pending, FloatUse(agent, model, float_names(agent), set()))
     while True:
         layout, all_components, memory_use = _assemble(list(sharing.values()), model, hosts, alone)
-        fewer = alike(sharing, all_components[0].steering.floats)
+        fewer = alike(sharing, all_components[0].scheduler.floats)
         if len(fewer) == len(sharing):
             break
         sharing = fewer
@@ -227,13 +227,13 @@ def _check_effects(runs: list[_Run], experiments: list[Experiment]) -> None:
         warnings |= check_idle_settings(given, config, env.spec, of_the_env, _tolerated(experiment, stored))
         if not stored:
             scheduled = [name for name, value in config.agent if isinstance(value, Schedule)]
-            experiment.components.steering.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
+            experiment.components.scheduler.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
 
     new = [experiment for run, experiment in apart_from_seeds.values() if not run.stored]
     for name in dict.fromkeys(name for each in new for name in float_names(each.config.agent)):
         having = [each for each in new if name in float_names(each.config.agent)]
         is_varied = len({getattr(each.config.agent, name) for each in having}) > 1 and f"agent.{name}" not in warnings
-        if is_varied and all(name in each.components.steering.floats.unread for each in having):
+        if is_varied and all(name in each.components.scheduler.floats.unread for each in having):
             raise OribiError(
                 f"The runs differ in {name}, but nothing in them reads it, so it would make no difference. "
                 "Leave it out, or switch on the part that uses it."
@@ -245,7 +245,7 @@ def _check_effects(runs: list[_Run], experiments: list[Experiment]) -> None:
 def _tolerated(experiment: Experiment, stored: Record | None) -> set[str]:
     """Idle settings that are not refused: those that a stored run began with, or that a user's class reads itself."""
     is_built_in = presets.is_built_in(type(experiment.config.agent))
-    names = set() if is_built_in else {f"agent.{name}" for name in experiment.components.steering.floats.read_in_step}
+    names = set() if is_built_in else {f"agent.{name}" for name in experiment.components.scheduler.floats.read_in_step}
     for owner in Config._fields if stored else ():
         before, now = getattr(stored, owner), getattr(experiment.record, owner)
         names |= {f"{owner}.{name}" for name in now if now[name] == before.get(name)}
@@ -254,13 +254,13 @@ def _tolerated(experiment: Experiment, stored: Record | None) -> set[str]:
 
 def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[], int]) -> Hosts:
     """It comes before the env is made, since a JAX env starts JAX, which fixes its devices and hosts."""
-    if source.is_pure and not settings.devices:
+    if source.jittable and not settings.devices:
         simulate_devices(usable_cores(), asked=False)
     else:
         simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
     with (
         deterministic_kernels() if settings.deterministic else contextlib.nullcontext(),
-        starting_with(WITHOUT_TILED_EMITTER) if source.is_pure else contextlib.nullcontext(),
+        starting_with(WITHOUT_TILED_EMITTER) if source.jittable else contextlib.nullcontext(),
     ):
         return join_hosts(settings, signal)
 
@@ -270,7 +270,7 @@ def _assemble(
 ) -> tuple[Layout, Sequence[Components], dict[str, int]]:
     """Without jit, a JAX env is stepped from an actor's thread like any other."""
     (agent, _, settings), source = runs[0].config, runs[0].env.source
-    if source.is_pure and settings.jit:
+    if source.jittable and settings.jit:
         for run in runs:
             refuse_idle_settings(run.given.run, source.name)
         if len(runs) == 1 and not alone and settings.devices:  # Those devices are for runs, and not for shards of one.

@@ -118,9 +118,9 @@ def describe_experiment(experiment: Experiment) -> str:
     without_jit = "" if settings.jit else ", without jit"
     acting = "the CPU" if placement.acts_on_host else f"device {sorted({device.id for device in placement.actors})}"
     acting = f"{len(placement.actors)} on {acting}, {settings.pacing} pacing" + (
-        ", envs stepping apart" if layout.steps_apart else ""
+        ", envs stepping apart" if layout.steps_asynchronously else ""
     )
-    acting = "in the learner's compiled loop" if source.is_pure and settings.jit else acting
+    acting = "in the learner's compiled loop" if source.jittable and settings.jit else acting
     batch_steps = experiment.components.batch_length + 1
     rows |= {
         "network": " -> ".join(_layers(experiment.model)),
@@ -267,7 +267,7 @@ def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall]
         if experiment.layout.hosts.leads:
             changes.add_settings(folder, step, {"learning_rate": agent.learning_rate})
     if settings:
-        experiment.components.steering.set(settings)
+        experiment.components.scheduler.set(settings)
     return changes.calls_to_repeat(made)
 
 

@@ -264,7 +264,7 @@ def _expand(root: Path, top: dict[str, Any], group: dict[str, Any], resolver: Re
             flags = {name: as_flag(name, values[name]) for name in sorted(values)}
             # This only picks the jobs that are worth sending to one process, where they are split by their programs.
             shared = [method.agent, env, *(flag for name, flag in flags.items() if name not in method.schedulable)]
-            key = repr(shared) if source.is_pure and method.config.run.jit else None
+            key = repr(shared) if source.jittable and method.config.run.jit else None
             for seed in seeds:
                 folder = root / _folder_name(env) / method.folder_name / _folder_name(f"seed{seed}")
                 words = [method.agent, f"--env={env}", as_flag(method.seed_name, seed), *flags.values()]

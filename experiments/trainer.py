@@ -130,8 +130,8 @@ class Trainer:
         """
         self._check_open()
         with self._signals.deferred():
-            self._components.steering.check_effect(settings)
-            validated = self._components.steering.set(settings)
+            self._components.scheduler.check_effect(settings)
+            validated = self._components.scheduler.set(settings)
             if validated and self._folder_to_write:
                 changes.add_settings(self._folder_to_write, self.steps, validated)
 

@@ -225,7 +225,7 @@ class BuiltModel(Model):
 
     @functools.cached_property
     def example(self) -> Prediction:  # type: ignore[override]
-        step, memory = self.spec.blank_step(self.EXAMPLE_ROWS), self._memory_shapes
+        step, memory = self.spec.dummy_step(self.EXAMPLE_ROWS), self._memory_shapes
         shapes, _ = jax.eval_shape(self.step, self._network_shapes, step, memory)
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
@@ -288,7 +288,7 @@ class BuiltModel(Model):
         prediction, memory = self.unroll(params, jax.tree.map(lambda x: x[None], step), memory)
         return prediction[0], memory
 
-    def blank_memory(self, rows: int) -> Tree:
+    def initial_memory(self, rows: int) -> Tree:
         """Zeros of the memory's shape. They serve before a first step, which replaces them."""
         return jax.tree.map(lambda x: np.zeros((rows, *x.shape[1:]), x.dtype), self._memory_shapes)
 
@@ -312,7 +312,7 @@ class BuiltModel(Model):
     def _create_network(self, rows: int, key: jax.Array) -> tuple[Tree, Tree]:
         """New parameters without the agent's own parts, and the memory of `rows` envs."""
         moments = self.normalizer.initial_moments()
-        inputs = self._inputs(moments, jax.tree.map(jnp.asarray, self.spec.blank_step(rows)))
+        inputs = self._inputs(moments, jax.tree.map(jnp.asarray, self.spec.dummy_step(rows)))
         weights, memory = {}, {}
         for name, tower_key in zip(self._tower_names, jax.random.split(key, len(self._tower_names)), strict=True):
             weights[name], memory[name], features = self.tower.init(tower_key, *inputs)

@@ -95,7 +95,7 @@ def _check_own_module(part: Part, weights: Tree, examples: tuple[Tree, ...], rng
 
 
 def _at_once(model: BuiltModel, params: Tree, steps: TimeStep) -> dict[str, Tree]:
-    prediction, _ = model.unroll(params, steps, model.blank_memory(_ENVS))
+    prediction, _ = model.unroll(params, steps, model.initial_memory(_ENVS))
     return _by_role(prediction)
 
 
@@ -104,7 +104,7 @@ def _step_by_step(model: BuiltModel, params: Tree, steps: TimeStep) -> dict[str,
         prediction, memory = model.step(params, step, memory)
         return memory, _by_role(prediction)
 
-    _, results = jax.lax.scan(advance, model.blank_memory(_ENVS), steps)
+    _, results = jax.lax.scan(advance, model.initial_memory(_ENVS), steps)
     return results
 
 
@@ -147,7 +147,7 @@ def random_steps(spec: Spec, rng: np.random.Generator, length: int, envs: int) -
         centre = np.clip(0, leaf.low, leaf.high)
         return rng.uniform(np.maximum(leaf.low, centre - reach), np.minimum(leaf.high, centre + reach), shape)
 
-    steps = spec.blank_step(length, envs)
+    steps = spec.dummy_step(length, envs)
     steps.first[1:] = False
     observation = map_tree(lambda leaf: draw(leaf).astype(leaf.encoded_dtype), spec.observation)
     return steps._replace(observation=observation, reward=rng.standard_normal(steps.reward.shape, np.float32))

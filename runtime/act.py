@@ -23,7 +23,7 @@ from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.component import Component, make_key, wrap_key
 from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 from oribi.types import Array, TimeStep, Trajectory, Tree
 
 
@@ -31,7 +31,7 @@ class Behaviour(NamedTuple):
     """The behaviour policy: what decides an actor's actions throughout one unroll."""
 
     params: Tree
-    clock: Clock
+    hparams: Hyperparameters
     env_position: Array  # [N]
 
 
@@ -52,8 +52,8 @@ def act(
     """Actions `[N, A]` for the steps `[N]`, what the agent records beside them, and the actor's next state."""
     key, next_key = jax.random.split(wrap_key(state.key))
     prediction, memory = model.step(behaviour.params, step, state.memory)
-    context = Context(behaviour.clock.steps, behaviour.clock.progress, key, behaviour.env_position)
-    agent = traced_agent(agent, behaviour.clock)
+    context = Context(behaviour.hparams.steps, behaviour.hparams.progress, key, behaviour.env_position)
+    agent = traced_agent(agent, behaviour.hparams)
     action, extras = choose_actions(agent, prediction, context, step.previous_action.shape)
     return action, extras, ActorState(memory, jax.random.key_data(next_key))
 
@@ -76,13 +76,13 @@ def compile_act(agent: Agent, model: BuiltModel) -> Act:
     return jax.jit(functools.partial(act, agent, model))
 
 
-def trace_act(act: Act, model: BuiltModel, envs: int, clock: Clock) -> Trajectory:
+def trace_act(act: Act, model: BuiltModel, envs: int, hparams: Hyperparameters) -> Trajectory:
     """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes that it gives."""
-    behaviour = Behaviour(model.param_shapes, clock, np.zeros(envs, np.float32))
-    state = ActorState(model.blank_memory(envs), make_key(0))
-    _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.blank_step(envs))
-    blank_extras = {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()}
-    return Trajectory(model.spec.blank_step(2, 1), blank_extras, model.blank_memory(1))
+    behaviour = Behaviour(model.param_shapes, hparams, np.zeros(envs, np.float32))
+    state = ActorState(model.initial_memory(envs), make_key(0))
+    _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.dummy_step(envs))
+    dummy_extras = {name: np.zeros((1, 1, *x.shape[1:]), x.dtype) for name, x in extras.items()}
+    return Trajectory(model.spec.dummy_step(2, 1), dummy_extras, model.initial_memory(1))
 
 
 class UnrollState(NamedTuple):
@@ -120,7 +120,7 @@ class Snapshot(NamedTuple):
     params: Tree  # replicated over the learner's devices
     reward_moments: Tree
     updates: int
-    clock: Clock
+    hparams: Hyperparameters
 
 
 class Unroll(NamedTuple):

@@ -45,7 +45,7 @@ class ActorRecipe:
     workers: int
     on_host: bool = True  # as `Placement.acts_on_host`
     block_size: int | None = None  # as in `DeviceRollout`
-    steps_apart: bool = False  # as in `Layout`
+    steps_asynchronously: bool = False  # as in `Layout`
     from_any_thread: bool = True  # as in `EnvOptions`
 
     def open(self, act: Act, device: Any, first_step: int, calls: Sequence[EnvCall] = ()) -> Rollout:
@@ -54,12 +54,12 @@ class ActorRecipe:
         env_stream = host_stream(settings.seed, Stream.ENVS, self.rank, first_step)
         seeds = env_seeds(range(in_the_run[0], in_the_run[-1] + 1), *env_stream)
         key = make_key(*host_stream(settings.seed, Stream.ACTORS, self.rank, first_step), self.number)
-        state = ActorState(self.model.blank_memory(len(seeds)), key)
+        state = ActorState(self.model.initial_memory(len(seeds)), key)
         positions = env_positions(in_the_run, settings)
         assignment = Assignment(self.envs, positions, self.unroll_length, device, settings.info_keys)
         with contextlib.ExitStack() as on_failure:
-            if self.steps_apart:
-                apart = self.source.open_apart(seeds, self.workers, at_once=len(seeds) // 4)
+            if self.steps_asynchronously:
+                apart = self.source.open_async(seeds, self.workers, at_once=len(seeds) // 4)
                 self._prepare(apart, calls, on_failure)
                 rollout: Rollout = AsyncRollout(apart, assignment, act, state, self.block_size)
             else:
@@ -106,7 +106,7 @@ def plan_actors(
             first_env=layout.hosts.rank * layout.num_envs,
             workers=max(len(range(number, workers, count)), 1) if workers else 0,
             on_host=layout.placement.acts_on_host,
-            steps_apart=layout.steps_apart,
+            steps_asynchronously=layout.steps_asynchronously,
         )
         for number, envs in enumerate(layout.actor_envs)
     ]

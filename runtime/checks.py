@@ -30,7 +30,7 @@ from oribi.runtime.batches import MOST_UPDATES_AT_ONCE
 from oribi.runtime.component import blaming, make_key
 from oribi.runtime.devices import Layout
 from oribi.runtime.machine import available_memory
-from oribi.runtime.metrics import ZERO_CLOCK, Clock, for_the_agent, per_transition
+from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters, for_the_agent, per_transition
 from oribi.settings import Schedule
 from oribi.types import TimeStep, Trajectory, Tree
 
@@ -89,7 +89,9 @@ _METHODS = "loss", "prepare", "first_priorities", "loss_options", "summarize", "
 _UNROLLS = 4
 _WATCHED = 1  # the unroll that stays the same while the others change
 _TOLERANCE = 1e-5  # All results come from one compiled program, so rounding explains next to nothing.
-_LATE = Clock(np.float32(1e12), np.float32(0.9))  # A term may count only early in a run, or only after a warm-up.
+_LATE = Hyperparameters(
+    np.float32(1e12), np.float32(0.9)
+)  # A term may count only early in a run, or only after a warm-up.
 
 _MIXES_UNROLLS = (
     "{agent}.{method} gives one unroll other results when the other unrolls of its batch change, as a mean or a "
@@ -124,32 +126,34 @@ def check_loss(agent: Agent, model: BuiltModel) -> None:
         trajectory, mixed = _random_batches(agent, model, params, rng)
         run = functools.partial(_compile_quietly(functools.partial(_run, agent, model)), params)
         moved = jax.tree.map(lambda x: x + x.dtype.type(0.1) if x.dtype.kind == "f" and not x.ndim else x, state)
-        for clock in (ZERO_CLOCK, _LATE):  # The state's scalars are moved, since a weight of 0 would hide its term.
-            first, second = (run(moved, batch, clock).by_unroll for batch in (trajectory, mixed))
+        for hparams in (ZERO_HPARAMS, _LATE):  # The state's scalars are moved, since a weight of 0 would hide its term.
+            first, second = (run(moved, batch, hparams).by_unroll for batch in (trajectory, mixed))
             for method in ("first_priorities", "prepare", "loss"):
                 watched = jax.tree.map(lambda x: np.asarray(x)[_WATCHED], (first[method], second[method]))
                 if differ(watched[0], watched[1], _TOLERANCE):
                     raise OribiError(_MIXES_UNROLLS.format(agent=type(agent).__name__, method=method))
         if isinstance(agent, ActorCritic):
-            _check_statistics(agent, model, state, lambda state, clock: run(state, trajectory, clock))
+            _check_statistics(agent, model, state, lambda state, hparams: run(state, trajectory, hparams))
 
 
 def _check_statistics(
-    agent: ActorCritic, model: BuiltModel, state: Tree, run: Callable[[Tree, Clock], _Results]
+    agent: ActorCritic, model: BuiltModel, state: Tree, run: Callable[[Tree, Hyperparameters], _Results]
 ) -> None:
     """Raises if a subclass keeps normalised advantages, leaning or PopArt from working."""
-    name, results = type(agent).__name__, run(state, ZERO_CLOCK)
+    name, results = type(agent).__name__, run(state, ZERO_HPARAMS)
 
-    def loss_reads(entry: str, clock: Clock) -> bool:
+    def loss_reads(entry: str, hparams: Hyperparameters) -> bool:
         if not (isinstance(state, dict) and entry in state):
             return False
-        losses = [run(each, clock).by_unroll["loss"] for each in (state, state | {entry: state[entry] + np.float32(3)})]
+        losses = [
+            run(each, hparams).by_unroll["loss"] for each in (state, state | {entry: state[entry] + np.float32(3)})
+        ]
         return differ(losses[0], losses[1], _TOLERANCE)
 
     def stays(entry: str) -> bool:
         return bool(results.next_state[entry] == state[entry])
 
-    if agent.normalize_advantages and loss_reads("advantage_square", ZERO_CLOCK) and stays("advantage_square"):
+    if agent.normalize_advantages and loss_reads("advantage_square", ZERO_HPARAMS) and stays("advantage_square"):
         raise OribiError(
             f"{name} never updates the advantages' moments, so normalize_advantages would have no effect. Its loss "
             "must keep the metrics of super().loss(...) or self.summarize(...), as in Loss(per_step, loss.metrics | "
@@ -173,7 +177,9 @@ def _check_statistics(
         )
 
 
-def _run(agent: Agent, model: BuiltModel, params: Tree, state: Tree, trajectory: Trajectory, clock: Clock) -> _Results:
+def _run(
+    agent: Agent, model: BuiltModel, params: Tree, state: Tree, trajectory: Trajectory, hparams: Hyperparameters
+) -> _Results:
     """Calls the agent's methods as the learner does. Their noise is the same in every call."""
     replay = agent.replay()
     prioritized = replay is not None and replay.priority_exponent > 0
@@ -184,7 +190,9 @@ def _run(agent: Agent, model: BuiltModel, params: Tree, state: Tree, trajectory:
     extras = agent.prepare(model, params, state, batch)
     batch = dataclasses.replace(batch, extras=batch.extras | extras)
     keys = jax.random.split(jax.random.key(0), 1 + _UNROLLS)
-    loss = agent.loss(model, params, state, batch, Context(clock.steps, clock.progress, keys[0], unroll_keys=keys[1:]))
+    loss = agent.loss(
+        model, params, state, batch, Context(hparams.steps, hparams.progress, keys[0], unroll_keys=keys[1:])
+    )
     by_unroll = {
         "first_priorities": None if first_priorities is None else first_priorities.ravel(),
         "prepare": jax.tree.map(lambda x: x.swapaxes(0, 1), extras),
@@ -242,13 +250,13 @@ def _random_batches(
         steps.task[:] = rng.integers(model.spaces.num_tasks, size=unrolls)
 
     def choose(params: Tree, rows: TimeStep) -> Tree:
-        behaviour = Behaviour(params, ZERO_CLOCK, np.zeros(length * unrolls, np.float32))
-        return act(agent, model, behaviour, ActorState(model.blank_memory(length * unrolls), make_key(0)), rows)[:2]
+        behaviour = Behaviour(params, ZERO_HPARAMS, np.zeros(length * unrolls, np.float32))
+        return act(agent, model, behaviour, ActorState(model.initial_memory(length * unrolls), make_key(0)), rows)[:2]
 
     chosen = _compile_quietly(choose)(
         params, jax.tree.map(lambda x: x[:-1].reshape(length * unrolls, *x.shape[2:]), steps)
     )
     actions, extras = jax.tree.map(lambda x: np.asarray(x).reshape(length, unrolls, *x.shape[1:]), chosen)
     steps.previous_action[1:] = actions
-    both, own = Trajectory(steps, extras, model.blank_memory(unrolls)), np.arange(_UNROLLS)
+    both, own = Trajectory(steps, extras, model.initial_memory(unrolls)), np.arange(_UNROLLS)
     return trajectories.take(both, own), trajectories.take(both, np.where(own == _WATCHED, own, own + _UNROLLS))

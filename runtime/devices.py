@@ -137,12 +137,14 @@ class Layout:
     batch_size: int  # in unrolls
     actor_envs: list[np.ndarray]  # each actor's envs, numbered within this host. The first has the most.
     workers: int
-    steps_apart: bool = False  # whether each env goes at its own pace, and an actor gives half of them at a time
+    steps_asynchronously: bool = (
+        False  # whether each env goes at its own pace, and an actor gives half of them at a time
+    )
 
     @property
     def unrolls_at_once(self) -> list[int]:
         """How many each actor gives in one turn."""
-        return [len(envs) // (2 if self.steps_apart else 1) for envs in self.actor_envs]
+        return [len(envs) // (2 if self.steps_asynchronously else 1) for envs in self.actor_envs]
 
 
 def lay_out(settings: RuntimeSettings, agent: Agent, source: EnvSource, model: BuiltModel, hosts: Hosts) -> Layout:
@@ -163,8 +165,8 @@ def lay_out(settings: RuntimeSettings, agent: Agent, source: EnvSource, model: B
     # An unroll may then span several sets of parameters, which a stale gradient cannot.
     may_drift = settings.pacing == "free" and not (agent.stale_gradients or settings.info_keys)
     in_quarters = all(len(envs) % 4 == 0 for envs in actor_envs)
-    steps_apart = may_drift and in_quarters and source.can_step_apart and not placement.acts_on_host
-    return Layout(hosts, placement, num_envs, batch_size, actor_envs, workers, steps_apart)
+    steps_asynchronously = may_drift and in_quarters and source.can_step_asynchronously and not placement.acts_on_host
+    return Layout(hosts, placement, num_envs, batch_size, actor_envs, workers, steps_asynchronously)
 
 
 def _count_objects(num_envs: int, source: EnvSource, hosts: Hosts, settings: RuntimeSettings) -> int:

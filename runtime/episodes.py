@@ -30,7 +30,7 @@ class Episode(NamedTuple):
     length: float
 
 
-class Games(NamedTuple):
+class FinishedEpisodes(NamedTuple):
     """Whole games in the order in which they ended, with an entry in each array."""
 
     run_steps: np.ndarray  # the run's count after the round in which it ended
@@ -40,7 +40,7 @@ class Games(NamedTuple):
     lengths: np.ndarray
 
 
-Watcher = Callable[[Games], None]
+Watcher = Callable[[FinishedEpisodes], None]
 
 
 class _Window:
@@ -86,7 +86,7 @@ def longest_stored_episode(numbers: dict[str, Any], tasks: tuple[str, ...]) -> i
     return int(max((length / count for _, length, count in rounds), default=0))
 
 
-class Episodes(Component):
+class EpisodeTracker(Component):
     """Follows each of this host's envs, and averages the most recent episodes, separately for each of `tasks`."""
 
     def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
@@ -123,9 +123,11 @@ class Episodes(Component):
         if len(whole):
             rows, times = rows[whole], times[whole]
             tasks = np.zeros_like(rows) if steps.task is None else steps.task[times + 1, rows]
-            self.record(Games(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T))
+            self.record(
+                FinishedEpisodes(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T)
+            )
 
-    def record(self, games: Games) -> None:
+    def record(self, games: FinishedEpisodes) -> None:
         """Takes games that have ended."""
         for index, window in enumerate(self._windows.values()):
             own = games.tasks == index

@@ -68,7 +68,7 @@ def choose_chunking(platform: Platform, model: BuiltModel) -> Chunking:
 def _activation_bytes(model: BuiltModel) -> float:
     """What the gradient keeps of each step. It errs high, since XLA's fusions do without some of it."""
     rows = model.EXAMPLE_ROWS
-    step, memory = model.spec.blank_step(rows), model.blank_memory(rows)
+    step, memory = model.spec.dummy_step(rows), model.initial_memory(rows)
 
     def backward_pass(params: Tree) -> Tree:
         return jax.vjp(lambda params: model.step(params, step, memory)[0].outputs, params)[1]

@@ -27,7 +27,7 @@ from oribi.networks.built_model import BuiltModel, OwnParts
 from oribi.process import Result
 from oribi.runtime.component import Component, blaming
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.metrics import ZERO_CLOCK, Clock, Progress
+from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters, Progress
 from oribi.settings import Schedule, Settings, is_float_setting, watching_reads
 from oribi.types import Array, Tree
 
@@ -41,11 +41,11 @@ class FloatSettings:
     values: Array
 
 
-def traced_agent(agent: Agent, clock: Clock) -> Agent:
+def traced_agent(agent: Agent, hparams: Hyperparameters) -> Agent:
     """The agent as compiled code sees it, with the values that the clock carries."""
-    if clock.settings is None:
+    if hparams.settings is None:
         return agent
-    return with_values(agent, dict(zip(clock.settings.names, clock.settings.values, strict=True)))
+    return with_values(agent, dict(zip(hparams.settings.names, hparams.settings.values, strict=True)))
 
 
 def with_values(agent: Agent, values: dict[str, Any]) -> Agent:
@@ -76,13 +76,13 @@ def float_names(agent: Agent) -> list[str]:
     return [name for name, value in agent if is_float_setting(fields[name].annotation) and value is not None]
 
 
-def with_settings(clock: Clock, agent: Agent, names: Sequence[str]) -> Clock:
+def with_settings(hparams: Hyperparameters, agent: Agent, names: Sequence[str]) -> Hyperparameters:
     """The clock with those settings of an agent that has no schedules."""
     values = np.array([getattr(agent, name) for name in names], np.float32)
-    return clock._replace(settings=FloatSettings(tuple(names), values))
+    return hparams._replace(settings=FloatSettings(tuple(names), values))
 
 
-class Steering(Component):
+class Scheduler(Component):
     """The agent's settings at the present step."""
 
     def __init__(self, agent: Agent, floats: "FloatUse", progress: Progress) -> None:
@@ -118,11 +118,11 @@ class Steering(Component):
         return agent_at(self._agent, self._progress.steps) if self._steered else self._agent
 
     @property
-    def clock(self) -> Clock:
+    def hparams(self) -> Hyperparameters:
         """The steps so far, and the settings there."""
         if (agent := self.agent) is not self._packed[0]:
-            self._packed = agent, with_settings(ZERO_CLOCK, agent, self._traced).settings
-        return self._progress.clock._replace(settings=self._packed[1])
+            self._packed = agent, with_settings(ZERO_HPARAMS, agent, self._traced).settings
+        return self._progress.hparams._replace(settings=self._packed[1])
 
     @property
     def schedules(self) -> list[Schedule]:
@@ -154,7 +154,7 @@ class Steering(Component):
 
 
 def check_same_changes(checksums: np.ndarray) -> None:
-    """Raises unless every host's `Steering.checksum` is the same."""
+    """Raises unless every host's `Scheduler.checksum` is the same."""
     if len(set(checksums)) > 1:
         raise RunFailed("The hosts' settings differ. Call trainer.set on every host, with the same values.")
 
@@ -214,14 +214,16 @@ class FloatUse:
         return read & set(float_names(agent))
 
 
-def trace_with_settings(agent: Agent, model: BuiltModel, trace: Callable[[Clock], Result]) -> tuple[FloatUse, Result]:
+def trace_with_settings(
+    agent: Agent, model: BuiltModel, trace: Callable[[Hyperparameters], Result]
+) -> tuple[FloatUse, Result]:
     """Traces with as many of the agent's float settings on the clock as its code can take."""
 
     def attempt(names: list[str]) -> Result:
-        clock = with_settings(ZERO_CLOCK, agent, names)
-        result = trace(clock)
+        hparams = with_settings(ZERO_HPARAMS, agent, names)
+        result = trace(hparams)
         if not type(agent).__module__.startswith("oribi."):
-            jax.eval_shape(functools.partial(_act_as_a_saved_policy, agent, model), model.param_shapes, clock)
+            jax.eval_shape(functools.partial(_act_as_a_saved_policy, agent, model), model.param_shapes, hparams)
         return result
 
     def traceable(names: list[str]) -> list[str]:
@@ -260,12 +262,12 @@ def _recording_traced_reads() -> Iterator[set[str]]:
         yield read
 
 
-def _act_as_a_saved_policy(agent: Agent, model: BuiltModel, params: Tree, clock: Clock) -> None:
+def _act_as_a_saved_policy(agent: Agent, model: BuiltModel, params: Tree, hparams: Hyperparameters) -> None:
     """Calls the methods that evaluations use, which may read settings that training does not."""
-    agent, rows = traced_agent(agent, clock), model.EXAMPLE_ROWS
-    prediction, _ = model.step(params, model.spec.blank_step(rows), model.blank_memory(rows))
+    agent, rows = traced_agent(agent, hparams), model.EXAMPLE_ROWS
+    prediction, _ = model.step(params, model.spec.dummy_step(rows), model.initial_memory(rows))
     for greedy in (False, True):
-        context = Context(clock.steps, clock.progress, jax.random.key(0), jnp.ones(rows), False, greedy)
+        context = Context(hparams.steps, hparams.progress, jax.random.key(0), jnp.ones(rows), False, greedy)
         action, _ = agent.act(prediction, context)
     agent.unscaled_value(agent.learned_value(prediction, action.reshape(rows, -1).astype(jnp.float32)))
 

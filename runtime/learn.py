@@ -20,7 +20,7 @@ from oribi.runtime import trajectories
 from oribi.runtime.component import wrap_key
 from oribi.runtime.gradient import AXIS, Gradient, LearnerState, Optimizers, dormant_units, mean_gradient
 from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import COUNT, FINITE, Clock, Metrics, for_the_agent
+from oribi.runtime.metrics import COUNT, FINITE, Hyperparameters, Metrics, for_the_agent
 from oribi.types import Array, Trajectory, Tree
 
 
@@ -68,7 +68,7 @@ def learn(
     model: BuiltModel,
     state: LearnerState,
     batch: WholeBatch,
-    clock: Clock,
+    hparams: Hyperparameters,
     *,
     fresh: bool,
     minibatches: int,
@@ -82,7 +82,7 @@ def learn(
     Returns:
         The next state, the metrics `[updates, names]`, and the last epoch's priorities `[B]` if the loss gives any.
     """
-    agent = traced_agent(agent, clock)
+    agent = traced_agent(agent, hparams)
     if fresh:
         state = state._replace(rewards=statistics.observe_rewards(agent, state.rewards, batch.trajectory))
     trajectory = _prepared(agent, model, state, batch.trajectory, chunking)
@@ -92,7 +92,7 @@ def learn(
     def update(state: LearnerState, unrolls: jax.Array | None) -> tuple[LearnerState, Tree]:
         minibatch = trajectory if unrolls is None else trajectories.take(trajectory, unrolls)
         weights = importance_weights if unrolls is None else importance_weights[unrolls]
-        context = Context(clock.steps, clock.progress, jax.random.fold_in(wrap_key(state.key), state.updates))
+        context = Context(hparams.steps, hparams.progress, jax.random.fold_in(wrap_key(state.key), state.updates))
         differentiated = state if batch.acting_params is None else state._replace(params=batch.acting_params)
         chunk_size = chunking.size(minibatch)
         gradient = mean_gradient(agent, model, differentiated, minibatch, weights, context, chunk_size)

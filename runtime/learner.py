@@ -28,7 +28,16 @@ from oribi.runtime.devices import Layout, LearnerDevices, first_replica
 from oribi.runtime.gradient import InitialState, LearnerState, compile_initial_state
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.learn import WholeBatch, learn
-from oribi.runtime.metrics import COUNT, FINITE, Clock, MetricMeans, Metrics, Stopwatch, WaitingShare, by_update
+from oribi.runtime.metrics import (
+    COUNT,
+    FINITE,
+    Hyperparameters,
+    MetricMeans,
+    Metrics,
+    Stopwatch,
+    WaitingShare,
+    by_update,
+)
 from oribi.types import Trajectory, Tree
 
 MOST_SKIPPED_IN_A_ROW = 20
@@ -122,7 +131,7 @@ class BaseLearner(Component, abc.ABC):
 
 
 class Learner(BaseLearner):
-    """Making one traces `learn` on `blank_batch`, so that a shape error comes before any env steps.
+    """Making one traces `learn` on `dummy_batch`, so that a shape error comes before any env steps.
 
     With `fresh_batches`, running statistics are taken from the batches. Without, they are taken from each unroll as
     it arrives.
@@ -135,17 +144,17 @@ class Learner(BaseLearner):
         agent: Agent,
         model: BuiltModel,
         layout: Layout,
-        blank_batch: Trajectory,
-        first_clock: Clock,
+        dummy_batch: Trajectory,
+        first_hparams: Hyperparameters,
         *,
         fresh_batches: bool,
         jit: bool,
     ) -> None:
         super().__init__(agent, compile_initial_state(agent, model))
-        self._blank_batch, self._first_clock, self._jit = blank_batch, first_clock, jit
+        self._dummy_batch, self._first_hparams, self._jit = dummy_batch, first_hparams, jit
         self._devices, self._hosts = LearnerDevices(layout.placement, jit), layout.hosts
         self._epochs, minibatches = agent.passes()
-        self._minibatches = minibatches * blank_batch.num_unrolls // layout.batch_size  # It may hold several batches.
+        self._minibatches = minibatches * dummy_batch.num_unrolls // layout.batch_size  # It may hold several batches.
         self._most_envs, self._normalizes = len(layout.actor_envs[0]), model.normalizer.active
         self._observes_unrolls = not fresh_batches and (agent.normalize_rewards or self._normalizes)
         chunking = chunks.choose_chunking(layout.placement.platform, model)
@@ -162,13 +171,13 @@ class Learner(BaseLearner):
         self._statistics_in_flight: Tree = None
         self._healthy: LearnerState | None = None
         shapes = self._devices.replicated_shapes(self.state_shapes)
-        jax.eval_shape(self._learn, *self._arguments(shapes, self._blank(shapes), first_clock))
+        jax.eval_shape(self._learn, *self._arguments(shapes, self._dummy(shapes), first_hparams))
 
     def warm_up(self) -> None:
         """Compiles, by learning from a batch with no valid step, which changes nothing."""
         if not self._jit:
             return
-        arguments = self._arguments(self._state, self._blank(self._state), self._first_clock)
+        arguments = self._arguments(self._state, self._dummy(self._state), self._first_hparams)
         self._state, _, _ = self._hosts.together(lambda: jax.block_until_ready(self._learn(*arguments)))
         self._settled = self._state, self.updates
 
@@ -188,11 +197,11 @@ class Learner(BaseLearner):
         self._state = state._replace(rewards=rewards, params=state.params | {"normalizer": moments})
         self._statistics_in_flight = rewards, moments
 
-    def learn(self, batch: WholeBatch, clock: Clock) -> jax.Array | None:
+    def learn(self, batch: WholeBatch, hparams: Hyperparameters) -> jax.Array | None:
         """Starts the batch's updates and returns its priorities, `[devices, share]`, without waiting for them."""
         self._time_batching()
         self._health.check()
-        arguments = self._arguments(self._state, batch, clock)
+        arguments = self._arguments(self._state, batch, hparams)
         tested = self._state._replace(params=batch.acting_params or self._state.params, optimizer=None)
         self._state, metrics, priorities = self._hosts.together(lambda: self._learn(*arguments))
         self.updates += self._epochs * self._minibatches
@@ -213,9 +222,9 @@ class Learner(BaseLearner):
         self._state, self.updates = self._settled
         self._in_flight = self._statistics_in_flight = None
 
-    def snapshot(self, clock: Clock) -> Snapshot:
+    def snapshot(self, hparams: Hyperparameters) -> Snapshot:
         """What actors need. Later updates do not change it."""
-        return Snapshot(self._state.params, self._state.rewards, self.updates, clock)
+        return Snapshot(self._state.params, self._state.rewards, self.updates, hparams)
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         self._wait_for_previous()
@@ -232,18 +241,23 @@ class Learner(BaseLearner):
             state = state._replace(params=self._healthy.params, agent=self._healthy.agent)
         return first_replica(state)
 
-    def _blank(self, state: LearnerState) -> WholeBatch:
+    def _dummy(self, state: LearnerState) -> WholeBatch:
         acting_params = state.params if self._agent.stale_gradients else None
-        return WholeBatch(self._blank_batch, np.ones(self._blank_batch.num_unrolls), acting_params)
+        return WholeBatch(self._dummy_batch, np.ones(self._dummy_batch.num_unrolls), acting_params)
 
-    def _arguments(self, state: LearnerState, batch: WholeBatch, clock: Clock) -> tuple[Tree, ...]:
+    def _arguments(self, state: LearnerState, batch: WholeBatch, hparams: Hyperparameters) -> tuple[Tree, ...]:
         """Those of `_learn_apart`, with the batch in shares and on its way to the devices."""
         shares = self._devices.shard(batch.trajectory, multiple=self._minibatches)
         devices, _, unrolls = shares.steps.first.shape
         weights = np.zeros(devices * unrolls, np.float32)
         weights[: batch.trajectory.num_unrolls] = batch.importance_weights
-        (shares, weights), clock = self._devices.send((shares, weights.reshape(devices, unrolls)), clock)
-        return state._replace(optimizer=None), state.optimizer, WholeBatch(shares, weights, batch.acting_params), clock
+        (shares, weights), hparams = self._devices.send((shares, weights.reshape(devices, unrolls)), hparams)
+        return (
+            state._replace(optimizer=None),
+            state.optimizer,
+            WholeBatch(shares, weights, batch.acting_params),
+            hparams,
+        )
 
     def _time_batching(self) -> None:
         """Between two calls of the learner, its thread makes batches."""
@@ -277,11 +291,11 @@ def _learn_apart(
     state: LearnerState,
     optimizer: Tree,
     batch: WholeBatch,
-    clock: Clock,
+    hparams: Hyperparameters,
 ) -> tuple[LearnerState, Metrics, jax.Array | None]:
     """`learn`, with the optimiser's state as an argument of its own so that it can be donated."""
     state = state._replace(optimizer=optimizer)
-    return learn(agent, model, state, batch, clock, fresh=fresh, minibatches=minibatches, chunking=chunking)
+    return learn(agent, model, state, batch, hparams, fresh=fresh, minibatches=minibatches, chunking=chunking)
 
 
 def _observe(

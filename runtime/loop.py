@@ -31,13 +31,13 @@ from oribi.runtime.batches import BatchSource, QueueSource
 from oribi.runtime.checks import check_agent, check_memory, count_bytes
 from oribi.runtime.component import Component, Stream, host_stream
 from oribi.runtime.devices import Layout
-from oribi.runtime.episodes import EnvMonitor, Episodes
+from oribi.runtime.episodes import EnvMonitor, EpisodeTracker
 from oribi.runtime.fleet.fleet import Fleet
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import Steering, agent_at, check_same_changes, trace_with_settings
+from oribi.runtime.hyperparameters import Scheduler, agent_at, check_same_changes, trace_with_settings
 from oribi.runtime.learner import BaseLearner, Learner
 from oribi.runtime.machine import find_platform
-from oribi.runtime.metrics import Clock, Progress, is_reserved
+from oribi.runtime.metrics import Hyperparameters, Progress, is_reserved
 from oribi.runtime.replay.buffer import ReplaySizes
 from oribi.runtime.replay.source import MixedSource, ReplaySource
 from oribi.runtime.settings import RuntimeSettings
@@ -56,10 +56,10 @@ class Components(abc.ABC):
     """Every run has these. Each kind of loop is a subclass, which adds its own."""
 
     progress: Progress
-    episodes: Episodes
+    episodes: EpisodeTracker
     env_monitor: EnvMonitor
     learner: BaseLearner
-    steering: Steering
+    scheduler: Scheduler
 
     most_steps_between_reports: ClassVar[int] = 10_000  # by default, in all but the longest runs
 
@@ -245,7 +245,7 @@ def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], in
         failure = error
     counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
     ready = components.batch_source.ready
-    wishes = {"report": report_wanted, "signal": signal(), "changes": components.steering.checksum}
+    wishes = {"report": report_wanted, "signal": signal(), "changes": components.scheduler.checksum}
     by_host = hosts.gather(steps=sum(counts), ready=ready, failed=bool(failure), **wishes)
     components.learner.stopwatch.lap("wait")
     if by_host["failed"].any():
@@ -288,25 +288,25 @@ class ActorLoop(Components):
 
     def _train(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
         collector, source, learner = self.collector, self.batch_source, self.learner
-        progress, steering = self.progress, self.steering
+        progress, scheduler = self.progress, self.scheduler
         while True:
             this_round = receive_round(self, hosts, signal, reporter.wants_report())
             if this_round.failure or this_round.signal:
                 reporter.report()  # All hosts make it together, so that the checkpoint has all their counts.
                 raise this_round.failure or StopRequested(this_round.signal)
 
-            clock = steering.clock
-            source.steer(steering.agent)
+            hparams = scheduler.hparams
+            source.steer(scheduler.agent)
             for unroll in this_round.unrolls:
                 learner.observe(unroll)
                 for batch in source.batches(unroll, this_round.ready):
-                    source.set_priorities(learner.learn(batch, clock))
+                    source.set_priorities(learner.learn(batch, hparams))
             progress.advance(this_round.steps, collector.least_seconds(this_round.unrolls))
             for batch in source.leftovers(run_ends=progress.finished):
-                learner.learn(batch, clock)
+                learner.learn(batch, hparams)
 
             if not progress.finished:
-                collector.publish(learner.snapshot(steering.clock))
+                collector.publish(learner.snapshot(scheduler.hparams))
             for unroll in this_round.unrolls:
                 self.episodes.add(unroll.envs, unroll.trajectory, progress.steps)
                 self.env_monitor.read_info(unroll.envs, unroll.trajectory, unroll.events, unroll.begins_anew)
@@ -323,7 +323,7 @@ class ActorLoop(Components):
     ) -> None:
         self.batch_source.start(host_stream(seed, Stream.REPLAY, hosts.rank, self.progress.steps))
         self.collector.awaited_calls = frozenset(awaited_calls)
-        snapshot = self.learner.snapshot(self.steering.clock)
+        snapshot = self.learner.snapshot(self.scheduler.hparams)
         # The learner compiles while the actors do, except on several GPUs. There, a CUDA call that synchronises while
         # a collective starts can hang the process.
         devices = hosts.count * len(jax.tree.leaves(snapshot.params)[0].sharding.device_set)
@@ -356,7 +356,7 @@ def assemble(
     """
     first = agent_at(agent, 0)
     check_agent(first, layout)
-    one_step = count_bytes(model.spec.blank_step(1))
+    one_step = count_bytes(model.spec.dummy_step(1))
     check_memory({"learner state": count_bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
     act = compile_act(first, model)
     trace = functools.partial(_trace, first, model, act, layout, settings)
@@ -367,10 +367,10 @@ def assemble(
     progress = Progress(settings.steps)
     components = ActorLoop(
         progress,
-        Episodes(layout.num_envs, model.spec.tasks),
+        EpisodeTracker(layout.num_envs, model.spec.tasks),
         EnvMonitor(settings.info_keys, settings.max_restarts),
         learner,
-        Steering(agent, floats, progress),
+        Scheduler(agent, floats, progress),
         batch_source,
         Fleet(first, recipes, act, settings, layout.hosts)
         if settings.remote_actors
@@ -380,37 +380,42 @@ def assemble(
 
 
 def _trace(
-    agent: Agent, model: BuiltModel, act: Act, layout: Layout, settings: RuntimeSettings, clock: Clock
+    agent: Agent, model: BuiltModel, act: Act, layout: Layout, settings: RuntimeSettings, hparams: Hyperparameters
 ) -> tuple[BatchSource, Learner, dict[str, int]]:
-    blank = trace_act(act, model, len(layout.actor_envs[0]), clock)
-    batch_source = _choose_batch_source(agent, model, blank, layout, settings, clock)
-    memory_use = {"unrolls and batches": _bytes_in_flight(blank, batch_source, layout, settings.lag)}
+    dummy = trace_act(act, model, len(layout.actor_envs[0]), hparams)
+    batch_source = _choose_batch_source(agent, model, dummy, layout, settings, hparams)
+    memory_use = {"unrolls and batches": _bytes_in_flight(dummy, batch_source, layout, settings.lag)}
     memory_use |= batch_source.memory_use
     check_memory(memory_use)
-    blank_batch = trajectories.stretch(
-        blank, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
+    dummy_batch = trajectories.broadcast(
+        dummy, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
     )
     if batch_source.block_size:
-        blank_batch = trajectories.in_blocks(blank_batch, batch_source.block_size)
-    learner = Learner(agent, model, layout, blank_batch, clock, fresh_batches=batch_source.fresh, jit=settings.jit)
+        dummy_batch = trajectories.in_blocks(dummy_batch, batch_source.block_size)
+    learner = Learner(agent, model, layout, dummy_batch, hparams, fresh_batches=batch_source.fresh, jit=settings.jit)
     memory_use = {"learner state": count_bytes(learner.state_shapes)} | memory_use
     check_memory(memory_use)
     return batch_source, learner, memory_use
 
 
 def _choose_batch_source(
-    agent: Agent, model: BuiltModel, blank: Trajectory, layout: Layout, settings: RuntimeSettings, clock: Clock
+    agent: Agent,
+    model: BuiltModel,
+    dummy: Trajectory,
+    layout: Layout,
+    settings: RuntimeSettings,
+    hparams: Hyperparameters,
 ) -> BatchSource:
     replay = agent.replay()
     if replay is None:
         return QueueSource(agent, layout)
-    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, blank, layout.num_envs, layout.hosts.count)
+    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, dummy, layout.num_envs, layout.hosts.count)
     kind = ReplaySource if replay.fraction is None else MixedSource
-    return kind(agent, sizes, layout, settings.steps, clock)
+    return kind(agent, sizes, layout, settings.steps, hparams)
 
 
-def _bytes_in_flight(blank: Trajectory, batch_source: BatchSource, layout: Layout, lag: int) -> int:
-    per_step = count_bytes(blank) - count_bytes(blank.steps) // 2  # The blank unroll has two steps.
+def _bytes_in_flight(dummy: Trajectory, batch_source: BatchSource, layout: Layout, lag: int) -> int:
+    per_step = count_bytes(dummy) - count_bytes(dummy.steps) // 2  # The blank unroll has two steps.
     in_unrolls = (lag + 2) * layout.num_envs * (batch_source.unroll_length + 1)
     in_batches = 2 * layout.batch_size * batch_source.batches_at_once * (batch_source.batch_length + 1)
     return per_step * (in_unrolls + in_batches)

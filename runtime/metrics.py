@@ -114,7 +114,7 @@ class WaitingShare:
         return spent["wait"] / (spent.total() or 1)
 
 
-class Clock(NamedTuple):
+class Hyperparameters(NamedTuple):
     """Progress as compiled code gets it, in float32 scalars."""
 
     steps: Array
@@ -122,7 +122,7 @@ class Clock(NamedTuple):
     settings: Any = None  # the agent's `FloatSettings` at that step
 
 
-ZERO_CLOCK = Clock(np.float32(0), np.float32(0))
+ZERO_HPARAMS = Hyperparameters(np.float32(0), np.float32(0))
 
 
 class Progress(Component):
@@ -153,9 +153,9 @@ class Progress(Component):
         return self.steps > self._reported_steps
 
     @property
-    def clock(self) -> Clock:
+    def hparams(self) -> Hyperparameters:
         """The steps so far, for schedules."""
-        return Clock(np.float32(self.steps), np.float32(self.steps / self.total_steps))
+        return Hyperparameters(np.float32(self.steps), np.float32(self.steps / self.total_steps))
 
     def start(self) -> None:
         """Starts the seconds, unless they are running."""

@@ -45,11 +45,11 @@ def shown_memory(memory: Tree) -> Tree:
 
 def memory_by_tower(model: BuiltModel, shown: Tree) -> tuple[Tree, tuple[int, ...]]:
     """The inverse of `shown_memory`, always with an axis of rows, and the batch axis that it came with, if any."""
-    blank, given = model.blank_memory(1), jax.tree.leaves(shown)
-    wanted, structure = jax.tree.flatten(blank)
+    dummy, given = model.initial_memory(1), jax.tree.leaves(shown)
+    wanted, structure = jax.tree.flatten(dummy)
     batch = np.shape(given[0])[: max(0, np.ndim(given[0]) - wanted[0].ndim + 1)] if given and wanted else ()
     if len(batch) > 1 or [np.shape(x) for x in given] != [batch + x.shape[1:] for x in wanted]:
-        one = describe_shapes(shown_memory(jax.tree.map(lambda x: x[0], blank)))
+        one = describe_shapes(shown_memory(jax.tree.map(lambda x: x[0], dummy)))
         raise OribiError(f"The memory is {describe_shapes(shown)}, but that of one episode is {one}.")
     rows = [jnp.asarray(x, like.dtype).reshape(-1, *like.shape[1:]) for x, like in zip(given, wanted, strict=True)]
     return jax.tree.unflatten(structure, rows), batch
@@ -61,7 +61,7 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
     if len(leading) > 2:
         raise OribiError(f"The observation has the axes {leading} before its own. Give none, [N] or [T, N].")
     length, rows = (1, 1, *leading)[-2:]
-    has_memory = bool(jax.tree.leaves(model.blank_memory(1)))
+    has_memory = bool(jax.tree.leaves(model.initial_memory(1)))
     read = {"previous_action": model.network.previous_action, "reward": model.network.previous_reward}
     if missing := [name for name in read if read[name] and given[name] is None]:
         # Neither is read on an episode's first step. Without a memory, a step is one if it comes with nothing else.
@@ -78,7 +78,7 @@ def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **giv
         if batch != leading[-1:]:
             raise OribiError(f"The memory has the batch axis {batch}, but the observation has {leading[-1:]}.")
     else:
-        state = model.blank_memory(rows)
+        state = model.initial_memory(rows)
     if has_memory and memory is None:
         steps = steps._replace(first=steps.first.at[0].set(True))
 
@@ -96,10 +96,10 @@ def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], 
         parts = [jnp.reshape(jnp.asarray(part), (*leading, -1)) for part in leaves(mask)]
         mask, further = jnp.concatenate(parts, axis=-1), given.get("action_mask")
         given = given | {"action_mask": mask if further is None else jnp.logical_and(mask, jnp.asarray(further))}
-    blank = spec.blank_step(*leading)._replace(first=np.zeros(leading, bool))
+    dummy = spec.dummy_step(*leading)._replace(first=np.zeros(leading, bool))
     fields = {}
     for name, value in given.items():
-        like = getattr(blank, name)
+        like = getattr(dummy, name)
         if value is not None and (like is None or np.shape(value) not in ((), like.shape)):
             needed = "this policy takes none" if like is None else f"{like.shape} is needed"
             raise OribiError(f"{name} has the shape {np.shape(value)}, but {needed}.")
@@ -109,7 +109,7 @@ def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], 
         encoded = map_tree(lambda leaf, x: _encode(leaf, x, leading), spec.observation, observation)
     except (LookupError, TypeError, ValueError):
         encoded = encode_observation(spec.observation, observation, leading)  # It names what is wrong.
-    return blank._replace(observation=encoded, **fields)
+    return dummy._replace(observation=encoded, **fields)
 
 
 def _encode(leaf: Leaf, value: Any, leading: tuple[int, ...]) -> Any:
@@ -247,7 +247,7 @@ class Policy:
             mask = given if mask is None else mask & given
         if not leading:
             encoded, mask = jax.tree.map(lambda x: x[None], (encoded, mask))
-        step = self._spec.blank_step(rows)._replace(observation=encoded, action_mask=mask)
+        step = self._spec.dummy_step(rows)._replace(observation=encoded, action_mask=mask)
         step.reward[:] = np.ravel(reward)
         if np.size(task) not in (1, rows) or not np.isin(task, range(self._trained.model.spaces.num_tasks)).all():
             raise OribiError(

@@ -76,7 +76,7 @@ class Rollout(abc.ABC):
 
     def _behaviour(self, snapshot: Snapshot) -> Behaviour:
         params = replica(snapshot.params, self.assignment.device)
-        return Behaviour(params, self._put(snapshot.clock), self._env_position)
+        return Behaviour(params, self._put(snapshot.hparams), self._env_position)
 
     def _put(self, tree: Tree) -> Tree:
         return jax.device_put(tree, self.assignment.device)
@@ -235,8 +235,8 @@ class AsyncRollout(Rollout):
         super().__init__(envs, assignment)
         self._act, self._first_state, self._block_size = act, state, block_size
         self._at_once, self._per_unroll = envs.num_envs // 4, envs.num_envs // 2
-        self._steps = envs.spec.blank_step(assignment.unroll_length + 1, envs.num_envs)._replace(observation=None)
-        self._newest = envs.spec.blank_step(envs.num_envs)  # Its `previous_action` is the one under way.
+        self._steps = envs.spec.dummy_step(assignment.unroll_length + 1, envs.num_envs)._replace(observation=None)
+        self._newest = envs.spec.dummy_step(envs.num_envs)  # Its `previous_action` is the one under way.
         self._times = np.full(envs.num_envs, -1, np.int32)  # of each env's newest step, in its unroll
         self._to_act: list[int] = []
         self._finished: list[int] = []
@@ -245,9 +245,9 @@ class AsyncRollout(Rollout):
         behaviour, length = self._behaviour(snapshot), self.assignment.unroll_length
         _, extras, _ = jax.eval_shape(self._act, behaviour, self._first_state, self._newest)
         observations = np.zeros((length + 1, *self._newest.observation.shape), self._newest.observation.dtype)
-        blank_extras = {name: np.zeros((length, *x.shape), x.dtype) for name, x in extras.items()}
+        dummy_extras = {name: np.zeros((length, *x.shape), x.dtype) for name, x in extras.items()}
         first_memory = jax.tree.map(np.copy, self._first_state.memory)
-        self._shelf = self._put(_Shelf(observations, blank_extras, first_memory, self._first_state))
+        self._shelf = self._put(_Shelf(observations, dummy_extras, first_memory, self._first_state))
         self._choose(behaviour, np.arange(self._at_once))  # Each env's first step will overwrite what this leaves.
         self._take(np.arange(self._per_unroll))
 

@@ -26,7 +26,7 @@ from oribi.networks.model import Q_OUTPUTS, Outputs, in_evaluation_mode
 from oribi.runtime.act import choose_actions
 from oribi.runtime.component import make_key, wrap_key
 from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import ZERO_CLOCK, Clock
+from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters
 from oribi.types import Array, TimeStep, Tree
 
 _KEYS_TO_TRY = 8192  # enough to notice an epsilon of 0.001
@@ -41,7 +41,7 @@ class Decision(NamedTuple):
     unscaled_value: Array  # [N], as a sum of the rewards that the agent learns from
 
 
-Decide = Callable[[Tree, Clock, TimeStep, Tree, Array, Array | None], tuple[Decision, Tree, Array]]
+Decide = Callable[[Tree, Hyperparameters, TimeStep, Tree, Array, Array | None], tuple[Decision, Tree, Array]]
 
 
 class Serving:
@@ -61,12 +61,12 @@ class Serving:
             self._compiled[greedy] = jax.jit(functools.partial(_decide, self.model, self.agent, greedy))
         return self._compiled[greedy]
 
-    def check_greedy(self, params: Tree, clock: Clock) -> None:
+    def check_greedy(self, params: Tree, hparams: Hyperparameters) -> None:
         """Raises if the greedy action is random. An `act` may draw noise and scale it to zero, so keys are tried."""
         if self.action_reads("key", greedy=True):
-            step, memory = self.model.spec.blank_step(1), self.model.blank_memory(1)
+            step, memory = self.model.spec.dummy_step(1), self.model.initial_memory(1)
             keys = np.random.default_rng(0).integers(2**32, size=(_KEYS_TO_TRY, 2), dtype=np.uint32)
-            actions = jax.vmap(lambda key: self.decide(True)(params, clock, step, memory, key, None)[0].action)(keys)
+            actions = jax.vmap(lambda key: self.decide(True)(params, hparams, step, memory, key, None)[0].action)(keys)
             if np.ptp(np.asarray(actions), axis=0).any():
                 raise OribiError(
                     f"{type(self.agent).__name__}.act draws random numbers of its own, so it has no greedy action. "
@@ -81,8 +81,8 @@ class Serving:
             model, rows = self.model, self.model.EXAMPLE_ROWS
 
             def action(key: Array, task: Array, params: Tree) -> Array:
-                step, memory = model.spec.blank_step(rows)._replace(task=task), model.blank_memory(rows)
-                return _decide(model, self.agent, greedy, params, ZERO_CLOCK, step, memory, key, None)[0].action
+                step, memory = model.spec.dummy_step(rows)._replace(task=task), model.initial_memory(rows)
+                return _decide(model, self.agent, greedy, params, ZERO_HPARAMS, step, memory, key, None)[0].action
 
             traced = jax.make_jaxpr(action)(make_key(0), np.zeros(rows, np.int32), model.param_shapes)
             _, is_used = dce_jaxpr(traced.jaxpr, [True])
@@ -96,9 +96,9 @@ def noise_size(model: BuiltModel) -> int:
     return 1 + math.prod(spec.choices) if model.outputs in Q_OUTPUTS else sum(spec.choices) + spec.continuous_size
 
 
-def evaluation_context(clock: Clock, key: jax.Array, rows: int, greedy: bool) -> Context:
+def evaluation_context(hparams: Hyperparameters, key: jax.Array, rows: int, greedy: bool) -> Context:
     """The context of a saved policy. Every row counts as the run's last env, which explores least."""
-    return Context(clock.steps, clock.progress, key, jnp.ones(rows), exploring=False, greedy=greedy)
+    return Context(hparams.steps, hparams.progress, key, jnp.ones(rows), exploring=False, greedy=greedy)
 
 
 def _decide(
@@ -106,17 +106,17 @@ def _decide(
     agent: Agent,
     greedy: bool,
     params: Tree,
-    clock: Clock,
+    hparams: Hyperparameters,
     step: TimeStep,
     memory: Tree,
     key: Array,
     noise: Array | None,
 ) -> tuple[Decision, Tree, Array]:
     own_key, next_key = jax.random.split(wrap_key(key))
-    agent, rows = traced_agent(agent, clock), len(step.reward)
+    agent, rows = traced_agent(agent, hparams), len(step.reward)
     prediction, memory = model.step(params, step, memory)
     prediction = in_evaluation_mode(prediction, EvaluationMode(greedy), noise)
-    context = evaluation_context(clock, own_key, rows, greedy)
+    context = evaluation_context(hparams, own_key, rows, greedy)
     action, _ = choose_actions(agent, prediction, context, (rows, model.spaces.action_size))
     value = agent.learned_value(prediction, action)
     outputs = prediction.q_values if model.outputs in Q_OUTPUTS else prediction.outputs
@@ -159,9 +159,9 @@ def _return_the_same_draw(agent: Agent, stand_in: Agent, model: BuiltModel) -> b
     rows, agreements = model.EXAMPLE_ROWS, []
 
     def trace(params: Tree) -> None:
-        prediction, _ = model.step(params, model.spec.blank_step(rows), model.blank_memory(rows))
+        prediction, _ = model.step(params, model.spec.dummy_step(rows), model.initial_memory(rows))
         for greedy in (False, True):
-            mode, context = EvaluationMode(greedy), evaluation_context(ZERO_CLOCK, jax.random.key(0), rows, greedy)
+            mode, context = EvaluationMode(greedy), evaluation_context(ZERO_HPARAMS, jax.random.key(0), rows, greedy)
             actions = [each.act(in_evaluation_mode(prediction, mode, None), context)[0] for each in (agent, stand_in)]
             sources = {id(action): list(map(id, arrays)) for action, arrays in mode.draws}
             agreements.append(sources.get(id(actions[0])) == sources[id(actions[1])])
@@ -185,7 +185,7 @@ class TrainedModel(NamedTuple):
 
     serving: Serving
     params: Tree
-    clock: Clock
+    hparams: Hyperparameters
     reward_scale: float | None  # the factor on the rewards that the agent learns from, if it is known
     env: Any  # the `TrainingEnv`, from which an evaluation makes the same env
     longest_episode: int = 0  # in steps, among the recent episodes of training
@@ -242,7 +242,7 @@ class Player:
         """
         rows, network, trained = len(step.reward), self._model.network, self._trained
         if greedy and not self._may_be_greedy:
-            trained.serving.check_greedy(trained.params, trained.clock)
+            trained.serving.check_greedy(trained.params, trained.hparams)
             self._may_be_greedy = True
         if self.episodes is not None and rows != len(self.episodes.beginning):
             if network.memory != "none" or network.previous_action:
@@ -252,10 +252,10 @@ class Player:
         beginning, previous_action, memory = self.episodes or self._new_episodes(rows)
         step = step._replace(first=beginning, previous_action=previous_action)
         decide = trained.serving.decide(greedy)
-        self.last, memory, self._key = decide(trained.params, trained.clock, step, memory, self._key, noise)
+        self.last, memory, self._key = decide(trained.params, trained.hparams, step, memory, self._key, noise)
         self.episodes = Episodes(np.zeros(rows, bool), self.last.action, memory)
         return self._decode(np.asarray(self.last.action))
 
     def _new_episodes(self, rows: int) -> Episodes:
         no_action = np.zeros((rows, self._model.spaces.action_size), np.float32)
-        return Episodes(np.ones(rows, bool), no_action, self._model.blank_memory(rows))
+        return Episodes(np.ones(rows, bool), no_action, self._model.initial_memory(rows))

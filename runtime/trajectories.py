@@ -78,24 +78,24 @@ def keep_first_steps(trajectory: Trajectory, count: int) -> Trajectory:
     return trajectory._replace(steps=trajectory.steps._replace(first=first))
 
 
-def stretch(blank: Trajectory, length: int, num_unrolls: int) -> Trajectory:
+def broadcast(dummy: Trajectory, length: int, num_unrolls: int) -> Trajectory:
     """A blank trajectory of any size, from one of a single transition. It is made of views, and takes no memory."""
 
     def repeat(tree: Tree, *leading: int) -> Tree:
         corner = (0,) * len(leading)
         return jax.tree.map(lambda x: np.broadcast_to(x[corner], leading + x.shape[len(leading) :]), tree)
 
-    steps, extras = repeat(blank.steps, length + 1, num_unrolls), repeat(blank.extras, length, num_unrolls)
-    return Trajectory(steps, extras, repeat(blank.memory, num_unrolls))
+    steps, extras = repeat(dummy.steps, length + 1, num_unrolls), repeat(dummy.extras, length, num_unrolls)
+    return Trajectory(steps, extras, repeat(dummy.memory, num_unrolls))
 
 
-def in_blocks(blank: Trajectory, size: int) -> Trajectory:
+def in_blocks(dummy: Trajectory, size: int) -> Trajectory:
     """A blank trajectory with its observations as `Blocks` of so many unrolls."""
-    count = math.ceil(blank.num_unrolls / size)
+    count = math.ceil(dummy.num_unrolls / size)
     blocks = jax.tree.map(
-        lambda x: Blocks((x[None],) * count), stretch(blank, len(blank.valid), size).steps.observation
+        lambda x: Blocks((x[None],) * count), broadcast(dummy, len(dummy.valid), size).steps.observation
     )
-    return blank._replace(steps=blank.steps._replace(observation=blocks))
+    return dummy._replace(steps=dummy.steps._replace(observation=blocks))
 
 
 def without_observations(trajectory: Trajectory) -> Trajectory:

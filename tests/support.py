@@ -55,7 +55,7 @@ def experiment(agent, env, network=None, initialize=True, **settings):
 
 def collect(built, unrolls=1, collector=None):
     """The first unrolls of a run's first actor, all at the learner's current parameters."""
-    snapshot, collected = built.components.learner.snapshot(built.components.steering.clock), []
+    snapshot, collected = built.components.learner.snapshot(built.components.scheduler.hparams), []
     with contextlib.closing(collector or built.components.collector) as collector:
         collector.start(snapshot, first_step=0)
         for _ in range(unrolls):
@@ -90,7 +90,7 @@ def learner_state(built):
 def raw_gradient(built, batch, weights=1.0, acting_params=None):
     """What learning from the batch takes off the weights, as one vector."""
     before = flat(learner_state(built)["params"]["weights"])
-    built.components.learner.learn(WholeBatch(batch, weights, acting_params), built.components.steering.clock)
+    built.components.learner.learn(WholeBatch(batch, weights, acting_params), built.components.scheduler.hparams)
     return before - flat(learner_state(built)["params"]["weights"])
 
 

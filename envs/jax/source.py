@@ -23,7 +23,7 @@ BACKENDS = ("jax", *suites.SUITES)
 class JaxSource(EnvSource):
     """The env is made on first use, because that starts JAX, which fixes its devices."""
 
-    is_pure = True
+    jittable = True
     most_evaluation_envs = 100
 
     suite: str = "jax"  # for an id. Otherwise `maker` is an env, an env with its parameters, or what makes either.

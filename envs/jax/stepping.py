@@ -57,7 +57,7 @@ class Stepper:
         """An env for each row of raw key data, at the first step of an episode."""
         zeros = jnp.zeros(len(keys), jnp.int32)
         shown = jax.vmap(self._reset)(_step_keys(keys, zeros))
-        step = self.spec.blank_step(len(keys))._replace(observation=shown.observation, action_mask=shown.mask)
+        step = self.spec.dummy_step(len(keys))._replace(observation=shown.observation, action_mask=shown.mask)
         return EnvsState(shown.own, keys, zeros, zeros, jnp.zeros((len(keys), len(self.info_keys)))), step
 
     def step(self, state: EnvsState, previous: TimeStep, actions: Tree) -> tuple[EnvsState, TimeStep]:
@@ -199,9 +199,9 @@ class JaxEnvs(BatchedEnv):
             if wrong.any():
                 env = list(self._seeds)[wrong.argmax()]
                 raise OribiError(f"{self._name} (env {env}, step {self._steps_taken}): {cause}")
-        blank = self.spec.blank_step(self.num_envs)
+        dummy = self.spec.dummy_step(self.num_envs)
         mask = self._latest.action_mask if self.spec.mask_source else None
-        return self._latest._replace(action_mask=mask, previous_action=blank.previous_action)
+        return self._latest._replace(action_mask=mask, previous_action=dummy.previous_action)
 
 
 def env_keys(seeds: dict[int, int], generation: int = 0) -> np.ndarray:

@@ -230,7 +230,7 @@ class SerialEnvs(BatchedEnv):
         self._imports.close()
 
     def _advance(self, move: Callable[[Adapter, TimeStep], None], is_step: bool) -> TimeStep:
-        step = self.spec.blank_step(self.num_envs)
+        step = self.spec.dummy_step(self.num_envs)
         for copy in self._copies:
             try:
                 with self._blaming(copy) as adapter:
@@ -276,7 +276,7 @@ class SerialEnvs(BatchedEnv):
         copy.steps_taken = 0
         self._start(copy)
         rows = slice(copy.place.row, copy.place.row + width)
-        map_tree(lambda batch, blank: batch.__setitem__(rows, blank), step, self.spec.blank_step(width))
+        map_tree(lambda batch, dummy: batch.__setitem__(rows, dummy), step, self.spec.dummy_step(width))
         with self._blaming(copy) as adapter:
             if adapter.width != width:
                 raise OribiError(f"it replaces an object with {width} envs or players, but has {adapter.width}.")

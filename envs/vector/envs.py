@@ -47,7 +47,7 @@ class VectorEnvs(BatchedEnv):
         observation, info = self._unused_start or self._env.reset()
         self._unused_start = None
         self._ended = np.zeros(self.num_envs, bool)
-        return self._with_observation(self.spec.blank_step(self.num_envs), observation, info or {})
+        return self._with_observation(self.spec.dummy_step(self.num_envs), observation, info or {})
 
     def step(self, actions: Tree) -> TimeStep:
         return self._encode(self._env.step(self._guard(actions, self._unseen_mask)))

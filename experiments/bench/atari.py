@@ -49,7 +49,7 @@ def _measure(kind: type[Agent], flags: Finding, seconds: float) -> Finding:
         loop.collector.close()
 
         def learn() -> int:
-            loop.learner.learn(batch, loop.steering.clock)
+            loop.learner.learn(batch, loop.scheduler.hparams)
             return 1
 
         batches = rate(learn, seconds)
@@ -76,8 +76,8 @@ def _step_envs(experiment: Experiment, seconds: float) -> float:
     """With random actions, and stepping apart if they do so in the run."""
     source, layout, random = experiment.source, experiment.layout, np.random.default_rng(0)
     seeds, (choices,) = env_seeds(range(layout.num_envs), 0), experiment.model.spec.choices
-    if layout.steps_apart:
-        with contextlib.closing(source.open_apart(seeds, layout.workers, layout.num_envs // 4)) as apart:
+    if layout.steps_asynchronously:
+        with contextlib.closing(source.open_async(seeds, layout.workers, layout.num_envs // 4)) as apart:
 
             def step_some() -> int:
                 rows, _ = apart.receive()

@@ -25,7 +25,7 @@ from oribi.runtime.machine import (
     simulate_devices,
     usable_cores,
 )
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 
 # As shares of the gradient's length. A GPU multiplies float32 matrices with 10 bits of precision, and bfloat16 has 7.
 _TOLERANCES = {"float32": 0.02, "bfloat16": 0.1}
@@ -81,7 +81,7 @@ def _compare_gradients(kind: type[Agent], devices: int, dtype: str = "float32") 
     network = oribi.Network(**layers if dtype == "float32" else _AS_IN_ATARI_GPU)
     agent = _with_plain_descent(kind)(**_SIZES, **settings)
     with started(agent, env, network, num_envs=8, devices=devices) as (experiment, loop):
-        batch, clock = first_batch(loop), loop.steering.clock
+        batch, hparams = first_batch(loop), loop.scheduler.hparams
     cpu = find_platform().cpu
     on_cpu: Finding = {"platform": Platform("cpu", [cpu], cpu), "learner": [cpu], "all_learners": [cpu]}
     layout = dataclasses.replace(
@@ -90,10 +90,10 @@ def _compare_gradients(kind: type[Agent], devices: int, dtype: str = "float32") 
     with jax.default_device(cpu):
         fresh = loop.batch_source.fresh
         reference = Learner(
-            experiment.config.agent, experiment.model, layout, batch.trajectory, clock, fresh_batches=fresh, jit=True
+            experiment.config.agent, experiment.model, layout, batch.trajectory, hparams, fresh_batches=fresh, jit=True
         )
         reference.initialize(experiment.config.run.seed, places.by_place(jax.device_get(loop.learner.params())))
-    ours, cpus = (_descend(learner, batch, clock) for learner in (loop.learner, reference))
+    ours, cpus = (_descend(learner, batch, hparams) for learner in (loop.learner, reference))
     difference = float(np.linalg.norm(ours - cpus) / np.linalg.norm(cpus))
     return {"difference": difference, "passed": difference < _TOLERANCES[dtype]}
 
@@ -103,13 +103,13 @@ def _with_plain_descent(kind: type[Agent]) -> type[Agent]:
     return type(kind.__name__, (kind,), {"make_optimizer": lambda *_: optax.sgd(0.01), "stale_gradients": False})
 
 
-def _descend(learner: Learner, batch: WholeBatch, clock: Clock) -> np.ndarray:
+def _descend(learner: Learner, batch: WholeBatch, hparams: Hyperparameters) -> np.ndarray:
     def flat_params() -> np.ndarray:
         params = jax.device_get(learner.params())
         return np.concatenate([x.ravel() for x in jax.tree.leaves(params | {"normalizer": None})])
 
     before = flat_params()
-    learner.learn(batch, clock)
+    learner.learn(batch, hparams)
     return before - flat_params()
 
 

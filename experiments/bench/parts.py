@@ -31,7 +31,7 @@ def started(
 def act_for_a_round(loop: ActorLoop) -> int:
     """Returns the steps that the actors took. Nothing learns from them."""
     unrolls = loop.collector.collect(give_up=bool)
-    loop.collector.publish(loop.learner.snapshot(loop.steering.clock))
+    loop.collector.publish(loop.learner.snapshot(loop.scheduler.hparams))
     return sum(int(unroll.trajectory.valid.sum()) for unroll in unrolls)
 
 
@@ -39,16 +39,16 @@ def first_batch(loop: ActorLoop) -> WholeBatch:
     """Acts until a batch is due."""
     while True:
         is_ready, unrolls = loop.batch_source.ready, loop.collector.collect(give_up=bool)
-        loop.collector.publish(loop.learner.snapshot(loop.steering.clock))
+        loop.collector.publish(loop.learner.snapshot(loop.scheduler.hparams))
         for unroll in unrolls:
             for batch in loop.batch_source.batches(unroll, is_ready):
                 return batch
 
 
-def rate(work: Callable[[], float], seconds: float, clock: Callable[[], float] = time.monotonic) -> float:
+def rate(work: Callable[[], float], seconds: float, hparams: Callable[[], float] = time.monotonic) -> float:
     """What `work` returns, summed and per second of the clock. Some calls before that let queues settle."""
     for duration in (seconds / 4, seconds):
-        done, calls, began, began_on_clock = 0.0, 0, time.monotonic(), clock()
+        done, calls, began, began_on_clock = 0.0, 0, time.monotonic(), hparams()
         while calls < 2 or time.monotonic() - began < duration:
             done, calls = done + work(), calls + 1
-    return done / (clock() - began_on_clock)
+    return done / (hparams() - began_on_clock)

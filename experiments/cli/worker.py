@@ -38,7 +38,7 @@ def train(job: "Job") -> None:
     share, changes = job.stage or (1.0, {})
     allocator.tune_for_env(env, settings.backend)
     with Trainer(agent, env, network=network, **given_values(settings)) as trainer:
-        floats = trainer._components.steering.floats  # noqa: SLF001
+        floats = trainer._components.scheduler.floats  # noqa: SLF001
         if job.varied_floats and not trainer.steps and (unread := floats.unread.intersection(job.varied_floats)):
             raise OribiError(f"{min(unread)} is varied, but nothing in this run reads it. Remove it from [vary].")
         last_step = round(share * RunFolder(job.folder).read().run["steps"])

@@ -246,13 +246,13 @@ def _random_steps(spec: Spec) -> Iterator[TimeStep]:
     """Encoded steps `[N]` from anywhere in the spaces."""
     rng = np.random.default_rng(0)
     for _ in range(STEPS):
-        blank = spec.blank_step(_ENVS)
-        yield blank._replace(
+        dummy = spec.dummy_step(_ENVS)
+        yield dummy._replace(
             observation=map_tree(lambda leaf: _random_values(leaf, rng), spec.observation),
             reward=rng.standard_normal(_ENVS, np.float32),
             first=np.zeros(_ENVS, bool),
-            action_mask=map_tree(lambda mask: rng.random(mask.shape) < 0.7, blank.action_mask),
-            task=map_tree(lambda _: rng.integers(len(spec.tasks), size=_ENVS, dtype=np.int32), blank.task),
+            action_mask=map_tree(lambda mask: rng.random(mask.shape) < 0.7, dummy.action_mask),
+            task=map_tree(lambda _: rng.integers(len(spec.tasks), size=_ENVS, dtype=np.int32), dummy.task),
         )
 
 

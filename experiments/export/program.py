@@ -41,10 +41,10 @@ def name_inputs(model: BuiltModel, step: TimeStep, memory: Tree, noise: Array | 
     return inputs | _state(model, step.previous_action, memory)
 
 
-def blank_inputs(model: BuiltModel, rows: int, greedy: bool) -> Arrays:
+def dummy_inputs(model: BuiltModel, rows: int, greedy: bool) -> Arrays:
     """Inputs for the first step of so many episodes."""
     noise = None if greedy else np.zeros((rows, noise_size(model)), np.float32)
-    return name_inputs(model, model.spec.blank_step(rows), model.blank_memory(rows), noise)
+    return name_inputs(model, model.spec.dummy_step(rows), model.initial_memory(rows), noise)
 
 
 def name_outputs(model: BuiltModel, action: Tree, decision: Decision, memory: Tree) -> Arrays:
@@ -61,7 +61,7 @@ def observation_in(inputs: Arrays, spec: Spec) -> Tree:
 
 def memory_in(inputs: Arrays, model: BuiltModel) -> Tree:
     """The inputs that make up the memory, in the nest that the model takes."""
-    blanks, structure = jax.tree.flatten(model.blank_memory(1))
+    blanks, structure = jax.tree.flatten(model.initial_memory(1))
     return jax.tree.unflatten(structure, [inputs[f"memory.{index}"] for index in range(len(blanks))])
 
 
@@ -101,7 +101,7 @@ class Program(NamedTuple):
 
 def trace_program(trained: TrainedModel, greedy: bool) -> Program:
     """It is traced for one row and then mapped, so that a user's module may treat the batch's size as a number."""
-    one_row = blank_inputs(trained.model, 1, greedy)
+    one_row = dummy_inputs(trained.model, 1, greedy)
     act = functools.partial(_act, trained, greedy)
     # Without jit, the program is flat: it has no calls, and a scan over one step leaves no loop.
     with jax.disable_jit(), for_any_device():
@@ -136,5 +136,5 @@ def _act(trained: TrainedModel, greedy: bool, key: Array, inputs: Arrays) -> Arr
     given = {name: inputs[name] for name in _STEP_FIELDS if name in inputs}
     step = encode_steps(model, observation_in(inputs, model.spec), (1,), given)
     memory, noise = memory_in(inputs, model), inputs.get("noise")
-    decision, memory, _ = trained.serving.decide(greedy)(trained.params, trained.clock, step, memory, key, noise)
+    decision, memory, _ = trained.serving.decide(greedy)(trained.params, trained.hparams, step, memory, key, noise)
     return name_outputs(model, ActionDecoder(model.spec).decode(decision.action), decision, memory)

@@ -23,7 +23,7 @@ from oribi.networks.model import Needs
 from oribi.runtime.episodes import longest_stored_episode
 from oribi.runtime.gradient import plain_reward_scale
 from oribi.runtime.hyperparameters import agent_at
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.policy import Policy
 from oribi.runtime.serving import Serving, TrainedModel
 from oribi.specs import Spec
@@ -75,7 +75,7 @@ def open_policy(
     trained = TrainedModel(
         Serving(model, agent_at(agent, step)),
         _params(checkpoint, model, whose),
-        Clock(np.float32(step), np.float32(step / max(planned_steps, step, 1))),
+        Hyperparameters(np.float32(step), np.float32(step / max(planned_steps, step, 1))),
         scale if stored.knows_value_scale else None,
         StoredEnv(stored, trust),
         longest_stored_episode(checkpoint.progress, model.spec.tasks),

@@ -21,24 +21,24 @@ import numpy as np
 from oribi.agents import Agent
 from oribi.runtime import trajectories
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.replay.buffer import replayed_unrolls
 from oribi.types import Array, Trajectory, Tree
 
 Learn = Callable[[Tree, WholeBatch], tuple[Tree, jax.Array | None]]  # gives the next carry, and any priorities
 
 
-class Occasion(NamedTuple):
+class StepContext(NamedTuple):
     """What a source knows of the present round."""
 
-    clock: Clock
+    hparams: Hyperparameters
     reward_moments: Tree
     active: jax.Array  # false once the run is over
     run_ends: jax.Array
     min_size: jax.Array  # steps that this host's replay needs before learning starts
 
 
-class PureSource(abc.ABC):
+class JittableSource(abc.ABC):
     """It runs on one device's lanes. Each leaf of its state has a leading axis of lanes."""
 
     unroll_length: int  # these five are as in `BatchSource`
@@ -52,11 +52,13 @@ class PureSource(abc.ABC):
         """NumPy arrays for all of this host's lanes."""
 
     @abc.abstractmethod
-    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
+    def feed(
+        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+    ) -> tuple[Tree, Tree]:
         """Takes an unroll of every env in, and calls `learn` on each batch that is due. Returns state and carry."""
 
     def min_size(self, total_steps: int) -> float:
-        """`Occasion.min_size` for a run of so many steps."""
+        """`StepContext.min_size` for a run of so many steps."""
         return 0
 
     def steps_held(self, rounds: int) -> int | None:
@@ -68,14 +70,14 @@ _MOST_REPLAY_LANES = 8  # Priorities are compared within a lane, so with replay 
 
 
 @dataclasses.dataclass(frozen=True)
-class Lanes:
+class Shards:
     """Those of one host. Arrays hold the envs lane after lane."""
 
     count: int
     num_envs: int
 
     @classmethod
-    def plan(cls, agent: Agent, num_envs: int, batch_size: int) -> "Lanes":
+    def plan(cls, agent: Agent, num_envs: int, batch_size: int) -> "Shards":
         """As many as divide this host's envs and each part of its batches."""
         replay = agent.replay()
         if replay is None:
@@ -95,7 +97,7 @@ class Lanes:
 
 
 def by_lane(trajectory: Trajectory, each: int) -> Trajectory:
-    """Every leaf with the leading axes `[lanes, each]` in place of its axis of unrolls."""
+    """Every leaf with the leading axes `[shards, each]` in place of its axis of unrolls."""
 
     def regroup(axis: int, x: jax.Array) -> jax.Array:
         x = jnp.moveaxis(x, axis, 0)
@@ -133,11 +135,11 @@ class Waiting(NamedTuple):
 class LaneQueue:
     """Cuts each lane's stream of unrolls into groups of `size`. Unless it `may_wait`, each round's last is padded."""
 
-    def __init__(self, lanes: Lanes, size: int, blank: Trajectory, length: int, may_wait: bool = True) -> None:
-        self._lanes, self._size, self._may_wait = lanes, size, may_wait
-        self._is_even = lanes.envs_each % size == 0
+    def __init__(self, shards: Shards, size: int, dummy: Trajectory, length: int, may_wait: bool = True) -> None:
+        self._lanes, self._size, self._may_wait = shards, size, may_wait
+        self._is_even = shards.envs_each % size == 0
         self._room = size - 1 if may_wait and not self._is_even else 0
-        self._one_unroll = trajectories.stretch(blank, length, 1)
+        self._one_unroll = trajectories.broadcast(dummy, length, 1)
 
     def initial_state(self) -> Waiting:
         """An empty queue."""
@@ -174,22 +176,24 @@ class LaneQueue:
         return Waiting(jax.tree.map(lambda x: x[:, arriving:], line), left), carry
 
 
-class PureQueue(PureSource):
+class JittableQueue(JittableSource):
     """Gives the batches that `QueueSource` would."""
 
     fresh = True
 
-    def __init__(self, agent: Agent, lanes: Lanes, batch_size: int, blank: Trajectory) -> None:
+    def __init__(self, agent: Agent, shards: Shards, batch_size: int, dummy: Trajectory) -> None:
         self.unroll_length = self.batch_length = agent.unroll_length
-        size = batch_size // lanes.count
-        self._queue = LaneQueue(lanes, size, blank, agent.unroll_length, may_wait=not agent.stale_gradients)
+        size = batch_size // shards.count
+        self._queue = LaneQueue(shards, size, dummy, agent.unroll_length, may_wait=not agent.stale_gradients)
 
     def initial_state(self, entropy: tuple[int, ...]) -> Waiting:
         return self._queue.initial_state()
 
-    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
+    def feed(
+        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+    ) -> tuple[Tree, Tree]:
         def use(carry: Tree, group: Trajectory) -> Tree:
             batch = from_lanes(group)
             return learn(carry, WholeBatch(batch, jnp.ones(batch.num_unrolls)))[0]
 
-        return self._queue.drain(state, unroll, occasion.run_ends, use, carry)
+        return self._queue.drain(state, unroll, step_context.run_ends, use, carry)

@@ -24,9 +24,9 @@ from oribi.networks.built_model import BuiltModel
 from oribi.runtime import checks
 from oribi.runtime.act import EnvCall, compile_act, trace_act
 from oribi.runtime.actors import env_positions
-from oribi.runtime.compiled.batches import Lanes, PureQueue, PureSource
-from oribi.runtime.compiled.program import Group, Program, lay_out_lanes
-from oribi.runtime.compiled.replay import PureMixed, PureReplay
+from oribi.runtime.compiled.batches import JittableQueue, JittableSource, Shards
+from oribi.runtime.compiled.program import Group, Program, lay_out_shards
+from oribi.runtime.compiled.replay import JittableMixed, JittableReplay
 from oribi.runtime.compiled.rounds import (
     Account,
     Acting,
@@ -38,19 +38,19 @@ from oribi.runtime.compiled.rounds import (
     RunState,
     Updating,
     Version,
-    blank_share,
+    dummy_share,
     make_orders,
     room_for,
 )
 from oribi.runtime.component import ENV_STATES, REPLAY, Component, State, StoredState, Stream, host_stream
 from oribi.runtime.devices import Layout
-from oribi.runtime.episodes import EnvMonitor, Episodes, Games
+from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
 from oribi.runtime.gradient import InitialState, LearnerState, choose_chunking, compile_initial_state
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import FloatSettings, FloatUse, Steering, agent_at, trace_with_settings
+from oribi.runtime.hyperparameters import FloatSettings, FloatUse, Scheduler, agent_at, trace_with_settings
 from oribi.runtime.learner import MOST_SKIPPED_IN_A_ROW, BaseLearner
 from oribi.runtime.loop import Components, Report, Reporter, StopRequested
-from oribi.runtime.metrics import Clock, Progress
+from oribi.runtime.metrics import Hyperparameters, Progress
 from oribi.runtime.replay.buffer import ReplaySizes
 from oribi.runtime.settings import RuntimeSettings
 from oribi.types import Trajectory, Tree
@@ -105,7 +105,7 @@ class Shared:
 
     env_name: str
     rounds: Rounds
-    lanes: Lanes
+    shards: Shards
     hosts: Hosts
     start_envs: Callable[..., Playing]  # `Acting.start`, compiled
 
@@ -117,10 +117,10 @@ class Member(Component):
     shared: Shared
     settings: RuntimeSettings
     progress: Progress
-    episodes: Episodes
+    episodes: EpisodeTracker
     env_monitor: EnvMonitor
     learner: CompiledLearner
-    steering: Steering
+    scheduler: Scheduler
     group: Group = dataclasses.field(init=False)
     stopped: bool = False  # A run that is stopped idles while the rest of its group goes on.
     _restored: dict[str, Tree] = dataclasses.field(default_factory=dict)
@@ -137,7 +137,7 @@ class Member(Component):
     def first_state(self, start_envs: Callable[..., Playing] | None = None) -> RunState:
         """That of a new run, apart from whatever a checkpoint has given. `start_envs` replaces the usual one."""
         settings, rank, step = self.settings, self.shared.hosts.rank, self.progress.steps
-        in_the_run = self.shared.lanes.envs + rank * self.shared.lanes.num_envs
+        in_the_run = self.shared.shards.envs + rank * self.shared.shards.num_envs
         keys = [
             env_keys(env_seeds(in_the_run.tolist(), *host_stream(settings.seed, stream, 0, step)))  # on any host
             for stream in (Stream.ENVS, Stream.ACTORS)
@@ -145,19 +145,19 @@ class Member(Component):
         playing = (start_envs or self.shared.start_envs)(*keys, env_positions(in_the_run, settings))
         batching = self.shared.rounds.source.initial_state(host_stream(settings.seed, Stream.REPLAY, rank, step))
         learning = self.learner.first_learning()
-        older = (Version(learning.state.params, self.steering.clock, learning.updates),) * settings.lag
+        older = (Version(learning.state.params, self.scheduler.hparams, learning.updates),) * settings.lag
         return RunState(learning, older, playing, batching)._replace(**self._restored)
 
     def orders(self, points: int) -> Orders:
         """For the next call, with schedules of so many points."""
         min_size = self.shared.rounds.source.min_size(self.progress.total_steps)
-        return make_orders(self.progress, self.steering.schedules, points, min_size, self.stopped)
+        return make_orders(self.progress, self.scheduler.schedules, points, min_size, self.stopped)
 
     def hear(self, log: Log, rounds: int) -> None:
         """Takes this host's share of the log of a call."""
         if self.stopped or self.progress.finished:
             return
-        steps, envs = log.steps[:rounds], self.shared.lanes.envs
+        steps, envs = log.steps[:rounds], self.shared.shards.envs
         self._rounds_stored += rounds
         self._skipped_in_a_row = int(log.accounts.skipped_in_a_row[rounds - 1])
         # In a group, a run idles in the rounds after its last step.
@@ -166,7 +166,7 @@ class Member(Component):
         in_round, times, rows = np.nonzero(log.games[:, :rounds, :, 1].transpose(1, 2, 0))
         scores, lengths = log.games[rows, in_round, times].T.astype(np.float64)
         run_steps = self.progress.steps + steps[in_round].astype(np.int64)
-        self.episodes.record(Games(run_steps, envs[rows], np.zeros_like(rows), scores, lengths))
+        self.episodes.record(FinishedEpisodes(run_steps, envs[rows], np.zeros_like(rows), scores, lengths))
         self.progress.advance(int(steps[-1]))
         self.env_monitor.add_info_sums(log.info_sums.sum(0, dtype=np.float64))
         self._note_any_fault(log.fault)
@@ -199,21 +199,21 @@ class Member(Component):
         return State(env_states=None if has_ended else fetch[ENV_STATES], replay=fetch.get(REPLAY))
 
     def set_state(self, stored: StoredState) -> None:
-        blank = jax.tree.map(lambda x: np.array(x, order="C"), self.first_state())
+        dummy = jax.tree.map(lambda x: np.array(x, order="C"), self.first_state())
         for kind, parts in self._parts_by_kind().items():
-            arrays = _by_name({part: getattr(blank, part) for part in parts}, step=0, rounds=0)
+            arrays = _by_name({part: getattr(dummy, part) for part in parts}, step=0, rounds=0)
             settings = {name: arrays.pop(name) for name in list(arrays) if ".clock.settings." in name}
             if not stored.read_host_arrays(kind, into=arrays):
                 continue
             for name, value in settings.items():  # One that is newer than the run keeps its present value.
                 stored.read_host_arrays(kind, into={name: value})
-            self._restored |= {part: getattr(blank, part) for part in parts}
+            self._restored |= {part: getattr(dummy, part) for part in parts}
             if kind == REPLAY:
                 self._rounds_stored = int(arrays["batching.rounds"])
-        learning = _by_name({"learning": blank.learning}, step=0, rounds=0)
+        learning = _by_name({"learning": dummy.learning}, step=0, rounds=0)
         del learning["learning.step"], learning["learning.rounds"]
         if "playing" in self._restored and stored.read_host_arrays(ENV_STATES, into=learning):
-            self._restored["learning"] = blank.learning
+            self._restored["learning"] = dummy.learning
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         held = self.shared.rounds.source.steps_held(self._rounds_stored)
@@ -232,7 +232,7 @@ class Member(Component):
     def _note_any_fault(self, faults: np.ndarray) -> None:
         if len(rows := np.flatnonzero(faults[:, 0])):
             row = rows[faults[rows, 1].argmin()]
-            env = self.shared.lanes.envs[row] + self.shared.hosts.rank * self.shared.lanes.num_envs
+            env = self.shared.shards.envs[row] + self.shared.hosts.rank * self.shared.shards.num_envs
             cause = self.shared.rounds.acting.describe_fault(faults[row, 0])
             self._fault = f"{self.shared.env_name} (env {env}, step {faults[row, 1]}): {cause}"
 
@@ -241,7 +241,7 @@ def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.nda
     """The arrays themselves by the names that stored runs use, with when they were taken."""
     named: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=lambda node: isinstance(node, FloatSettings)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        name = jax.tree_util.keystr(path, simple=True, separator=".").replace(".hparams.", ".clock.")
         if isinstance(leaf, FloatSettings):  # Each goes by its own name, because a release may add one.
             named |= {f"{name}.{setting}": leaf.values[index, ...] for index, setting in enumerate(leaf.names)}
         elif not name.endswith(".envs.info_sums"):  # These are zeros, and `info_keys` may change on resuming.
@@ -301,38 +301,38 @@ def assemble_compiled(
     Returns their layout, the components of each, and the bytes that they will need.
     """
     first, settings = agent_at(runs[0][0], 0), runs[0][1]
-    layout, lanes = lay_out_lanes(settings, first, source, model, hosts, len(runs))
+    layout, shards = lay_out_shards(settings, first, source, model, hosts, len(runs))
     checks.check_agent(first, layout)
-    trace = functools.partial(_trace, runs, model, source, layout, lanes)
+    trace = functools.partial(_trace, runs, model, source, layout, shards)
     floats, (members, memory_use) = trace_with_settings(first, model, trace)
     loops = []
     for member, (agent, _) in zip(members, runs, strict=True):
-        member.steering = Steering(agent, floats, member.progress)
-        parts = member.progress, member.episodes, member.env_monitor, member.learner, member.steering
+        member.scheduler = Scheduler(agent, floats, member.progress)
+        parts = member.progress, member.episodes, member.env_monitor, member.learner, member.scheduler
         loops.append(CompiledLoop(*parts, member))
     return layout, loops, memory_use
 
 
 def _trace(
-    runs: Runs, model: BuiltModel, source: EnvSource, layout: Layout, lanes: Lanes, clock: Clock
+    runs: Runs, model: BuiltModel, source: EnvSource, layout: Layout, shards: Shards, hparams: Hyperparameters
 ) -> tuple[list[Member], dict[str, int]]:
     agent, settings = agent_at(runs[0][0], 0), runs[0][1]
-    floats = FloatUse(agent, model, list(clock.settings.names), set())  # What the step reads is not known yet.
+    floats = FloatUse(agent, model, list(hparams.settings.names), set())  # What the step reads is not known yet.
     on_devices = _device_memory(layout, len(runs))
-    rounds = _make_rounds(agent, settings, model, source, layout, lanes, clock, len(runs))
+    rounds = _make_rounds(agent, settings, model, source, layout, shards, hparams, len(runs))
     memory_use = {"replay": len(runs) * rounds.source.replay_bytes} if rounds.source.replay_bytes else {}
     checks.check_memory(memory_use, on_devices)
-    shared, members = Shared(source.name, rounds, lanes, layout.hosts, jax.jit(rounds.acting.start)), []
+    shared, members = Shared(source.name, rounds, shards, layout.hosts, jax.jit(rounds.acting.start)), []
     make_state = functools.cache(compile_initial_state)  # Seeds of one agent share it.
     for own_agent, own in runs:
         progress, monitor = Progress(own.steps), EnvMonitor(own.info_keys, own.max_restarts)
-        steering = Steering(agent_at(own_agent, 0), floats, progress)
+        scheduler = Scheduler(agent_at(own_agent, 0), floats, progress)
         learner = CompiledLearner(own_agent, make_state(agent_at(own_agent, 0), model))
-        members.append(Member(shared, own, progress, Episodes(layout.num_envs), monitor, learner, steering))
+        members.append(Member(shared, own, progress, EpisodeTracker(layout.num_envs), monitor, learner, scheduler))
     state = members[0].first_state(functools.partial(jax.eval_shape, shared.start_envs))
     memory_use |= {"learner state": len(runs) * checks.count_bytes(state[:2])}
     memory_use |= {
-        "envs and unrolls": len(runs) * (checks.count_bytes(state.playing) + 2 * checks.count_bytes(rounds.blank_batch))
+        "envs and unrolls": len(runs) * (checks.count_bytes(state.playing) + 2 * checks.count_bytes(rounds.dummy_batch))
     }
     checks.check_memory(memory_use, on_devices)
     program = Program(rounds, layout, len(runs))
@@ -355,29 +355,31 @@ def _make_rounds(
     model: BuiltModel,
     source: EnvSource,
     layout: Layout,
-    lanes: Lanes,
-    clock: Clock,
+    shards: Shards,
+    hparams: Hyperparameters,
     runs: int,
 ) -> Rounds:
-    blank = trace_act(compile_act(agent, model), model, layout.num_envs, clock)
-    batches = _choose_source(agent, model, blank, layout, lanes)
+    dummy = trace_act(compile_act(agent, model), model, layout.num_envs, hparams)
+    batches = _choose_source(agent, model, dummy, layout, shards)
     devices = len(layout.placement.learner) if runs == 1 else 1
     chunking = choose_chunking(layout.placement.platform, model)
     return Rounds(
         acting=Acting(agent, model, source.stepper(settings.info_keys).conformed_to(model.spec), batches.unroll_length),
         source=batches,
         updating=Updating(agent, model, batches.fresh, batches.batches_at_once, chunking),
-        setting_names=clock.settings.names if clock.settings else (),
+        setting_names=hparams.settings.names if hparams.settings else (),
         stale_gradients=agent.stale_gradients,
-        blank_batch=blank_share(blank, batches, layout.batch_size // devices),
-        envs_in_the_run=np.concatenate([lanes.envs + host * lanes.num_envs for host in range(layout.hosts.count)]),
+        dummy_batch=dummy_share(dummy, batches, layout.batch_size // devices),
+        envs_in_the_run=np.concatenate([shards.envs + host * shards.num_envs for host in range(layout.hosts.count)]),
         most_rounds=max(1, _STEPS_PER_CALL // (layout.num_envs * batches.unroll_length)),
     )
 
 
-def _choose_source(agent: Agent, model: BuiltModel, blank: Trajectory, layout: Layout, lanes: Lanes) -> PureSource:
+def _choose_source(
+    agent: Agent, model: BuiltModel, dummy: Trajectory, layout: Layout, shards: Shards
+) -> JittableSource:
     replay = agent.replay()
     if replay is None:
-        return PureQueue(agent, lanes, layout.batch_size, blank)
-    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, blank, layout.num_envs, layout.hosts.count)
-    return (PureReplay if replay.fraction is None else PureMixed)(agent, lanes, layout.batch_size, sizes)
+        return JittableQueue(agent, shards, layout.batch_size, dummy)
+    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, dummy, layout.num_envs, layout.hosts.count)
+    return (JittableReplay if replay.fraction is None else JittableMixed)(agent, shards, layout.batch_size, sizes)

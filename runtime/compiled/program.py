@@ -19,12 +19,12 @@ from oribi.agents import Agent
 from oribi.envs.batched import EnvSource
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.compiled.batches import Lanes
+from oribi.runtime.compiled.batches import Shards
 from oribi.runtime.compiled.rounds import Log, Orders, Rounds, RunState, room_for
 from oribi.runtime.devices import Layout, is_light, lay_out
 from oribi.runtime.gradient import AXIS
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import Steering, check_same_changes
+from oribi.runtime.hyperparameters import Scheduler, check_same_changes
 from oribi.runtime.machine import find_platform, usable_cores
 from oribi.runtime.settings import RuntimeSettings
 from oribi.types import Array, Tree
@@ -44,24 +44,24 @@ def refuse_idle_settings(given: RuntimeSettings, env_name: str) -> None:
             )
 
 
-def lay_out_lanes(
+def lay_out_shards(
     settings: RuntimeSettings, agent: Agent, source: EnvSource, model: BuiltModel, hosts: Hosts, runs: int
-) -> tuple[Layout, Lanes]:
+) -> tuple[Layout, Shards]:
     """One run is divided among the devices, by whole lanes and minibatches. Of several, each device takes some."""
     if runs > 1 and hosts.count > 1:
         raise OribiError("train_seeds runs on one host. Give each host some of the seeds, and num_hosts=1.")
     batch_size = hosts.share(agent.batch_size, "batch_size")
-    lanes = Lanes.plan(agent, hosts.share(settings.num_envs, "num_envs"), batch_size)
+    shards = Shards.plan(agent, hosts.share(settings.num_envs, "num_envs"), batch_size)
     platform = find_platform()
     most = len(platform.devices) if platform.accelerated else min(len(platform.devices), usable_cores())
     if runs > 1:
         devices = min(settings.devices or most, runs)
     else:
         _, minibatches = agent.passes()
-        even = [n for n in range(2, lanes.count + 1) if lanes.count % n == 0 and batch_size // n % minibatches == 0]
+        even = [n for n in range(2, shards.count + 1) if shards.count % n == 0 and batch_size // n % minibatches == 0]
         if not platform.accelerated:
             most = min(most, batch_size * agent.unroll_length // _FEWEST_STEPS_PER_CORE)
-        elif is_light(model, lanes.num_envs):
+        elif is_light(model, shards.num_envs):
             most = 1
         most = int(hosts.gather(most=most)["most"].min())
         devices = settings.devices or max([1, *(n for n in even if n <= most)])
@@ -70,7 +70,7 @@ def lay_out_lanes(
                 f"With a JAX env, each device needs an equal share of num_envs={settings.num_envs} and of every "
                 f"minibatch of batch_size={agent.batch_size}. Change those, or choose devices from {[1, *even]}."
             )
-    return lay_out(settings.replace(devices=devices, actors=1, pacing="fixed"), agent, source, model, hosts), lanes
+    return lay_out(settings.replace(devices=devices, actors=1, pacing="fixed"), agent, source, model, hosts), shards
 
 
 _RUNS = "runs"
@@ -162,7 +162,7 @@ _SECONDS_PER_CALL = 1.0  # A signal is answered only between calls.
 class Member(Protocol):
     """What a group needs of each run."""
 
-    steering: Steering
+    scheduler: Scheduler
 
     def first_state(self) -> RunState:
         """This host's share, when training starts."""
@@ -201,7 +201,7 @@ class Group:
 
         Returns any signal that has reached a host, in which case nothing is done, and whether any wants a report.
         """
-        wishes = {"signal": signal(), "report": report_wanted, "changes": self.members[0].steering.checksum}
+        wishes = {"signal": signal(), "report": report_wanted, "changes": self.members[0].scheduler.checksum}
         by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
         check_same_changes(by_host["changes"])
         if not by_host["signal"].any():
@@ -222,7 +222,7 @@ class Group:
         return jax.tree.map(lambda x: x[index, ...], self._fetched[name])
 
     def _orders(self) -> list[Orders]:
-        points = room_for([schedule for member in self.members for schedule in member.steering.schedules])
+        points = room_for([schedule for member in self.members for schedule in member.scheduler.schedules])
         return [member.orders(points) for member in self.members]
 
     def _call(self, rounds: int) -> None:

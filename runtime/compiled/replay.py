@@ -14,11 +14,11 @@ import numpy as np
 
 from oribi.agents import Agent, Replay
 from oribi.runtime.compiled.batches import (
+    JittableSource,
     LaneQueue,
-    Lanes,
     Learn,
-    Occasion,
-    PureSource,
+    Shards,
+    StepContext,
     by_lane,
     from_lanes,
     invalid_where,
@@ -52,18 +52,18 @@ class RingState(NamedTuple):
 class Ring:
     """A sequence is named within its lane by a slot: its env times the periods in a ring, plus its first period."""
 
-    def __init__(self, sizes: ReplaySizes, lanes: Lanes) -> None:
-        self._sizes, self._lanes, self._period = sizes, lanes, sizes.replay.period
+    def __init__(self, sizes: ReplaySizes, shards: Shards) -> None:
+        self._sizes, self._lanes, self._period = sizes, shards, sizes.replay.period
         self._periods = sizes.periods_per_env
         self._padding = math.ceil(sizes.replay.burn_in / self._period)
 
     def initial_state(self, entropy: tuple[int, ...]) -> RingState:
         """An empty one for this host's lanes."""
-        count, blank, envs = self._lanes.count, self._sizes.blank, (self._lanes.count, self._lanes.envs_each)
+        count, dummy, envs = self._lanes.count, self._sizes.dummy, (self._lanes.count, self._lanes.envs_each)
         rows = (*envs, self._sizes.steps_per_env)
-        steps, extras = jax.tree.map(lambda x: np.zeros((*rows, *x.shape[2:]), x.dtype), (blank.steps, blank.extras))
+        steps, extras = jax.tree.map(lambda x: np.zeros((*rows, *x.shape[2:]), x.dtype), (dummy.steps, dummy.extras))
         steps.first[:] = True
-        memory = jax.tree.map(lambda x: np.zeros((*envs, self._periods, *x.shape[1:]), x.dtype), blank.memory)
+        memory = jax.tree.map(lambda x: np.zeros((*envs, self._periods, *x.shape[1:]), x.dtype), dummy.memory)
         weights = np.zeros((count, self._lanes.envs_each * self._periods), np.float32)
         keys = np.stack([make_key(*entropy, lane) for lane in range(count)])
         priorities = Priorities(weights, np.ones(count, np.float32), keys)
@@ -102,7 +102,7 @@ class Ring:
         return RingState(stored, written, priorities)
 
     def draw(self, priorities: Priorities, count: int, replay: Replay) -> tuple[Priorities, Array, Array]:
-        """`[lanes, count]` slots by their priorities, and their importance weights before division by the largest."""
+        """`[shards, count]` slots by their priorities, and their importance weights before division by the largest."""
 
         def in_one_lane(weights: Array, key_data: Array) -> tuple[Array, Array, Array]:
             key, next_key = jax.random.split(wrap_key(key_data))
@@ -115,12 +115,12 @@ class Ring:
 
     def gather(self, stored: Trajectory, slots: Array) -> Trajectory:
         """Those sequences, `by_lane`."""
-        lanes, (envs, periods) = np.arange(len(slots))[:, None], jnp.divmod(slots, self._periods)
+        shards, (envs, periods) = np.arange(len(slots))[:, None], jnp.divmod(slots, self._periods)
         times = periods[..., None] * self._period + np.arange(self._sizes.sequence_steps)[None, None]
         times %= self._sizes.steps_per_env
-        steps = jax.tree.map(lambda ring: ring[lanes[..., None], envs[..., None], times], stored.steps)
-        extras = jax.tree.map(lambda ring: ring[lanes[..., None], envs[..., None], times[..., :-1]], stored.extras)
-        return Trajectory(steps, extras, jax.tree.map(lambda ring: ring[lanes, envs, periods], stored.memory))
+        steps = jax.tree.map(lambda ring: ring[shards[..., None], envs[..., None], times], stored.steps)
+        extras = jax.tree.map(lambda ring: ring[shards[..., None], envs[..., None], times[..., :-1]], stored.extras)
+        return Trajectory(steps, extras, jax.tree.map(lambda ring: ring[shards, envs, periods], stored.memory))
 
     def set_priorities(self, priorities: Priorities, slots: Array, values: Array, replay: Replay) -> Priorities:
         """A value that is not finite gives its lane's highest so far."""
@@ -153,15 +153,15 @@ class _State(NamedTuple):
     pending: Tree  # the batches that are due, or the fresh unrolls that wait
 
 
-class _WithRing(PureSource):
+class _WithRing(JittableSource):
     """As on the host, an unroll is stored after the batches that it pays for. Priorities apply at once."""
 
     fresh = False
 
-    def __init__(self, agent: Agent, lanes: Lanes, batch_size: int, sizes: ReplaySizes) -> None:
+    def __init__(self, agent: Agent, shards: Shards, batch_size: int, sizes: ReplaySizes) -> None:
         self.unroll_length, self.batch_length = sizes.replay.period, sizes.sequence_steps - 1
         self.batches_at_once, self.replay_bytes = sizes.replay.batches_at_once, sizes.bytes
-        self._agent, self._lanes, self._sizes, self._ring = agent, lanes, sizes, Ring(sizes, lanes)
+        self._agent, self._lanes, self._sizes, self._ring = agent, shards, sizes, Ring(sizes, shards)
         self._batch_size = batch_size * self.batches_at_once
 
     def min_size(self, total_steps: int) -> float:
@@ -170,26 +170,28 @@ class _WithRing(PureSource):
     def steps_held(self, rounds: int) -> int:
         return self._ring.steps_held(rounds)
 
-    def _replay(self, occasion: Occasion) -> Replay:
-        replay = traced_agent(self._agent, occasion.clock).replay()
+    def _replay(self, step_context: StepContext) -> Replay:
+        replay = traced_agent(self._agent, step_context.hparams).replay()
         assert replay is not None
         return replay
 
-    def _store(self, ring: RingState, unroll: Trajectory, occasion: Occasion) -> RingState:
-        first = functools.partial(first_priorities, self._agent, occasion.clock, occasion.reward_moments)
-        return self._ring.add(ring, unroll, self._replay(occasion), first)
+    def _store(self, ring: RingState, unroll: Trajectory, step_context: StepContext) -> RingState:
+        first = functools.partial(first_priorities, self._agent, step_context.hparams, step_context.reward_moments)
+        return self._ring.add(ring, unroll, self._replay(step_context), first)
 
 
-class PureReplay(_WithRing):
+class JittableReplay(_WithRing):
     """Gives a fixed number of batches for each unroll."""
 
     def initial_state(self, entropy: tuple[int, ...]) -> _State:
         return _State(self._ring.initial_state(entropy), np.zeros(self._lanes.count, np.float32))
 
-    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
-        (ring, due), replay = state, self._replay(occasion)
-        per_step = batches_per_step(traced_agent(self._agent, occasion.clock), self._batch_size)
-        is_ready = occasion.active & self._ring.has_seen(ring, occasion.min_size)
+    def feed(
+        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+    ) -> tuple[Tree, Tree]:
+        (ring, due), replay = state, self._replay(step_context)
+        per_step = batches_per_step(traced_agent(self._agent, step_context.hparams), self._batch_size)
+        is_ready = step_context.active & self._ring.has_seen(ring, step_context.min_size)
         due += is_ready * per_step * (self.unroll_length * self._lanes.num_envs)
 
         def learn_one(_: Array, both: tuple[Priorities, Tree]) -> tuple[Priorities, Tree]:
@@ -199,24 +201,28 @@ class PureReplay(_WithRing):
             return priorities if new is None else self._ring.set_priorities(priorities, slots, new, replay), carry
 
         priorities, carry = jax.lax.fori_loop(0, due[0].astype(jnp.int32), learn_one, (ring.priorities, carry))
-        return _State(self._store(ring._replace(priorities=priorities), unroll, occasion), due % 1), carry
+        return _State(self._store(ring._replace(priorities=priorities), unroll, step_context), due % 1), carry
 
 
-class PureMixed(_WithRing):
+class JittableMixed(_WithRing):
     """Each fresh unroll is in one batch, and replay fills the rest of it. Until replay is ready, padding does."""
 
-    def __init__(self, agent: Agent, lanes: Lanes, batch_size: int, sizes: ReplaySizes) -> None:
-        super().__init__(agent, lanes, batch_size, sizes)
-        self._replayed = replayed_unrolls(agent, batch_size) // lanes.count
-        self._queue = LaneQueue(lanes, batch_size // lanes.count - self._replayed, sizes.blank, agent.unroll_length)
+    def __init__(self, agent: Agent, shards: Shards, batch_size: int, sizes: ReplaySizes) -> None:
+        super().__init__(agent, shards, batch_size, sizes)
+        self._replayed = replayed_unrolls(agent, batch_size) // shards.count
+        self._queue = LaneQueue(shards, batch_size // shards.count - self._replayed, sizes.dummy, agent.unroll_length)
 
     def initial_state(self, entropy: tuple[int, ...]) -> _State:
         return _State(self._ring.initial_state(entropy), self._queue.initial_state())
 
-    def feed(self, state: Tree, unroll: Trajectory, occasion: Occasion, learn: Learn, carry: Tree) -> tuple[Tree, Tree]:
-        (ring, waiting), replay = state, self._replay(occasion)
-        replayed_unrolls(traced_agent(self._agent, occasion.clock), self._batch_size)  # It sets shapes, so it is fixed.
-        is_ready = occasion.active & self._ring.has_seen(ring, occasion.min_size)
+    def feed(
+        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+    ) -> tuple[Tree, Tree]:
+        (ring, waiting), replay = state, self._replay(step_context)
+        replayed_unrolls(
+            traced_agent(self._agent, step_context.hparams), self._batch_size
+        )  # It sets shapes, so it is fixed.
+        is_ready = step_context.active & self._ring.has_seen(ring, step_context.min_size)
 
         def use(both: tuple[Priorities, Tree], fresh: Trajectory) -> tuple[Priorities, Tree]:
             priorities, slots, weights = self._ring.draw(both[0], self._replayed, replay)
@@ -235,6 +241,6 @@ class PureMixed(_WithRing):
             return jax.tree.map(functools.partial(jnp.where, is_ready), updated, priorities), carry
 
         waiting, (priorities, carry) = self._queue.drain(
-            waiting, unroll, occasion.run_ends, use, (ring.priorities, carry)
+            waiting, unroll, step_context.run_ends, use, (ring.priorities, carry)
         )
-        return _State(self._store(ring._replace(priorities=priorities), unroll, occasion), waiting), carry
+        return _State(self._store(ring._replace(priorities=priorities), unroll, step_context), waiting), carry

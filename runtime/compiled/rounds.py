@@ -24,14 +24,14 @@ from oribi.networks.built_model import BuiltModel
 from oribi.runtime import gradient as statistics
 from oribi.runtime import trajectories
 from oribi.runtime.act import ActorState, Behaviour, Extras, UnrollState, choose_actions, unroll
-from oribi.runtime.compiled.batches import Occasion, PureSource, invalid_where
+from oribi.runtime.compiled.batches import JittableSource, StepContext, invalid_where
 from oribi.runtime.devices import share_size
 from oribi.runtime.episodes import INFO_SUMS, sum_info
 from oribi.runtime.gradient import AXIS, Chunking, LearnerState
 from oribi.runtime.hyperparameters import FloatSettings, traced_agent
 from oribi.runtime.learn import WholeBatch, learn
 from oribi.runtime.learner import MOST_SKIPPED_IN_A_ROW
-from oribi.runtime.metrics import COUNT, FINITE, Clock, Metrics, Progress
+from oribi.runtime.metrics import COUNT, FINITE, Hyperparameters, Metrics, Progress
 from oribi.settings import Schedule
 from oribi.types import Array, TimeStep, Trajectory, Tree
 
@@ -47,15 +47,15 @@ class Orders(NamedTuple):
     low_steps: Array
     total_steps: Array
     steps_left: Array  # 0 for a run that is over
-    min_size: Array  # as in `Occasion`
+    min_size: Array  # as in `StepContext`
     schedules: Array  # [settings, points, 2]: steps and values, ending in repeats of the last point
 
-    def clock(self, taken: Array, names: tuple[str, ...]) -> Clock:
+    def hparams(self, taken: Array, names: tuple[str, ...]) -> Hyperparameters:
         """After so many further steps. It has the same bits wherever the call began."""
         carried, low = jnp.divmod(self.low_steps + taken, _LOW)
         steps = (self.high_steps + carried).astype(jnp.float32) * _LOW + low.astype(jnp.float32)
         values = jax.vmap(lambda points: _interpolate(points, steps))(self.schedules)
-        return Clock(steps, steps / self.total_steps, FloatSettings(names, values))
+        return Hyperparameters(steps, steps / self.total_steps, FloatSettings(names, values))
 
 
 def make_orders(progress: Progress, schedules: list[Schedule], points: int, min_size: float, stopped: bool) -> Orders:
@@ -97,11 +97,11 @@ def act_by_env(
 ) -> tuple[Array, Extras, ActorState]:
     """`act` with a key for each env, so that no action depends on which envs share a device."""
     prediction, memory = model.step(behaviour.params, step, state.memory)
-    agent, clock = traced_agent(agent, behaviour.clock), behaviour.clock
+    agent, hparams = traced_agent(agent, behaviour.hparams), behaviour.hparams
 
     def act_alone(row: Array, key_data: Array) -> Tree:
         key, next_key = jax.random.split(quick_key(key_data))
-        context = Context(clock.steps, clock.progress, key, behaviour.env_position[row])
+        context = Context(hparams.steps, hparams.progress, key, behaviour.env_position[row])
         chosen = choose_actions(agent, prediction[row], context, (1, step.previous_action.shape[1]))
         return *jax.tree.map(lambda x: x[0], chosen), jax.random.key_data(next_key)
 
@@ -121,14 +121,14 @@ class Acting:
     def start(self, env_keys: Array, actor_keys: Array, env_position: Array) -> Playing:
         """New envs."""
         envs, step = self._stepper.start(env_keys)
-        actor, rows = ActorState(self._model.blank_memory(len(env_keys)), actor_keys), (len(env_keys), 2)
+        actor, rows = ActorState(self._model.initial_memory(len(env_keys)), actor_keys), (len(env_keys), 2)
         return Playing(UnrollState(envs, step, actor), env_position, jnp.zeros(rows), jnp.zeros(rows, jnp.int32))
 
-    def collect(self, playing: Playing, params: Tree, clock: Clock) -> tuple[Playing, Trajectory, Array]:
+    def collect(self, playing: Playing, params: Tree, hparams: Hyperparameters) -> tuple[Playing, Trajectory, Array]:
         """The next unroll, and its values of `info_keys` as `[T, N, keys]`. Any fault in it is noted."""
         envs = playing.unroll.envs
         start = playing.unroll._replace(envs=(envs, jnp.zeros((self._unroll_length, *envs.info_sums.shape)), 0))
-        trajectory, after = self._unroll(Behaviour(params, clock, playing.env_position), start)
+        trajectory, after = self._unroll(Behaviour(params, hparams, playing.env_position), start)
         envs, info, _ = after.envs
         wrong = jnp.stack(list(self._faults(trajectory.steps).values()), axis=-1).swapaxes(0, 1)  # [N, T + 1, causes]
         time, cause = jnp.divmod(wrong.reshape(len(wrong), -1).argmax(1), wrong.shape[2])
@@ -151,7 +151,7 @@ class Acting:
 
     def describe_fault(self, number: int) -> str:
         """What a number in `Playing.fault` stands for."""
-        return list(self._faults(self._model.spec.blank_step(1, 1)))[number - 1]
+        return list(self._faults(self._model.spec.dummy_step(1, 1)))[number - 1]
 
     def _step_envs(
         self, state: tuple[EnvsState, Array, Array], previous: TimeStep, actions: Tree
@@ -197,9 +197,9 @@ class Updating:
             functools.partial(learn, agent, model, fresh=fresh, minibatches=self._minibatches, chunking=chunking)
         )
 
-    def blank_account(self, state: LearnerState, batch: WholeBatch, clock: Clock) -> Account:
+    def blank_account(self, state: LearnerState, batch: WholeBatch, hparams: Hyperparameters) -> Account:
         """Zeros, for batches like this one."""
-        _, metrics, _ = jax.eval_shape(lambda batch: self._learn(state, self._padded(batch), clock), batch)
+        _, metrics, _ = jax.eval_shape(lambda batch: self._learn(state, self._padded(batch), hparams), batch)
         zero = jnp.zeros((), jnp.int32)
         return Account(Metrics(metrics.names, jnp.zeros(len(metrics.names))), zero, zero, zero, zero)
 
@@ -213,10 +213,10 @@ class Updating:
         return learning._replace(state=state._replace(rewards=rewards, params=state.params | {"normalizer": moments}))
 
     def learn(
-        self, learning: Learning, account: Account, batch: WholeBatch, clock: Clock, active: Array
+        self, learning: Learning, account: Account, batch: WholeBatch, hparams: Hyperparameters, active: Array
     ) -> tuple[Learning, Account, Array | None]:
         """A batch's updates, and its priorities. Unless the run is `active`, the batch has no valid step."""
-        state, metrics, priorities = self._learn(learning.state, self._padded(batch), clock)
+        state, metrics, priorities = self._learn(learning.state, self._padded(batch), hparams)
         by_name = Metrics(metrics.names, metrics.values.T).unstack()
         skipped, applied = active & (by_name[FINITE] == 0), (by_name[FINITE] > 0) & (by_name[COUNT] > 0)
         since_last_applied = applied[::-1].cumsum()[::-1] == 0
@@ -242,7 +242,7 @@ class Version(NamedTuple):
     """The learner as it was at the start of a round."""
 
     params: Tree
-    clock: Clock
+    hparams: Hyperparameters
     updates: Array
 
 
@@ -270,19 +270,19 @@ class Rounds:
     """`envs_in_the_run` has the number of the env in each row, over the devices of all hosts."""
 
     acting: Acting
-    source: PureSource
+    source: JittableSource
     updating: Updating
     setting_names: tuple[str, ...]
     stale_gradients: bool
-    blank_batch: Trajectory  # a device's share
+    dummy_batch: Trajectory  # a device's share
     envs_in_the_run: np.ndarray
     most_rounds: int
 
     def train(self, state: RunState, orders: Orders, rounds: Array) -> tuple[RunState, Log]:
         """So many rounds, of which any after the run's end, a fault or divergence change no weights."""
         learner, playing = state.learning.state, state.playing
-        blank = WholeBatch(self.blank_batch, jnp.ones(self.blank_batch.num_unrolls), self._stale(learner.params))
-        account = self.updating.blank_account(learner, blank, orders.clock(jnp.int32(0), self.setting_names))
+        dummy = WholeBatch(self.dummy_batch, jnp.ones(self.dummy_batch.num_unrolls), self._stale(learner.params))
+        account = self.updating.blank_account(learner, dummy, orders.hparams(jnp.int32(0), self.setting_names))
         entry = account, jnp.int32(0), jnp.zeros((self.source.unroll_length, len(playing.game), 2))
 
         def logged_round(index: Array, carry: Tree) -> Tree:
@@ -298,9 +298,9 @@ class Rounds:
 
     def _round(self, state: RunState, account: Account, orders: Orders, taken: Array) -> tuple[RunState, Tree, Array]:
         """One round. It also returns the round's entry in the log, and its sums of info. `account` is a blank one."""
-        learning, clock = state.learning, orders.clock(taken, self.setting_names)
-        acts_with, *older = *state.older, Version(learning.state.params, clock, learning.updates)
-        playing, unroll, info = self.acting.collect(state.playing, acts_with.params, acts_with.clock)
+        learning, hparams = state.learning, orders.hparams(taken, self.setting_names)
+        acts_with, *older = *state.older, Version(learning.state.params, hparams, learning.updates)
+        playing, unroll, info = self.acting.collect(state.playing, acts_with.params, acts_with.hparams)
 
         steps_left = jnp.where(learning.skipped_in_a_row < MOST_SKIPPED_IN_A_ROW, orders.steps_left - taken, 0)
         unroll, steps, steps_left = self._keep_steps(unroll, playing.fault[:, 0] > 0, steps_left)
@@ -310,11 +310,15 @@ class Rounds:
 
         def learn(carry: Tree, batch: WholeBatch) -> tuple[Tree, Array | None]:
             batch = batch._replace(acting_params=self._stale(acts_with.params))
-            *carry, priorities = self.updating.learn(*carry, batch, clock, active)  # type: ignore[call-arg]
+            *carry, priorities = self.updating.learn(*carry, batch, hparams, active)  # type: ignore[call-arg]
             return tuple(carry), priorities
 
-        occasion = Occasion(clock, learning.state.rewards, active, active & (steps == steps_left), orders.min_size)
-        batching, (learning, account) = self.source.feed(state.batching, unroll, occasion, learn, (learning, account))
+        step_context = StepContext(
+            hparams, learning.state.rewards, active, active & (steps == steps_left), orders.min_size
+        )
+        batching, (learning, account) = self.source.feed(
+            state.batching, unroll, step_context, learn, (learning, account)
+        )
         account = account._replace(skipped_in_a_row=learning.skipped_in_a_row)
         info_sums = sum_info(info, info, unroll.valid, unroll.steps.game_over[1:])
         return RunState(learning, tuple(older), playing, batching), (account, taken + steps, ended), info_sums
@@ -336,6 +340,6 @@ class Rounds:
         return acting_params if self.stale_gradients else None
 
 
-def blank_share(blank: Trajectory, source: PureSource, batch_size: int) -> Trajectory:
-    """`Rounds.blank_batch`, from a blank transition and a device's share of the agent's batch."""
-    return trajectories.stretch(blank, source.batch_length, batch_size * source.batches_at_once)
+def dummy_share(dummy: Trajectory, source: JittableSource, batch_size: int) -> Trajectory:
+    """`Rounds.dummy_batch`, from a blank transition and a device's share of the agent's batch."""
+    return trajectories.broadcast(dummy, source.batch_length, batch_size * source.batches_at_once)

@@ -214,11 +214,11 @@ class RemoteRollout(Rollout):
         return unroll._replace(begins_anew=self.envs.restarts > told)
 
     def _behaviour(self, snapshot: Snapshot) -> Behaviour:
-        return Behaviour(snapshot.params, snapshot.clock, self.assignment.env_position)
+        return Behaviour(snapshot.params, snapshot.hparams, self.assignment.env_position)
 
     def _collect(self, behaviour: Behaviour) -> tuple[slice, Trajectory]:
         version = self._store.find(behaviour.params)
-        delivery: Delivery = self.envs.ask("collect", version.reference, behaviour.clock)
+        delivery: Delivery = self.envs.ask("collect", version.reference, behaviour.hparams)
         trajectory = unpack(delivery.packed, self.envs.spec)
         self.envs.events.merge(delivery.events)
         sent = 0 if version.reference.binary() == self._last_sent else version.size

@@ -13,7 +13,7 @@ from oribi.envs.batched import EnvEvents, env_seeds
 from oribi.runtime.act import Snapshot, compile_act
 from oribi.runtime.actors import ActorRecipe
 from oribi.runtime.fleet.shipment import Shipment, from_bytes
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.rollouts import Rollout
 from oribi.specs import Leaf, Spec
 from oribi.types import Trajectory, Tree
@@ -74,12 +74,14 @@ def open_rollout(shipment: Shipment, number: int, first_step: int, restarts: int
     return recipe.open(compile_act(agent, recipe.model), jax.devices()[0], first_step, first_calls)
 
 
-def collect_packed(rollout: Rollout, params: Tree, clock: Clock) -> tuple[PackedTrajectory, EnvEvents, Counter[str]]:
+def collect_packed(
+    rollout: Rollout, params: Tree, hparams: Hyperparameters
+) -> tuple[PackedTrajectory, EnvEvents, Counter[str]]:
     """The next unroll, what its envs have to report, and the seconds that it took by activity."""
     rollout.stopwatch.lap("wait")
     before = rollout.stopwatch.seconds()
-    params, clock = _to_device((params, clock))
-    unroll = rollout.collect(Snapshot(params, reward_moments=None, updates=0, clock=clock))
+    params, hparams = _to_device((params, hparams))
+    unroll = rollout.collect(Snapshot(params, reward_moments=None, updates=0, hparams=hparams))
     return pack(unroll.trajectory, rollout.envs.spec), unroll.events, rollout.stopwatch.seconds() - before
 
 

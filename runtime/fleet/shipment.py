@@ -32,7 +32,7 @@ from oribi.types import Tree
 if TYPE_CHECKING:
     from oribi.envs.batched import EnvEvents
     from oribi.runtime.fleet.node import PackedTrajectory
-    from oribi.runtime.metrics import Clock
+    from oribi.runtime.metrics import Hyperparameters
     from oribi.runtime.rollouts import Rollout
 
 
@@ -169,12 +169,12 @@ class ActorProcess:
 
         self._thread.submit(job).result()
 
-    def collect(self, params: Tree, clock: "Clock") -> Delivery:
+    def collect(self, params: Tree, hparams: "Hyperparameters") -> Delivery:
         """The next unroll of every env."""
         from oribi.runtime.fleet.node import collect_packed
 
         assert self._rollout
-        return Delivery(*self._thread.submit(collect_packed, self._rollout, params, clock).result())
+        return Delivery(*self._thread.submit(collect_packed, self._rollout, params, hparams).result())
 
     def call_envs(self, pickled_call: bytes) -> bytes:
         """Each env's result of an `EnvCall`."""

@@ -156,11 +156,11 @@ _PRIORITY_BYTES = 8
 
 
 class ReplaySizes:
-    """`blank` is an unroll of one transition with the shapes that actors give, and `envs` counts this host's."""
+    """`dummy` is an unroll of one transition with the shapes that actors give, and `envs` counts this host's."""
 
-    def __init__(self, replay: Replay, unroll_length: int, spec: Spec, blank: Trajectory, envs: int, hosts: int):
+    def __init__(self, replay: Replay, unroll_length: int, spec: Spec, dummy: Trajectory, envs: int, hosts: int):
         _check(replay, unroll_length)
-        self.replay, self.blank, self.num_envs, self._hosts = replay, blank, envs, hosts
+        self.replay, self.dummy, self.num_envs, self._hosts = replay, dummy, envs, hosts
         self.sequence_steps = replay.burn_in + unroll_length + 1
         self.sequence_periods = math.ceil(self.sequence_steps / replay.period)  # how many a sequence touches
         self.periods_per_env = replay.capacity // (hosts * envs * replay.period)
@@ -174,17 +174,17 @@ class ReplaySizes:
             )
         # Stacks of frames go to a store of their own, and each step keeps its position there as its observation.
         self.stack: Leaf | None = None
-        self.stored_steps = blank.steps
+        self.stored_steps = dummy.steps
         if isinstance(spec.observation, Leaf) and spec.observation.frames > 1:
             self.stack = spec.observation
             self.frames_shape = ring_shape(self.stack, envs, self.steps_per_env, fewest_steps)
-            self.stored_steps = blank.steps._replace(observation=np.zeros((1, 1), np.int64))
+            self.stored_steps = dummy.steps._replace(observation=np.zeros((1, 1), np.int64))
 
     @property
     def bytes(self) -> int:
         """What the buffer will allocate."""
-        per_step = sum(x[0, 0].nbytes for x in jax.tree.leaves((self.stored_steps, self.blank.extras)))
-        per_period = sum(x[0].nbytes for x in jax.tree.leaves(self.blank.memory)) + _PRIORITY_BYTES
+        per_step = sum(x[0, 0].nbytes for x in jax.tree.leaves((self.stored_steps, self.dummy.extras)))
+        per_period = sum(x[0].nbytes for x in jax.tree.leaves(self.dummy.memory)) + _PRIORITY_BYTES
         return self.num_envs * (per_step * self.steps_per_env + per_period * self.periods_per_env) + self.frames_bytes
 
     @property
@@ -252,10 +252,10 @@ class ReplayBuffer:
     def __init__(self, sizes: ReplaySizes, frames: Frames | None = None) -> None:
         self._sizes, self._replay, self._period = sizes, sizes.replay, sizes.replay.period
         rows, self._num_slots = sizes.num_envs * sizes.steps_per_env, sizes.num_envs * sizes.periods_per_env
-        timed = sizes.stored_steps, sizes.blank.extras
+        timed = sizes.stored_steps, sizes.dummy.extras
         self._steps, self._extras = jax.tree.map(lambda x: np.zeros((rows, *x.shape[2:]), x.dtype), timed)
         self._steps.first[:] = True
-        self._memory = jax.tree.map(lambda x: np.zeros((self._num_slots, *x.shape[1:]), x.dtype), sizes.blank.memory)
+        self._memory = jax.tree.map(lambda x: np.zeros((self._num_slots, *x.shape[1:]), x.dtype), sizes.dummy.memory)
         self._frames = FrameStore(sizes.stack, sizes.frames_shape, frames) if sizes.stack else None
         self._padding = math.ceil(self._replay.burn_in / self._period)  # in periods
         self._written = np.full(sizes.num_envs, self._padding, np.int64)  # in periods

@@ -31,7 +31,7 @@ from oribi.runtime.gradient import reward_scale
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.hyperparameters import traced_agent
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.metrics import Clock
+from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.replay.buffer import Frames, Keys, ReplayBuffer, ReplaySizes, batches_per_step, replayed_unrolls
 from oribi.runtime.replay.frames import Packed, Stacker
 from oribi.types import Trajectory, Tree
@@ -91,7 +91,7 @@ class ReplayStore:
         agent: Agent,
         sizes: ReplaySizes,
         layout: Layout,
-        clock: Clock,
+        hparams: Hyperparameters,
         frames: Callable[[], Frames] | None = None,
     ) -> None:
         self._agent, self._sizes, self._make_frames = agent, sizes, frames
@@ -100,9 +100,9 @@ class ReplayStore:
         self._beside_the_learner = platform.cpu if platform.accelerated else None  # so as not to queue behind an update
         self._unapplied: list[tuple[Keys, jax.Array | None]] = []
         self._first_priorities = jax.jit(functools.partial(first_priorities, agent))
-        sequences = trajectories.stretch(sizes.blank, sizes.sequence_steps - 1, len(layout.actor_envs[0]))
+        sequences = trajectories.broadcast(sizes.dummy, sizes.sequence_steps - 1, len(layout.actor_envs[0]))
         moments = jax.eval_shape(normalizer.initial_moments) if agent.normalize_rewards else None
-        jax.eval_shape(self._first_priorities, clock, moments, trajectories.without_observations(sequences))
+        jax.eval_shape(self._first_priorities, hparams, moments, trajectories.without_observations(sequences))
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
@@ -125,7 +125,7 @@ class ReplayStore:
         priorities = None
         if self._prioritized:
             moments = jax.device_get(unroll.snapshot.reward_moments) if self._agent.normalize_rewards else None
-            arguments = unroll.snapshot.clock, moments, self.buffer.gather(completed, observations=False)
+            arguments = unroll.snapshot.hparams, moments, self.buffer.gather(completed, observations=False)
             if self._beside_the_learner:
                 arguments = jax.device_put(arguments, self._beside_the_learner)
             priorities = self._first_priorities(*arguments)
@@ -151,9 +151,11 @@ class ReplayStore:
             del self.buffer  # The next use makes an empty one.
 
 
-def first_priorities(agent: Agent, clock: Clock, reward_moments: Tree, sequences: Trajectory) -> jax.Array | None:
+def first_priorities(
+    agent: Agent, hparams: Hyperparameters, reward_moments: Tree, sequences: Trajectory
+) -> jax.Array | None:
     """`Agent.first_priorities` for sequences without their observations, as a pure function."""
-    agent = traced_agent(agent, clock)
+    agent = traced_agent(agent, hparams)
     priorities = agent.first_priorities(make_batch(agent, sequences, reward_scale(agent, reward_moments)))
     if priorities is not None and priorities.size != sequences.num_unrolls:
         raise OribiError(
@@ -179,7 +181,9 @@ class ReplaySource(BatchSource):
 
     fresh = False
 
-    def __init__(self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int, clock: Clock) -> None:
+    def __init__(
+        self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int, hparams: Hyperparameters
+    ) -> None:
         replay = sizes.replay
         self.unroll_length, self.batch_length = replay.period, sizes.sequence_steps - 1
         self.memory_use, self.batches_at_once = {"replay": sizes.bytes}, replay.batches_at_once
@@ -187,7 +191,7 @@ class ReplaySource(BatchSource):
         self._min_size, self._is_ready = sizes.min_size(total_steps), False
         self._stacker = Stacker(agent, sizes, layout) if sizes.stack else None
         self.block_size = self._stacker.share if self._stacker else None
-        self.store = ReplayStore(agent, sizes, layout, clock, self._stacker.make_frames if self._stacker else None)
+        self.store = ReplayStore(agent, sizes, layout, hparams, self._stacker.make_frames if self._stacker else None)
         self._errands = Errands(threaded=layout.placement.platform.accelerated or bool(self._stacker))
         self._tune(agent)
         self._batches_due = 0.0
@@ -267,10 +271,12 @@ class MixedSource(BatchSource):
 
     fresh = False
 
-    def __init__(self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int, clock: Clock) -> None:
+    def __init__(
+        self, agent: Agent, sizes: ReplaySizes, layout: Layout, total_steps: int, hparams: Hyperparameters
+    ) -> None:
         self.unroll_length = self.batch_length = agent.unroll_length
         self.memory_use = {"replay": sizes.bytes}
-        self.store, self._queue = ReplayStore(agent, sizes, layout, clock), UnrollQueue()
+        self.store, self._queue = ReplayStore(agent, sizes, layout, hparams), UnrollQueue()
         self._agent, self._batch_size, self._min_size = agent, layout.batch_size, sizes.min_size(total_steps)
         self._last_keys: Keys | None = None
         self._unapplied: tuple[Keys, jax.Array] | None = None

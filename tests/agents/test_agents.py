@@ -103,10 +103,10 @@ def test_a3c_takes_its_gradient_at_the_stale_parameters_and_applies_it_to_the_cu
         with_plain_descent(AGENTS["a3c"].replace(normalize_advantages=False, normalize_rewards=False)), Sampler
     )
     learner, batch = built.components.learner, collect_batch(built, 2)
-    stale = learner.snapshot(built.components.steering.clock).params
+    stale = learner.snapshot(built.components.scheduler.hparams).params
     first = raw_gradient(built, batch, acting_params=stale)
     assert_allclose(raw_gradient(built, batch, acting_params=stale), first, atol=1e-5)
-    current = learner.snapshot(built.components.steering.clock).params
+    current = learner.snapshot(built.components.scheduler.hparams).params
     assert not np.allclose(raw_gradient(built, batch, acting_params=current), first, atol=1e-2)
 
 
@@ -145,10 +145,10 @@ def test_on_stale_data_ppos_baseline_adds_nothing_to_the_expected_gradient():
     """Both actions of a stale actor are in the batch, and their gradients are weighted by how often it takes them."""
     built = experiment(AGENTS["ppo"].replace(entropy_weight=0, value_weight=0), Corridor)
     agent, model, params = built.config.agent, built.model, learner_state(built)["params"]
-    steps, actor = model.spec.blank_step(2, 2), np.array([[0.9, 0.5]], np.float32)
+    steps, actor = model.spec.dummy_step(2, 2), np.array([[0.9, 0.5]], np.float32)
     steps.first[1], steps.previous_action[1, 1] = False, 1
     stale = {"log_prob": np.log(actor)}  # Both are at least the learner's 0.5, so neither ratio is capped.
-    batch = make_batch(agent, Trajectory(steps, stale, model.blank_memory(2)))
+    batch = make_batch(agent, Trajectory(steps, stale, model.initial_memory(2)))
 
     @jax.jit
     @jax.grad

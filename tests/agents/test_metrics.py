@@ -19,9 +19,9 @@ ONE_PASS = {"epochs": 1, "minibatches": 1, "trace_decay": 1.0, "value_weight": 0
 
 
 def report(built, *batches, weights=1.0, steps=0):
-    learner, clock = built.components.learner, built.components.steering.clock._replace(steps=np.float32(steps))
+    learner, hparams = built.components.learner, built.components.scheduler.hparams._replace(steps=np.float32(steps))
     for batch in batches:
-        learner.learn(WholeBatch(batch, weights), clock)
+        learner.learn(WholeBatch(batch, weights), hparams)
     return learner.take_metrics(built.layout.hosts)
 
 

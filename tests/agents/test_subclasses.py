@@ -54,7 +54,7 @@ def test_additions_change_nothing_of_what_the_parent_learns(name):
     runs = [(built, batch), (experiment(parent, Sampler, env_kwargs=env_kwargs), plain)]
     first = learner_state(built)
     for each, data in 2 * runs:
-        each.components.learner.learn(WholeBatch(data, 1.0), each.components.steering.clock)
+        each.components.learner.learn(WholeBatch(data, 1.0), each.components.scheduler.hparams)
     state, parents_state = (learner_state(each) for each, _ in runs)
     metrics, parents_metrics = (each.components.learner.take_metrics(each.layout.hosts) for each, _ in runs)
 

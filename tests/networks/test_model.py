@@ -69,7 +69,7 @@ def test_both_layouts_of_one_image_give_the_same_outputs(settings):
     values = []
     for observation in (image, image.transpose(0, 2, 3, 1)):
         model = model_for(pixels(*observation.shape[1:]), dense=(8,), **settings)
-        step = model.spec.blank_step(1)._replace(observation=observation)
+        step = model.spec.dummy_step(1)._replace(observation=observation)
         value_of = jax.jit(
             lambda step, model=model: model.step(model.init(jax.random.key(0)), step, {"shared": None})[0].value
         )

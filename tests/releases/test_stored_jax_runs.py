@@ -68,7 +68,7 @@ def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_val
     members, set_state = [], Member.set_state
     monkeypatch.setattr(Member, "set_state", lambda self, stored: (set_state(self, stored), members.append(self)))
     with oribi.Trainer(agent, WALK, out="run", steps=400, report_every=100, **SMALL):
-        lagged = members[0].first_state().older[0].clock.settings
+        lagged = members[0].first_state().older[0].hparams.settings
     settings = dict(zip(lagged.names, lagged.values.tolist(), strict=True))
     assert (settings["discount"], settings["trace_decay"]) == (0.75, 0.25)
 

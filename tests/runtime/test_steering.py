@@ -98,7 +98,7 @@ def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_
         ]:
             with pytest.raises(oribi.OribiError, match=cause):
                 run.set(**change)
-        assert run._components.steering.agent.knob == -3
+        assert run._components.scheduler.agent.knob == -3
 
 
 def test_a_level_schedule_learns_what_its_number_does_and_the_replays_settings_follow_one_too():
@@ -154,8 +154,8 @@ class Reading(oribi.Impala):
 
 def test_a_float_can_change_only_if_the_traced_step_alone_reads_it():
     agent = Reading(unroll_length=4, batch_size=4)
-    steering = experiment(agent, Sampler, initialize=False).components.steering
-    steering.check_effect(["in_loss", "in_cached_property", "in_evaluation", "derived", "learning_rate", "discount"])
+    scheduler = experiment(agent, Sampler, initialize=False).components.scheduler
+    scheduler.check_effect(["in_loss", "in_cached_property", "in_evaluation", "derived", "learning_rate", "discount"])
     for name, cause in {
         "in_own_parts": "own_parts reads it",
         "in_network_needs": "network_needs reads it",
@@ -165,7 +165,7 @@ def test_a_float_can_change_only_if_the_traced_step_alone_reads_it():
         "trust_region": "nothing in this run reads it",
     }.items():
         with pytest.raises(oribi.OribiError, match=f"{name} cannot change .*{cause}"):
-            steering.check_effect([name])
+            scheduler.check_effect([name])
     assert agent.doubled == 2 and with_values(agent, {"in_cached_property": 5}).doubled == 10
 
 

@@ -20,8 +20,8 @@ class Stream:
     def __init__(self, capacity=240, burn_in=3, unroll=4, period=2, frames=1, restart_chance=0.0, **exponents):
         self.spec = describe_spaces(spaces.Box(0, 255, (4, 20, 20), np.uint8), spaces.Discrete(2), {}, frames)
         settings = Replay(capacity=capacity, min_size=0, ratio=1, period=period, burn_in=burn_in, **exponents)
-        blank = Trajectory(self.spec.blank_step(2, 1), {"time": np.zeros((1, 1))}, {"time": np.zeros(1)})
-        self.sizes = ReplaySizes(settings, unroll, self.spec, blank, ENVS, 1)
+        dummy = Trajectory(self.spec.dummy_step(2, 1), {"time": np.zeros((1, 1))}, {"time": np.zeros(1)})
+        self.sizes = ReplaySizes(settings, unroll, self.spec, dummy, ENVS, 1)
         self.rng, self.period, self.restart_chance = np.random.default_rng(0), period, restart_chance
         self.buffer = ReplayBuffer(self.sizes)
         self.stacks = [self.noise(4)]
@@ -35,7 +35,7 @@ class Stream:
             shifted = np.concatenate([self.stacks[-1][:, 1:], self.noise(1)], axis=1)
             self.stacks.append(np.where(self.rng.random((ENVS, 1, 1, 1)) < self.restart_chance, self.noise(4), shifted))
         times = np.arange(start, start + self.period + 1.0)[:, None].repeat(ENVS, 1)
-        steps = self.spec.blank_step(self.period + 1, ENVS)
+        steps = self.spec.dummy_step(self.period + 1, ENVS)
         steps = steps._replace(observation=np.stack(self.stacks[start:]), reward=times + 1, first=times == 0)
         if keys := self.buffer.add(np.arange(ENVS), Trajectory(steps, {"time": times[:-1]}, {"time": times[0]})):
             self.buffer.set_priorities(keys, priorities)

@@ -53,8 +53,8 @@ def test_any_space_encodes_and_any_network_output_decodes_into_it():
         assert spec.to_json() == described.to_json()
         observation_space.seed(seed)
         encoded = encode_observation(spec.observation, observation_space.sample())
-        for found, blank in zip(leaves(encoded), leaves(spec.blank_step().observation), strict=True):
-            assert (found.shape, found.dtype) == (blank.shape, blank.dtype)
+        for found, dummy in zip(leaves(encoded), leaves(spec.dummy_step().observation), strict=True):
+            assert (found.shape, found.dtype) == (dummy.shape, dummy.dtype)
         rng = np.random.default_rng(seed)
         choices = rng.integers(np.array(spec.choices, int), size=(5, len(spec.choices)))
         actions = ActionDecoder(spec)(

@@ -11,7 +11,7 @@ from resolving import examined, resolved
 
 import oribi
 from oribi.runtime.checks import check_agent
-from oribi.runtime.compiled.program import lay_out_lanes
+from oribi.runtime.compiled.program import lay_out_shards
 from oribi.runtime.devices import lay_out
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.replay.buffer import ReplaySizes
@@ -43,12 +43,12 @@ class SeveralHosts(Hosts):
 def test_whatever_the_user_sets_can_be_laid_out_and_takes_effect(env):
     rng, (source, spec) = random.Random(0), examined(env)
     model = types.SimpleNamespace(spec=spec, param_shapes={"weights": {}})
-    blank = Trajectory(spec.blank_step(2, 1), {}, {})
+    dummy = Trajectory(spec.dummy_step(2, 1), {}, {})
     for _ in range(150):
         kind = rng.choice([oribi.Impala, oribi.A3C, oribi.PPO, oribi.SAC if spec.continuous_size else oribi.R2D2])
         hosts = SeveralHosts(rng.choice([1, 2, 3]))
         drawn = {name: value for line in rng.sample(CHOICES, 2) for name, value in rng.choice(line).items()}
-        if source.is_pure:
+        if source.jittable:
             drawn = {name: value for name, value in drawn.items() if name != "actors"}
             if "devices" in drawn:  # Its shards must divide the user's own sizes.
                 hosts = SeveralHosts(1)
@@ -58,15 +58,15 @@ def test_whatever_the_user_sets_can_be_laid_out_and_takes_effect(env):
         agent, _, run = config
         for before, after in zip(given, config, strict=True):
             assert given_values(before).items() <= dict(after).items()
-        if source.is_pure:
+        if source.jittable:
             assert (run.pacing, run.actors) == ("fixed", None)
-            layout, _ = lay_out_lanes(run, agent, source, model, hosts, runs=1)
+            layout, _ = lay_out_shards(run, agent, source, model, hosts, runs=1)
         else:
             layout = lay_out(run, agent, source, model, hosts)
         check_agent(agent, layout)
         assert agent.unroll_length >= own.get("n_step", 1)
         if replay := agent.replay():
-            sizes = ReplaySizes(replay, agent.unroll_length, spec, blank, layout.num_envs, hosts.count)
+            sizes = ReplaySizes(replay, agent.unroll_length, spec, dummy, layout.num_envs, hosts.count)
             if "replay_min_size" in own and "replay_capacity" not in own:
                 assert sizes.min_size(total_steps=10**9) == own["replay_min_size"] / hosts.count
 

@@ -157,7 +157,7 @@ def test_each_network_setting_changes_the_computation():
         model = BuiltModel(network.replace(**change), spec, "policy")
         if "initial_log_std" in change:
             return jax.jit(model.init)(jax.random.key(0))["weights"]["shared"]["head"]["log_std"].max().item()
-        program = jax.make_jaxpr(model.step)(model.param_shapes, spec.blank_step(1), model.blank_memory(1))
+        program = jax.make_jaxpr(model.step)(model.param_shapes, spec.dummy_step(1), model.initial_memory(1))
         return re.sub(r" at 0x\w+", "", str(program)), model.frozen
 
     unchanged = computation()

@@ -72,7 +72,7 @@ def programs(runs, network=None, env=WALK):
     experiments = set_up_together(runs, env, network or small_network(), signal=lambda: 0)
     groups = [experiment.components.member.group for experiment in experiments]
     for experiment, group in zip(experiments, groups, strict=True):
-        built_in, traced = dict(group.members[0].steering.agent), experiment.components.steering.floats.traced
+        built_in, traced = dict(group.members[0].scheduler.agent), experiment.components.scheduler.floats.traced
         recorded = {name: value for name, value in experiment.config.agent if name not in traced}
         assert recorded == {name: built_in[name] for name in recorded}
     return [list(dict.fromkeys(groups)).index(group) for group in groups]

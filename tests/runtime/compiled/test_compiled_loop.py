@@ -39,7 +39,7 @@ def untimed(run):
 
 def on_actor_threads(monkeypatch):
     """The same envs and the same keys, stepped one call at a time from an actor's thread."""
-    monkeypatch.setattr(JaxSource, "is_pure", False)
+    monkeypatch.setattr(JaxSource, "jittable", False)
     monkeypatch.setattr(assembly, "compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
     monkeypatch.setattr(
         recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0)))

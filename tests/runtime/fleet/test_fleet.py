@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 import oribi
 from local_ray import actor_processes, further_node
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.runtime.episodes import Episodes
+from oribi.runtime.episodes import EpisodeTracker
 from oribi.runtime.fleet.connection import connected_ray
 from support import AGENTS, ORIBI, SMALL, command, flat, small_network, train, wait_until
 from toy_envs import UNIT, Counter, Sampler
@@ -134,7 +134,7 @@ def test_every_agent_gives_the_bits_of_as_many_local_actors(name):
 @pytest.mark.parametrize("pacing", ["fixed", "free"])
 def test_a_dead_or_hung_actors_games_are_cut_and_its_replacement_gets_the_calls(pacing):
     with (
-        mock.patch.object(Episodes, "add", autospec=True, side_effect=Episodes.add) as added,
+        mock.patch.object(EpisodeTracker, "add", autospec=True, side_effect=EpisodeTracker.add) as added,
         warnings() as heard,
         trainer(pacing=pacing, remote_timeout=3) as running,
     ):

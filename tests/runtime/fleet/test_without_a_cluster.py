@@ -38,7 +38,7 @@ def test_each_frame_crosses_once_and_every_stack_comes_back(shape):
     film = random.integers(256, size=(length + 3, envs, np.prod(shape) // 4), dtype=np.uint8)
     stacks = np.stack([film[time : time + 4].swapaxes(0, 1) for time in range(length)])
     stacks[-1, 1] = random.integers(256, size=stacks.shape[2:])  # a new episode
-    steps = spec.blank_step(length, envs)._replace(observation=stacks.reshape(length, envs, *shape))
+    steps = spec.dummy_step(length, envs)._replace(observation=stacks.reshape(length, envs, *shape))
     trajectory = Trajectory(steps, {"value": random.normal(size=(length - 1, envs))}, None)
     packed = pack(trajectory, spec)
     assert len(packed.frames) == envs * (length + 3) + 3

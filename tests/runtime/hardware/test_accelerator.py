@@ -143,7 +143,7 @@ def test_nothing_compiles_twice_on_one_device(backend, acting, monkeypatch, shar
 def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns():
     built = experiment(AGENTS["impala"], Sampler, PIXELS, env_kwargs=IMAGES, devices=2)
     learner, collector = built.components.learner, built.components.collector
-    snapshot = learner.snapshot(built.components.steering.clock)
+    snapshot = learner.snapshot(built.components.scheduler.hparams)
     with contextlib.closing(collector):
         collector.start(snapshot, first_step=0)
         unrolls = collector.collect(give_up=bool)
@@ -179,7 +179,7 @@ def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devic
     settings = SMALL | {"devices": devices, "env_kwargs": ATARI | {"max_episode_steps": limit}, "out": "run"}
     with oribi.Trainer(AGENTS["r2d2"], "Pong-v5", network=PIXELS, steps=10**4, **settings) as run:
         source, given = run._components.batch_source, []
-        run._components.learner.learn = lambda batch, clock: given.append(batch)
+        run._components.learner.learn = lambda batch, hparams: given.append(batch)
         next(report for report in run if report["step"] > 500)
     assert source._stacker.on_devices == bool(memory) and threads == {"oribi-replay_0"}
     for batch, stacks in zip(given, expected[:-1], strict=True):
@@ -194,7 +194,10 @@ def test_games_that_step_apart_give_the_unrolls_of_games_that_step_together():
     network = small_network(convolutions=[(2, 5, 5)], memory="gru")
     settings = {"env_kwargs": ATARI | {"max_episode_steps": 70}, "num_envs": 8, "actors": 1, "pacing": "free"}
     built = experiment(AGENTS["impala"].replace(unroll_length=16, batch_size=2), "Breakout-v5", network, **settings)
-    collector, snapshot = built.components.collector, built.components.learner.snapshot(built.components.steering.clock)
+    collector, snapshot = (
+        built.components.collector,
+        built.components.learner.snapshot(built.components.scheduler.hparams),
+    )
     by_env, unroll_network = collections.defaultdict(list), jax.jit(built.model.unroll)
     with contextlib.closing(collector):
         collector.start(snapshot, first_step=0)
@@ -213,15 +216,15 @@ def test_games_that_step_apart_give_the_unrolls_of_games_that_step_together():
         together = [envs.reset(), *(envs.step(action[:, 0].astype(int)) for action in steps.previous_action[1:])]
     for name in ("observation", "reward", "first", "terminated", "truncated", "game_over"):
         assert_array_equal(getattr(steps, name), [getattr(step, name) for step in together])
-    assert built.layout.steps_apart and (steps.terminated & ~steps.game_over).any() and steps.truncated.any()
+    assert built.layout.steps_asynchronously and (steps.terminated & ~steps.game_over).any() and steps.truncated.any()
 
 
 def test_a_share_that_would_not_fit_is_taken_in_chunks(monkeypatch):
     built = experiment(AGENTS["impala"], "Pong-v5", oribi.Network(torso="deep"), initialize=False)
-    blank, sizes = built.components.learner._blank_batch, []
+    dummy, sizes = built.components.learner._dummy_batch, []
     for memory in (10**11, 10**8, 10**6):
         give_memory(monkeypatch, memory)
-        sizes.append(chunks.choose_chunking(built.layout.placement.platform, built.model).size(blank))
+        sizes.append(chunks.choose_chunking(built.layout.placement.platform, built.model).size(dummy))
     assert sizes[0] == 4 > sizes[1] >= sizes[2] == 1
 
 
@@ -239,6 +242,6 @@ def test_every_agents_update_lowers_for_cuda(name):
     learner = built.components.learner
     shapes = learner._devices.replicated_shapes(learner.state_shapes)
     batch = learner._blank(shapes)
-    arguments = learner._arguments(shapes, batch, built.components.steering.clock)
+    arguments = learner._arguments(shapes, batch, built.components.scheduler.hparams)
     program = jax.export.export(jax.jit(learner._learn), platforms=["cuda"])(*arguments).mlir_module()
     assert "stablehlo.convolution" in program and "all_reduce" in program and "callback" not in program

@@ -87,7 +87,7 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
 
     def three_times(_):
         return jax.lax.scan(
-            lambda state, _: (once(state, on_device, built.components.steering.clock)[0], None), state, length=3
+            lambda state, _: (once(state, on_device, built.components.scheduler.hparams)[0], None), state, length=3
         )[0]
 
     attributes = dict(vars(built.model))
@@ -95,7 +95,7 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
         scanned = jax.jit(jax.vmap(three_times, axis_name=AXIS, out_axes=None))(np.zeros(1))
     assert all(vars(built.model)[name] is attributes[name] for name in vars(built.model))
     for _ in range(3):
-        built.components.learner.learn(batch, built.components.steering.clock)
+        built.components.learner.learn(batch, built.components.scheduler.hparams)
     assert_allclose(flat(scanned._asdict()), flat(learner_state(built)), rtol=1e-4, atol=1e-5)
 
 
@@ -109,7 +109,7 @@ def test_priorities_come_back_in_the_order_of_the_batch(devices):
             return Loss(jnp.zeros(batch.valid.shape), priorities=batch.extras["log_prob"][0])
 
     built = experiment(Tagged(unroll_length=2, batch_size=7), Sampler, devices=devices)
-    trajectory = trajectories.stretch(built.components.learner._blank_batch, 2, 7)
+    trajectory = trajectories.broadcast(built.components.learner._dummy_batch, 2, 7)
     tagged = trajectory._replace(extras={"log_prob": np.tile(np.arange(7, dtype=np.float32), (2, 1))})
-    priorities = built.components.learner.learn(WholeBatch(tagged, 1.0), built.components.steering.clock)
+    priorities = built.components.learner.learn(WholeBatch(tagged, 1.0), built.components.scheduler.hparams)
     assert np.ravel(priorities)[:7].tolist() == list(range(7))

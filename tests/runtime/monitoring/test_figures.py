@@ -14,7 +14,7 @@ import oribi
 from oribi.envs.batched import EnvEvents
 from oribi.envs.spaces import describe_spaces
 from oribi.runtime import metrics as progress
-from oribi.runtime.episodes import EnvMonitor, Episodes, Games
+from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.metrics import reported_name
 from oribi.types import Trajectory
@@ -100,7 +100,7 @@ def test_seconds_leave_out_pauses_and_are_at_least_those_of_the_slowest_actor(mo
 
 def read_unroll(monitor, ends, **infos):
     """One env's steps. `ends` has a 1 where an episode ends, and each info has None where it is absent."""
-    steps, events = describe_spaces(UNIT, UNIT, {}).blank_step(len(ends) + 1, 1), EnvEvents()
+    steps, events = describe_spaces(UNIT, UNIT, {}).dummy_step(len(ends) + 1, 1), EnvEvents()
     steps.first[:], steps.game_over[1:, 0] = False, ends
     for key, values in infos.items():
         times = [time for time, value in enumerate(values) if value is not None]
@@ -122,16 +122,18 @@ def test_an_outcome_that_only_won_episodes_give_is_their_share_and_a_key_keeps_i
 
 def end_episodes(episodes, run_step, scores, tasks=0):
     count = len(scores)
-    episodes.record(Games(np.full(count, run_step), np.arange(count), np.full(count, tasks), scores, np.ones(count)))
+    episodes.record(
+        FinishedEpisodes(np.full(count, run_step), np.arange(count), np.full(count, tasks), scores, np.ones(count))
+    )
 
 
 @pytest.mark.parametrize("envs", [1, 64, 300])
 def test_the_mean_return_favours_no_env_however_many_episodes_end_at_once(envs):
-    episodes = Episodes(envs)
+    episodes = EpisodeTracker(envs)
     for run_step in range(150):
         for actors_envs in np.array_split(np.arange(envs, dtype=float), 2):
             end_episodes(episodes, run_step, actors_envs + 1000 * (run_step < 50))
-    resumed = Episodes(envs)
+    resumed = EpisodeTracker(envs)
     resumed.set_state(episodes.get_state())
     wanted = {"episodes": 150 * envs, "episode_return": (envs - 1) / 2, "episode_length": 1}
     assert episodes.take_metrics(Hosts()) == resumed.take_metrics(Hosts()) == wanted
@@ -144,7 +146,7 @@ def test_hosts_resume_with_the_mean_return_of_all_and_not_that_of_rank_0():
             theirs = [30, 10, 10] if len(own) == 3 else [10]  # ten episodes of one step, with a return of 3
             return {name: np.array([own[name], other]) for name, other in zip(own, theirs, strict=True)}
 
-    episodes, resumed = Episodes(10), Episodes(10)
+    episodes, resumed = EpisodeTracker(10), EpisodeTracker(10)
     end_episodes(episodes, 1, np.ones(10))
     wanted = {"episodes": 20, "episode_return": 2, "episode_length": 1}
     assert episodes.take_metrics(WithAnother(2)) == wanted

@@ -19,7 +19,7 @@ from custom_agents import Gentle
 from oribi.envs.spaces import describe_spaces
 from oribi.experiments.export.program import trace_program
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime.metrics import ZERO_CLOCK
+from oribi.runtime.metrics import ZERO_HPARAMS
 from oribi.runtime.policy import trained_model_of
 from oribi.runtime.serving import Serving, TrainedModel, serving_agent
 from support import small_network, train
@@ -66,7 +66,7 @@ def served(agent, tasks=()):
     """The name of the class that the agent's saved policy acts with, and that policy."""
     model, params = model_and_params(agent.outputs(), tasks)
     serving = Serving(model, serving_agent(agent, model))
-    return type(serving.agent).__name__, oribi.Policy(TrainedModel(serving, params, ZERO_CLOCK, None, None))
+    return type(serving.agent).__name__, oribi.Policy(TrainedModel(serving, params, ZERO_HPARAMS, None, None))
 
 
 def acting(parent, choose):

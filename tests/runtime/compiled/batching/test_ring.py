@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from oribi.agents import Replay
 from oribi.envs.spaces import describe_spaces
-from oribi.runtime.compiled.batches import Lanes, from_lanes
+from oribi.runtime.compiled.batches import Shards, from_lanes
 from oribi.runtime.compiled.replay import Ring
 from oribi.runtime.replay.buffer import Keys, ReplayBuffer, ReplaySizes
 from oribi.types import Trajectory
@@ -19,17 +19,17 @@ SPEC, ENVS = describe_spaces(UNIT, UNIT, {}), 4
 
 @pytest.mark.parametrize(("burn_in", "period", "length"), [(0, 4, 4), (3, 2, 5)])
 def test_it_draws_the_hosts_sequences_in_proportion_to_their_priorities(burn_in, period, length):
-    random, lanes = np.random.default_rng(0), Lanes(2, ENVS)
+    random, shards = np.random.default_rng(0), Shards(2, ENVS)
     options = {"priority_exponent": 0.5, "importance_exponent": 1.0}
     replay = Replay(capacity=ENVS * period * 9, min_size=0, period=period, burn_in=burn_in, ratio=1, **options)
-    blank = Trajectory(SPEC.blank_step(2, 1), {"x": np.zeros((1, 1), "f")}, np.zeros((1, 3), "f"))
-    sizes = ReplaySizes(replay, length, SPEC, blank, ENVS, 1)
-    ring, buffer = Ring(sizes, lanes), ReplayBuffer(sizes)
+    dummy = Trajectory(SPEC.dummy_step(2, 1), {"x": np.zeros((1, 1), "f")}, np.zeros((1, 3), "f"))
+    sizes = ReplaySizes(replay, length, SPEC, dummy, ENVS, 1)
+    ring, buffer = Ring(sizes, shards), ReplayBuffer(sizes)
     state = ring.initial_state((0,))
     add = jax.jit(lambda state, unroll: ring.add(state, unroll, replay, lambda sequences: sequences.extras["x"][-1]))
     draw = jax.jit(lambda state: ring.draw(state.priorities, 2000, replay)[1:])
     for rounds in range(1, 25):
-        steps = jax.tree.map(lambda x: (random.random(x.shape) * 9).astype(x.dtype), SPEC.blank_step(period + 1, ENVS))
+        steps = jax.tree.map(lambda x: (random.random(x.shape) * 9).astype(x.dtype), SPEC.dummy_step(period + 1, ENVS))
         unroll = Trajectory(
             steps, {"x": random.uniform(1, 9, (period, ENVS)).astype("f")}, random.random((ENVS, 3), "f")
         )
