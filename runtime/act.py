@@ -1,12 +1,11 @@
-"""The agent's choice of actions for a batch of envs, as one pure function.
+"""Acting: the agent's choice of actions as a pure function, and the interface of whatever collects unrolls with it.
 
-A whole unroll as one pure function, for envs that JAX can trace.
-
-The seam between the learner and whatever acts.
+`act` chooses one action for each env, in training, in evaluation, in a saved policy and in an export. `unroll` scans it
+over envs that JAX can trace. A `Collector` runs actors for the host loop: it takes a `Snapshot` of the learner, and
+gives back `Unroll`s.
 """
 
 import abc
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,8 @@ from oribi.envs.batched import EnvEvents
 from oribi.errors import OribiError
 from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.distributions import EvaluationMode
+from oribi.networks.model import in_evaluation_mode
 from oribi.runtime.component import Component, make_key, wrap_key
 from oribi.runtime.hyperparameters import traced_agent
 from oribi.runtime.metrics import Hyperparameters
@@ -28,40 +29,53 @@ from oribi.types import Array, TimeStep, Trajectory, Tree
 
 
 class Behaviour(NamedTuple):
-    """The behaviour policy: what decides an actor's actions throughout one unroll."""
+    """The behaviour policy, which decides an actor's actions throughout one unroll."""
 
     params: Tree
     hparams: Hyperparameters
-    env_position: Array  # [N]
+    env_position: Array  # [N], as in `Context`
 
 
 class ActorState(NamedTuple):
-    """What an actor carries from one step to the next."""
+    """The state that an actor carries from one step to the next."""
 
-    memory: Tree  # [N, ...]
+    memory: Tree  # [N, ...]: the network's recurrent state
     key: Array  # raw key data
 
 
-Extras = dict[str, Array]
-Act = Callable[[Behaviour, ActorState, TimeStep], tuple[Array, Extras, ActorState]]
+Extras = dict[str, Array]  # what the agent records beside its actions, for its loss
+Act = Callable[[Behaviour, ActorState, TimeStep], tuple[Array, Extras, ActorState]]  # as `compile_act` returns it
 
 
 def act(
-    agent: Agent, model: BuiltModel, behaviour: Behaviour, state: ActorState, step: TimeStep
-) -> tuple[Array, Extras, ActorState]:
-    """Actions `[N, A]` for the steps `[N]`, what the agent records beside them, and the actor's next state."""
+    agent: Agent,
+    model: BuiltModel,
+    behaviour: Behaviour,
+    state: ActorState,
+    step: TimeStep,
+    mode: EvaluationMode | None = None,
+    noise: Array | None = None,
+) -> tuple[Array, Extras, ActorState, Prediction]:
+    """Chooses actions `[N, A]` for the steps `[N]`. Also returns the agent's extras, the next state and the prediction.
+
+    Without a `mode`, the agent explores as it does in training. With one, it acts as a saved policy, greedily or not.
+    It then samples from `noise`, if that is given, in place of the key: standard normal numbers `[N, noise_size]`.
+    """
     key, next_key = jax.random.split(wrap_key(state.key))
     prediction, memory = model.step(behaviour.params, step, state.memory)
-    context = Context(behaviour.hparams.steps, behaviour.hparams.progress, key, behaviour.env_position)
-    agent = traced_agent(agent, behaviour.hparams)
-    action, extras = choose_actions(agent, prediction, context, step.previous_action.shape)
-    return action, extras, ActorState(memory, jax.random.key_data(next_key))
+    if mode is not None:
+        prediction = in_evaluation_mode(prediction, mode, noise)
+    hparams, greedy = behaviour.hparams, mode is not None and mode.greedy
+    context = Context(hparams.steps, hparams.progress, key, behaviour.env_position, mode is None, greedy)
+    shape = len(step.reward), model.spaces.action_size
+    action, extras = choose_actions(traced_agent(agent, hparams), prediction, context, shape)
+    return action, extras, ActorState(memory, jax.random.key_data(next_key)), prediction
 
 
 def choose_actions(
     agent: Agent, prediction: Prediction, context: Context, shape: tuple[int, int]
 ) -> tuple[Array, Extras]:
-    """`Agent.act`, held to actions of that shape."""
+    """Calls `Agent.act`, and checks that its actions have the shape `(N, A)` and that its extras have `N` rows."""
     action, extras = agent.act(prediction, context)
     envs, action_size = shape
     if action.shape not in ((envs, action_size), (envs * action_size,)):
@@ -72,12 +86,17 @@ def choose_actions(
 
 
 def compile_act(agent: Agent, model: BuiltModel) -> Act:
-    """`act` for this agent and model, under `jax.jit`."""
-    return jax.jit(functools.partial(act, agent, model))
+    """`act` for training under `jax.jit`. It drops the prediction, so XLA computes only what the agent reads of it."""
+
+    @jax.jit
+    def act_in_training(behaviour: Behaviour, state: ActorState, step: TimeStep) -> tuple[Array, Extras, ActorState]:
+        return act(agent, model, behaviour, state, step)[:3]
+
+    return act_in_training
 
 
 def trace_act(act: Act, model: BuiltModel, envs: int, hparams: Hyperparameters) -> Trajectory:
-    """Traces acting for `envs` envs, and returns one blank unroll of one transition with the shapes that it gives."""
+    """Traces acting for `envs` envs. Returns a dummy unroll of one transition, with the shapes that acting gives."""
     behaviour = Behaviour(model.param_shapes, hparams, np.zeros(envs, np.float32))
     state = ActorState(model.initial_memory(envs), make_key(0))
     _, extras, _ = jax.eval_shape(act, behaviour, state, model.spec.dummy_step(envs))
@@ -86,7 +105,7 @@ def trace_act(act: Act, model: BuiltModel, envs: int, hparams: Hyperparameters) 
 
 
 class UnrollState(NamedTuple):
-    """Where one unroll ends and the next begins."""
+    """The state of the envs and of the actor between one unroll and the next."""
 
     envs: Tree
     step: TimeStep
@@ -115,7 +134,7 @@ def unroll(
 
 
 class Snapshot(NamedTuple):
-    """The learner at one moment."""
+    """The learner's parameters and counters at one moment, which actors collect with."""
 
     params: Tree  # replicated over the learner's devices
     reward_moments: Tree
@@ -124,13 +143,13 @@ class Snapshot(NamedTuple):
 
 
 class Unroll(NamedTuple):
-    """What one actor collected in one turn."""
+    """The experience that one actor collected in one turn, and where it came from."""
 
     envs: np.ndarray  # the env of each of the trajectory's unrolls, numbered within this host
     trajectory: Trajectory
     snapshot: Snapshot  # what it was collected with
     events: EnvEvents  # The rows of its `info` count through `trajectory.valid`, flattened.
-    begins_anew: bool = False  # whether these envs replace others, whose games were lost unfinished
+    begins_anew: bool = False  # whether these envs replace others, whose episodes were lost unfinished
     seconds: float = 0.0  # that the actor took to collect it
 
 
@@ -143,7 +162,7 @@ class EnvCall(NamedTuple):
 
 
 class Collector(Component, abc.ABC):
-    """Takes parameters and gives trajectories, a round at a time. Nothing runs until `start`."""
+    """A host's actors, which take parameters and give trajectories a round at a time. Nothing runs until `start`."""
 
     awaited_calls: frozenset[str] = frozenset()  # the envs' methods that the user must call again before training
 
@@ -156,23 +175,23 @@ class Collector(Component, abc.ABC):
 
     @abc.abstractmethod
     def collect(self, give_up: Callable[[], bool]) -> list[Unroll]:
-        """The next round's unrolls, or none if `give_up` says so first. An error in acting is raised here."""
+        """The next round's unrolls, or none if `give_up` returns true first. An error in acting is raised here."""
 
     def least_seconds(self, unrolls: list[Unroll]) -> dict[int, float]:
-        """The time that the last round's unrolls took to collect, for each thread of work that runs side by side."""
+        """The seconds that the last round's unrolls took to collect, for each actor that works in parallel."""
         return {int(unroll.envs[0]): unroll.seconds for unroll in unrolls}
 
     @abc.abstractmethod
     def publish(self, snapshot: Snapshot) -> None:
-        """Hands over new parameters. It also says that the learner is done with the last round."""
+        """Hands new parameters to the actors, and tells them that the learner is done with the last round."""
 
     @abc.abstractmethod
     def call_envs(self, call: EnvCall) -> list[Any]:
-        """Each env's result. The call comes after the unrolls that actors have been given leave for."""
+        """Makes the call after the unrolls that have been requested already, and returns each env's result."""
 
     @abc.abstractmethod
     def seconds(self) -> Counter[str]:
-        """Time so far by activity, summed over the actors."""
+        """The seconds spent so far on each activity, summed over the actors."""
 
     @abc.abstractmethod
     def close(self) -> None:
