@@ -2,10 +2,10 @@
 
 import contextlib
 import gc
-import importlib
 import io
 import logging
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from oribi.experiments import signals
 from oribi.experiments.terminal import say
 from oribi.process import default_variable, import_from_working_directory_on_demand
 
-# Each has a file here with its name, and in it a function `run(words)`.
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
     "eval": "Play whole games with a run's policy and film one, or score every run of a sweep.",
@@ -27,6 +26,19 @@ COMMANDS = {
     "report": "Draw learning curves and write tables of scores for some runs, finished or not.",
     "check": "Show what training would do and step the env a little, without training.",
     "bench": "Check that this machine's devices agree, measure their speed, and name the flags to use.",
+}
+# Each command is a function of its argv. Only the module of the command that runs is imported.
+_FUNCTIONS = {
+    "train": "oribi.experiments.cli.train:run",
+    "check": "oribi.experiments.cli.check:run",
+    "sweep": "oribi.experiments.cli.sweep:run",
+    "search": "oribi.experiments.cli.search:run",
+    # Commands that read stored runs
+    "eval": "oribi.experiments.cli.eval:run",
+    "export": "oribi.experiments.cli.export:run",
+    "report": "oribi.experiments.cli.report:run",
+    # The machine's own benchmark
+    "bench": "oribi.experiments.cli.bench:run",
 }
 _TRAINING_COMMANDS = ("train", "sweep", "search", "bench")
 _HELP = f"""\
@@ -60,7 +72,7 @@ def _dispatch(command: str, words: list[str]) -> None:
     # JAX would take three quarters of a GPU's memory, which a trainer may have or need.
     frugal = default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with contextlib.nullcontext() if command in _TRAINING_COMMANDS else frugal:
-        importlib.import_module(f"{__name__}.{command}").run(words)
+        pkgutil.resolve_name(_FUNCTIONS[command])(words)
 
 
 def exit_code_of(action: Callable[[], None]) -> int:
