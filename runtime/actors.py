@@ -90,7 +90,12 @@ class ActorRecipe:
 
 
 def plan_actors(
-    source: EnvSource, model: BuiltModel, layout: Layout, settings: RuntimeSettings, unroll_length: int
+    source: EnvSource,
+    model: BuiltModel,
+    layout: Layout,
+    settings: RuntimeSettings,
+    unroll_length: int,
+    block_size: int | None = None,
 ) -> list[ActorRecipe]:
     """One for each of this host's actors. Workers are dealt out in turn, and if there are any, each gets one."""
     workers, count = layout.workers, len(layout.actor_envs)
@@ -106,6 +111,7 @@ def plan_actors(
             first_env=layout.hosts.rank * layout.num_envs,
             workers=max(len(range(number, workers, count)), 1) if workers else 0,
             on_host=layout.placement.acts_on_host,
+            block_size=block_size,
             steps_asynchronously=layout.steps_asynchronously,
         )
         for number, envs in enumerate(layout.actor_envs)

@@ -5,7 +5,7 @@ Batches of fresh unrolls.
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from oribi.runtime.act import Unroll
 from oribi.runtime.component import Component
 from oribi.runtime.devices import Layout, share_size
 from oribi.runtime.learn import WholeBatch
+from oribi.runtime.metrics import Hyperparameters
+from oribi.specs import Spec
 from oribi.types import Trajectory, Tree
 
 MOST_UPDATES_AT_ONCE = 100_000  # for one batch or one unroll. A signal is answered only between rounds.
@@ -39,6 +41,20 @@ class BatchSource(Component, abc.ABC):
     def start(self, entropy: tuple[int, ...]) -> None:
         """Seeds its draws, before the first unroll."""
 
+    def retune(self, agent: Agent) -> None:
+        """Takes on the agent's present settings, before each round. Only those that are floats ever change."""
+        self.steer(agent)
+
+    def feed(self, unroll: Unroll, all_ready: bool, learn: Callable[[WholeBatch], jax.Array | None]) -> None:
+        """Takes an unroll in, and calls `learn` on each batch that is due."""
+        for batch in self.batches(unroll, all_ready):
+            self.set_priorities(learn(batch))
+
+    def flush(self, run_ends: bool, learn: Callable[[WholeBatch], jax.Array | None]) -> None:
+        """Calls `learn` on whatever must not wait beyond the round that has just ended."""
+        for batch in self.leftovers(run_ends):
+            learn(batch)
+
     def steer(self, agent: Agent) -> None:
         """Hears the agent's settings before each round. Only those that are floats ever change."""
 
@@ -55,6 +71,20 @@ class BatchSource(Component, abc.ABC):
 
     def close(self) -> None:
         """Stops any thread of its own."""
+
+
+def make_batch_source(
+    agent: Agent, spec: Spec, dummy: Trajectory, layout: Layout, total_steps: int, hparams: Hyperparameters
+) -> BatchSource:
+    """The source that the agent's `replay` asks for. `dummy` is an unroll with the shapes that actors give."""
+    replay = agent.replay()
+    if replay is None:
+        return QueueSource(agent, layout)
+    from oribi.runtime.replay.buffer import ReplaySizes
+    from oribi.runtime.replay.source import MixedSource, ReplaySource
+
+    sizes = ReplaySizes(replay, agent.unroll_length, spec, dummy, layout.num_envs, layout.hosts.count)
+    return (ReplaySource if replay.fraction is None else MixedSource)(agent, sizes, layout, total_steps, hparams)
 
 
 _MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move, so more go through the host.

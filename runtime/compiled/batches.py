@@ -20,9 +20,11 @@ import numpy as np
 
 from oribi.agents import Agent
 from oribi.runtime import trajectories
+from oribi.runtime.devices import Layout
 from oribi.runtime.learn import WholeBatch
 from oribi.runtime.metrics import Hyperparameters
-from oribi.runtime.replay.buffer import replayed_unrolls
+from oribi.runtime.replay.buffer import ReplaySizes, replayed_unrolls
+from oribi.specs import Spec
 from oribi.types import Array, Trajectory, Tree
 
 Learn = Callable[[Tree, WholeBatch], tuple[Tree, jax.Array | None]]  # gives the next carry, and any priorities
@@ -94,6 +96,17 @@ class Shards:
     def envs(self) -> np.ndarray:
         """The env in each row of an array, numbered within this host."""
         return np.arange(self.num_envs).reshape(self.envs_each, self.count).T.ravel()
+
+
+def make_jittable_source(agent: Agent, spec: Spec, dummy: Trajectory, layout: Layout, shards: Shards) -> JittableSource:
+    """The source that the agent's `replay` asks for. `dummy` is an unroll with the shapes that acting gives."""
+    replay = agent.replay()
+    if replay is None:
+        return JittableQueue(agent, shards, layout.batch_size, dummy)
+    from oribi.runtime.compiled.replay import JittableMixed, JittableReplay
+
+    sizes = ReplaySizes(replay, agent.unroll_length, spec, dummy, layout.num_envs, layout.hosts.count)
+    return (JittableReplay if replay.fraction is None else JittableMixed)(agent, shards, layout.batch_size, sizes)
 
 
 def by_lane(trajectory: Trajectory, each: int) -> Trajectory:

@@ -129,10 +129,10 @@ def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memo
     assert last["updates"] > 20 and counts == early
     assert counts["jit(_fun)"] == 1  # as pmap names the update
     acting_devices = set(run._experiment.layout.placement.actors)
-    assert 1 <= counts["jit(act)"] + counts["jit(_act_and_shelve)"] <= len(acting_devices)
+    assert 1 <= counts["jit(act_in_training)"] + counts["jit(_act_and_shelve)"] <= len(acting_devices)
 
 
-@pytest.mark.parametrize(("backend", "acting"), [("envpool", "jit(unroll)"), ("gymnasium", "jit(act)")])
+@pytest.mark.parametrize(("backend", "acting"), [("envpool", "jit(unroll)"), ("gymnasium", "jit(act_in_training)")])
 def test_nothing_compiles_twice_on_one_device(backend, acting, monkeypatch, shared_code):
     shared_code.stop_sharing(monkeypatch)
     with counting_compilations() as counts:
