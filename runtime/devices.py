@@ -199,6 +199,13 @@ class LearnerDevices:
         self._local, self._accelerated = placement.learner, placement.platform.accelerated
         mesh = Mesh(np.array(placement.learner), (AXIS,))
         self._replicated, self.sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(AXIS))
+        self._identity = tuple(self._all_hosts), tuple(self._local), self._accelerated, jit
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LearnerDevices) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def map(self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donated: tuple[int, ...] = ()) -> Any:
         """The function on every device at once. Axes are as for `jax.pmap`: 0 for shares, and None for replicas."""

@@ -219,9 +219,6 @@ class JittableMixed(_WithRing):
         self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
     ) -> tuple[Tree, Tree]:
         (ring, waiting), replay = state, self._replay(step_context)
-        replayed_unrolls(
-            traced_agent(self._agent, step_context.hparams), self._batch_size
-        )  # It sets shapes, so it is fixed.
         is_ready = step_context.active & self._ring.has_seen(ring, step_context.min_size)
 
         def use(both: tuple[Priorities, Tree], fresh: Trajectory) -> tuple[Priorities, Tree]:

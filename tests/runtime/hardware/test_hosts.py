@@ -35,22 +35,17 @@ from toy_envs import Sampler
 TRAINING_HOST = """
 import sys, numpy as np, oribi, support
 from oribi.experiments import cli
-from oribi.experiments.cli import train as command
-from oribi.runtime.hardware import hosts
+from oribi.runtime import hosts
 
-def train(*arguments, **settings):
-    with oribi.Trainer(*arguments, **settings) as trainer:
-        try:
-            list(trainer)
-        except SystemExit:
-            keep(trainer)
-            raise
-    keep(trainer)
+def close_and_keep(trainer, kind, *_):
+    trainer.close()
+    if kind is None or issubclass(kind, SystemExit):
+        keep(trainer)
 
 def keep(trainer):
     np.savez(f"host{trainer._hosts.rank}", params=support.flat(trainer.policy.params), steps=trainer.steps)
 
-command.train = train
+oribi.Trainer.__exit__ = close_and_keep
 hosts._SECONDS_AFTER_A_SIGNAL = 4
 cli.main()
 """

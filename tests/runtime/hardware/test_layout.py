@@ -158,7 +158,7 @@ def test_deterministic_kernels_are_asked_for_in_time_or_refused(accelerator):
         experiment(AGENTS["impala"], Counter, deterministic=True)
     program = """
 import os, jax
-from oribi.runtime.hardware.determinism import deterministic_kernels
+from oribi.runtime.machine import deterministic_kernels
 before = dict(os.environ), jax.config.values["jax_num_cpu_devices"]
 with deterministic_kernels():
     os.environ["XLA_FLAGS"] += " --xla_dump_to=dump"
@@ -171,8 +171,8 @@ assert (dict(os.environ), jax.config.values["jax_num_cpu_devices"]) == before
 def test_a_jax_env_starts_xla_without_its_slow_emitter_and_keeps_the_users_flags():
     program = """
 import os, jax, oribi
-from oribi.experiments.settings.run import RunSettings
-from oribi.experiments.training.setup import set_up
+from oribi.experiments.config import RunSettings
+from oribi.experiments.setup import set_up
 before = os.environ["XLA_FLAGS"]
 set_up(oribi.Impala(), "CartPole-v1", None, RunSettings(backend="gymnax"))
 assert os.environ["XLA_FLAGS"] == before
@@ -190,8 +190,12 @@ def test_workers_and_commands_that_do_not_train_leave_a_gpus_memory_alone(monkey
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     assert find_env(make, {}).examine(in_process=False)[1].choices
     seen = {}
+
+    def note(parser, argv, groups):
+        seen[parser.prog.split()[1]] = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")
+        raise SystemExit
+
+    monkeypatch.setattr("oribi.experiments.flags.Parser.read", note)
     for name in ("check", "eval", "train"):
-        note = lambda words: seen.update({words[0]: os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")})  # noqa: E731
-        monkeypatch.setattr(f"oribi.experiments.cli.{name}.run", note)
-        cli.run([name, name])
+        cli.run([name, "impala"])
     assert seen == {"check": "false", "eval": "false", "train": None}
