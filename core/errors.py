@@ -1,7 +1,4 @@
-"""The one exception that users catch, and help in wording it.
-
-Telling a signal from an error, when either may be raised in the middle of a user's code.
-"""
+"""Oribi's exceptions, and helpers for writing their messages."""
 
 import difflib
 import threading
@@ -9,11 +6,11 @@ from collections.abc import Iterable
 
 
 class OribiError(Exception):
-    """A refusal or a failure. Its message names the cause and the remedy."""
+    """A refusal or a failure, whose message names the cause and the remedy. Users need to catch only this class."""
 
 
 class RunFailed(OribiError):
-    """Training had started and could not go on."""
+    """A failure after training has started."""
 
 
 class HostLost(RunFailed):
@@ -21,6 +18,10 @@ class HostLost(RunFailed):
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"Lost touch with another host: {cause}. The same command resumes from the last checkpoint.")
+
+
+class FromSignal(BaseException):
+    """The base of the exceptions that Oribi's signal handler raises."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -31,20 +32,19 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's error, which may run to pages, for use inside a message of ours."""
+    """The first line of a library's error, which may run to pages, for quoting in one of Oribi's messages."""
     return str(error).partition("\n")[0][:300]
 
 
 def format_bytes(count: float) -> str:
-    """A size in MB or GB."""
+    """A number of bytes as text, in MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-class FromSignal(BaseException):
-    """Raised by Oribi's signal handler."""
-
-
 def is_interruption(error: BaseException) -> bool:
-    """Whether it comes from a signal. Anything else, even SystemExit, is the fault of the code that raised it."""
+    """Whether an exception comes from a signal, which may arrive in the middle of a user's code.
+
+    Any other exception, even SystemExit, is the fault of the code that raised it.
+    """
     in_main_thread = threading.current_thread() is threading.main_thread()
     return isinstance(error, FromSignal) or (isinstance(error, KeyboardInterrupt) and in_main_thread)

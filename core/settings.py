@@ -1,6 +1,8 @@
-"""The base of every group of settings: frozen, validated and strict about names.
+"""Settings and schedules.
 
-Float settings that change over a run.
+Agents, networks and runs are configured by subclasses of `Settings`, which are frozen pydantic models whose errors
+name the remedy. Each remembers which values the user gave, so that a preset or a stored run can fill in the others.
+An agent's float setting may be a `Schedule` in place of a number.
 """
 
 import contextlib
@@ -50,7 +52,7 @@ class DefaultAtMost:
 
 
 class Settings(pydantic.BaseModel):
-    """Each annotated attribute is a setting, and the string below it is its help text."""
+    """A group of settings. Each annotated attribute is one, and the string below it is its help text."""
 
     model_config: ClassVar = pydantic.ConfigDict(
         frozen=True,
@@ -95,16 +97,16 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _title(cls) -> str:
-        """What messages call this group."""
+        """The name of this group in error messages."""
         return cls.__name__
 
     @classmethod
     def _hint(cls, name: str) -> str:
-        """Advice for someone who gave `name`, which is no setting of this group."""
+        """Advice for someone who gave `name`, which is not a setting of this group."""
         return suggestion(name, cls.model_fields) or f" It has: {', '.join(cls.model_fields)}."
 
 
-Group = TypeVar("Group", bound=Settings)
+_Group = TypeVar("_Group", bound=Settings)
 
 
 @contextlib.contextmanager
@@ -122,8 +124,8 @@ def given_values(settings: Settings) -> dict[str, Any]:
     return {name: value for name, value in settings if name in settings.model_fields_set}
 
 
-def fill_in(settings: Group, fallback: dict[str, Any]) -> Group:
-    """A copy in which the settings that were left out come from `fallback`, where it has them."""
+def fill_in(settings: _Group, fallback: dict[str, Any]) -> _Group:
+    """A copy of `settings` in which the values that were not given come from `fallback`, where it has them."""
     kind, given = type(settings), given_values(settings)
     values = {name: value for name, value in fallback.items() if name in kind.model_fields} | given
     filled = kind(**values)
@@ -135,6 +137,7 @@ def fill_in(settings: Group, fallback: dict[str, Any]) -> Group:
 
 
 def _explain(title: str, error: pydantic.ValidationError, given: dict[str, Any]) -> str:
+    """Pydantic's error as one sentence, with one reason for each invalid setting."""
     reasons: dict[str, str] = {}
     for fault in error.errors():
         name = str(fault["loc"][0]) if fault["loc"] else ""
@@ -151,16 +154,16 @@ _FORM = "a schedule is a list of (step, value) pairs, such as [(0, 0.02), (1e6, 
 
 
 class Schedule(tuple[tuple[int, float], ...]):
-    """(step, value) pairs, joined by straight lines. Before the first and after the last, it stays level."""
+    """A piecewise linear schedule, as (step, value) pairs. It is constant before the first and after the last."""
 
     def at(self, step: int) -> float:
-        """The value at that step."""
+        """The schedule's value at a step."""
         steps, values = zip(*self, strict=True)
         return float(np.interp(step, steps, values))
 
 
 def is_float_setting(annotation: Any) -> bool:
-    """Whether it is float, with or without limits and None."""
+    """Whether a setting's annotation is `float` or `float | None`, with or without limits."""
     if typing.get_origin(annotation) is typing.Annotated:
         return is_float_setting(typing.get_args(annotation)[0])
     options = [option for option in typing.get_args(annotation) if option is not type(None)]
@@ -169,7 +172,10 @@ def is_float_setting(annotation: Any) -> bool:
 
 
 def read_float_or_schedule(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """`validate` checks one number. A schedule comes as pairs, or as text in JSON or in the form 0:0.02,1e6:0."""
+    """Parses a float setting into a number or a `Schedule`, and checks each number with `validate`.
+
+    A schedule comes as pairs, or as text in JSON or in the form 0:0.02,1e6:0.
+    """
     pairs = _pairs_in(value) if isinstance(value, str) else value
     if callable(pairs) or isinstance(pairs, dict | bool):
         raise ValueError(f"it should be a number or a schedule, and {_FORM}")
@@ -192,6 +198,7 @@ def read_float_or_schedule(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _pairs_in(text: str) -> Any:
+    """The pairs of a schedule that is written as text. Any other text is returned as it is."""
     if text.lstrip().startswith("["):
         try:
             return json.loads(text.replace("(", "[").replace(")", "]"))

@@ -1,4 +1,7 @@
-"""Descriptions of an env's spaces that need neither the env nor gymnasium, so that they can be stored."""
+"""An env's observation and action spaces as plain data, which a run can store.
+
+A `Spec` holds each space as a tree of `Leaf`. Neither needs the env or gymnasium, so a saved policy loads without them.
+"""
 
 import dataclasses
 import functools
@@ -9,7 +12,7 @@ import numpy as np
 
 from oribi.types import TimeStep, Tree, leaves, map_tree, named_leaves
 
-SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
+_SMALLEST_IMAGE = 20  # Sides below this are too short to gain from convolutions.
 _WIDEST_RANGE = 1e12  # Wider bounds, such as the largest float, stand for "unbounded".
 
 Role = Literal["image", "grid", "vector"]
@@ -17,7 +20,7 @@ Role = Literal["image", "grid", "vector"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:
-    """One array of a space. Bounds are inclusive. For text, `shape` counts tokens."""
+    """The space of one array in an observation or an action. Bounds are inclusive. For text, `shape` counts tokens."""
 
     kind: Literal["box", "discrete", "text"]
     shape: tuple[int, ...]
@@ -39,12 +42,12 @@ class Leaf:
 
     @functools.cached_property
     def bounded(self) -> np.ndarray:
-        """Whether each element of a Box has two real bounds."""
+        """Whether each element of a Box has two finite bounds."""
         return self.high / 2 - self.low / 2 < _WIDEST_RANGE  # Halving first avoids an overflow.
 
     @functools.cached_property
     def encoded_dtype(self) -> np.dtype:
-        """The type in which the network gets it: uint8, int32 or float32."""
+        """The dtype in which the network gets this leaf: uint8, int32 or float32."""
         if self.kind != "box":
             return np.dtype(np.int32)
         if self.dtype in (np.uint8, np.bool_):
@@ -54,7 +57,10 @@ class Leaf:
 
     @functools.cached_property
     def role(self) -> Literal[Role, "discrete", "text"]:
-        """What the network takes it for. Stored runs rely on these rules, so a better guess sets `taken_as`."""
+        """The kind of input that the network treats this leaf as, which decides its encoder.
+
+        Stored runs rely on these rules, so they must not change. A better guess is recorded in `taken_as`.
+        """
         if self.kind != "box":
             return self.kind
         if self.taken_as:
@@ -62,7 +68,7 @@ class Leaf:
         if len(self.shape) not in (2, 3, 4):
             return "vector"
         second_longest_side = sorted(self.shape)[-2]
-        if second_longest_side >= SMALLEST_IMAGE:
+        if second_longest_side >= _SMALLEST_IMAGE:
             return "image"
         holds_symbols = self.encoded_dtype != np.float32 and self.high.max() - self.low.min() <= 255
         return "grid" if holds_symbols else "vector"
@@ -77,12 +83,12 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spec:
-    """An env's observations and actions, each a nest of dicts and tuples of `Leaf`."""
+    """An env's observation and action spaces, each a tree of `Leaf`."""
 
     observation: Tree
     action: Tree
-    mask_source: Literal["observation", "info"] | None = None
-    tasks: tuple[str, ...] = ()  # their names, where one policy trains on several
+    mask_source: Literal["observation", "info"] | None = None  # where the env gives its action mask, if it has one
+    tasks: tuple[str, ...] = ()  # the tasks' names, if one policy trains on several
     mask_origin: str = ""  # where the mask was found, in words
 
     @functools.cached_property
@@ -114,9 +120,9 @@ class Spec:
         return dict([*named_leaves(self.observation, "observation"), *named_leaves(self.action, "action")])
 
     def differences(self, other: "Spec") -> list[str]:
-        """Why a policy for this spec cannot act under `other`. The bounds of a Box may differ."""
+        """The reasons why a policy for this spec cannot act under `other`. The bounds of a Box may differ."""
 
-        def essence(leaf: Leaf | None) -> Any:
+        def must_match(leaf: Leaf | None) -> Any:
             if leaf is None:
                 return None
             return leaf.kind, leaf.shape, (leaf.low.tolist(), leaf.high.tolist()) if leaf.kind == "discrete" else None
@@ -125,14 +131,14 @@ class Spec:
         found = [
             f"{path} was {ours.get(path, 'absent')} and is now {theirs.get(path, 'absent')}"
             for path in ours | theirs
-            if essence(ours.get(path)) != essence(theirs.get(path))
+            if must_match(ours.get(path)) != must_match(theirs.get(path))
         ]
         if self.mask_source and not other.mask_source:
             found.append("the env gave an action mask and now gives none")
         return found
 
     def with_guesses_of(self, stored: "Spec") -> "Spec":
-        """These spaces as a stored run took them: with its roles, and without a mask that it did not see."""
+        """This spec as a stored run interpreted it: with the run's roles, and without a mask that it did not use."""
         if stored.differences(self):
             return self
         observation = map_tree(
@@ -144,7 +150,7 @@ class Spec:
         return dataclasses.replace(self, observation=observation, mask_source=stored.mask_source, mask_origin=origin)
 
     def to_json(self) -> dict[str, Any]:
-        """The form that settings.json stores."""
+        """The spec in the form that settings.json stores."""
         return {
             "observation": _to_json(self.observation),
             "action": _to_json(self.action),
@@ -155,7 +161,7 @@ class Spec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spec":
-        """The inverse of `to_json`."""
+        """The spec that `to_json` described."""
         spaces = _from_json(stored["observation"]), _from_json(stored["action"])
         return cls(*spaces, stored["mask_source"], tuple(stored.get("tasks", ())), stored.get("mask_origin", ""))
 
@@ -167,7 +173,7 @@ def _to_json(tree: Tree) -> dict[str, Any]:
         return {"kind": "tuple", "parts": [_to_json(part) for part in tree]}
 
     def bound(values: np.ndarray) -> list[float | None]:
-        """One number stands for all if they are equal, and None for an infinite one."""
+        """A bound as a list, with one entry if all elements are equal, and with None for infinity."""
         flat = values.ravel()
         kept = flat[:1] if (flat == flat[0]).all() else flat
         return [x if math.isfinite(x) else None for x in kept.tolist()]

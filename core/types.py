@@ -1,16 +1,53 @@
-"""Nests of dicts and tuples, for code that may not import JAX.
+"""The data that flows from the envs to the learner, and tree utilities for code that may not import JAX.
 
-What flows from envs to the learner.
+Shapes are time-major: `T` counts transitions and `B` unrolls. A tree is an array, or nested dicts and tuples of arrays.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 Tree = Any
+Array = Any  # NumPy or JAX
+
+
+class TimeStep(NamedTuple):
+    """The observations, rewards and flags of a batch of envs after one step. Every array has the same leading axes.
+
+    The step that ends an episode carries its final observation. The next step has `first` set, and the reset
+    between the two is not a transition. After an interrupted episode, `first` comes with no end before it.
+    """
+
+    observation: Tree
+    reward: Array  # received on arriving here; 0 on a first step
+    first: Array
+    terminated: Array
+    truncated: Array
+    game_over: Array  # the return is final. Losing an Atari life can end an episode without ending the full game.
+    action_mask: Array | None  # the legal choices of all discrete parts, side by side
+    previous_action: Array  # float32: the index of each discrete choice, then each continuous value
+    task: Array | None = None  # int32, in a run of several tasks: the index of the env's task in `Spec.tasks`
+
+
+class Trajectory(NamedTuple):
+    """B unrolls of T transitions. The last step of one unroll is the first of that env's next."""
+
+    steps: TimeStep  # [T + 1, B, ...]
+    extras: dict[str, Array]  # [T, B, ...]: what the agent recorded as it acted
+    memory: Tree  # [B, ...]: the network's recurrent state before the first step
+
+    @property
+    def valid(self) -> Array:
+        """A mask `[T, B]` that is true for transitions, and false for resets and padding."""
+        return ~self.steps.first[1:]
+
+    @property
+    def num_unrolls(self) -> int:
+        """The number of unrolls, `B`."""
+        return self.steps.first.shape[1]
 
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """Applies `function` to each leaf of `tree` and the matching parts of `others`. None is an empty nest."""
+    """Applies `function` to each leaf of `tree` and the matching parts of `others`. None is an empty tree."""
     if tree is None:
         return None
     if isinstance(tree, dict):
@@ -34,44 +71,5 @@ def named_leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    """The leaves, with those of a dict in the order of its sorted keys."""
+    """The leaves of a tree. A dict's come in the order of its sorted keys, as in JAX."""
     return [leaf for _, leaf in named_leaves(tree)]
-
-
-Array = Any  # NumPy or JAX
-
-
-class TimeStep(NamedTuple):
-    """What a batch of envs shows after one step. Every array has the same leading axes.
-
-    The step that ends an episode carries its final observation. The next one has `first` set, and the move
-    between the two is no transition. An episode that was cut short is followed by `first` with no end before it.
-    """
-
-    observation: Tree
-    reward: Array  # received on arriving here; 0 on a first step
-    first: Array
-    terminated: Array
-    truncated: Array
-    game_over: Array  # the score is final. An Atari life can end an episode without ending the game.
-    action_mask: Array | None  # the legal choices of all discrete parts, side by side
-    previous_action: Array  # float32: the index of each discrete choice, then each continuous value
-    task: Array | None = None  # int32, where a run has several: the index of the env's in `Spec.tasks`
-
-
-class Trajectory(NamedTuple):
-    """B unrolls of T transitions. The last step of one unroll is the first of that env's next."""
-
-    steps: TimeStep  # [T + 1, B, ...]
-    extras: dict[str, Array]  # [T, B, ...]: what the agent recorded as it acted
-    memory: Tree  # [B, ...]: the state before the first step
-
-    @property
-    def valid(self) -> Array:
-        """[T, B]: true for transitions, false for resets and padding."""
-        return ~self.steps.first[1:]
-
-    @property
-    def num_unrolls(self) -> int:
-        """B."""
-        return self.steps.first.shape[1]
