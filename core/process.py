@@ -1,4 +1,4 @@
-"""Threads, and temporary changes to the user's process.
+"""The user's process: helper threads, temporary changes, and the versions of its libraries.
 
 Oribi runs inside other people's programs, so whatever it changes in the process, such as `sys.path` or an environment
 variable, it puts back. Several trainers may be open at once, so such blocks may overlap and end in any order.
@@ -6,6 +6,8 @@ variable, it puts back. Several trainers may be open at once, so such blocks may
 
 import concurrent.futures
 import contextlib
+import functools
+import importlib.metadata
 import os
 import queue
 import sys
@@ -127,3 +129,10 @@ def default_variable(name: str, value: str) -> Iterator[None]:
         yield
     finally:
         os.environ.pop(name, None)
+
+
+@functools.cache
+def installed_versions(*libraries: str) -> dict[str, str]:
+    """The version of each of the given libraries that is installed, by name. None of them is imported."""
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in libraries}
+    return {name: distribution.version for name, distribution in found.items() if distribution}

@@ -6,8 +6,9 @@ A `Network` fitted to an env's spaces, with all that the runtime needs of it bes
 """
 
 import functools
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import chex
@@ -48,6 +49,16 @@ class OwnParts:
             else:
                 weights[name] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), part)
         return weights
+
+    def key(self) -> Hashable:
+        """The declared parts as a value: each module with its inputs' shapes, and each plain parameter's numbers."""
+
+        def describe(part: Any) -> Hashable:
+            if isinstance(part, Module):
+                return part.module, describe_shapes(part.inputs)
+            return repr(jax.tree.map(lambda x: np.asarray(x).tolist(), part))
+
+        return tuple((name, describe(part)) for name, part in self.declared.items())
 
     def bind(self, weights: dict[str, Tree]) -> dict[str, Any]:
         """A function for each module, and the arrays of each plain parameter. JAX can pass all of them around."""
@@ -184,6 +195,7 @@ def _make_head(network: Network, spec: Spec, outputs: Outputs, num_outputs: int)
     return head
 
 
+_TRACED_SHAPES: dict[Hashable, tuple[Tree, Tree]] = {}  # of the parameters and the memory, for each built-in network
 _PARTS_STREAM, _FURTHER_STREAM = 2, 3  # of the initial key. Those before them are the towers'.
 
 
@@ -192,6 +204,9 @@ class BuiltModel(Model):
 
     Parameters are `{"weights": {tower: {role: ...}}, "normalizer": ...}`, with `"parts"` if the agent has any. Memory
     is `{tower: state}`. The towers are "shared", or "policy" and "value".
+
+    Models that hold none of a user's code or weights are equal if they compute the same function, so that runs can
+    share compiled code. Any other model equals only itself.
     """
 
     EXAMPLE_ROWS = 7  # No layer is likely to have this size, so a module that mixes up its axes fails at once.
@@ -214,14 +229,32 @@ class BuiltModel(Model):
         )
         further_sizes = tuple(sorted(self.needs.further_outputs.items()))
         self._further = Part("further_outputs", FurtherOutputs(further_sizes, network.head_dense, network.activation))
-        shapes = jax.eval_shape(lambda: self._create_network(self.EXAMPLE_ROWS, jax.random.key(0)))
-        self._network_shapes, self._memory_shapes = shapes
+        self._key: Hashable = None  # what equal models have in common, or None for a model that is not built in
+        network_key = self._network_key()
+        trace = functools.partial(jax.eval_shape, lambda: self._create_network(self.EXAMPLE_ROWS, jax.random.key(0)))
+        if network_key and network_key not in _TRACED_SHAPES:
+            _TRACED_SHAPES[network_key] = trace()
+        self._network_shapes, self._memory_shapes = _TRACED_SHAPES.get(network_key) or trace()
 
         self.own_parts = OwnParts(declare_parts(self))
         self.param_shapes = self._network_shapes | jax.eval_shape(lambda: self._create_parts(jax.random.key(0)))
         self.frozen = places.find(self.param_shapes, network.frozen)
         if any(place[-1] == "torso" for place in self.frozen):  # Its inputs must stay what they were, too.
             self.frozen.add(places.NORMALIZER)
+        has_users_parts = self.own_parts.declared and not declare_parts.__module__.startswith("oribi.")
+        if network_key and not has_users_parts:
+            self._key = network_key, self.own_parts.key()
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the model is made from settings alone, with none of a user's code or weights."""
+        return self._key is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, BuiltModel) and self.is_built_in and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key or id(self))
 
     @functools.cached_property
     def example(self) -> Prediction:  # type: ignore[override]
@@ -308,6 +341,13 @@ class BuiltModel(Model):
             return params
         towers = params["weights"].items()
         return params | {"weights": {name: x | {"head": with_log_std_in_range(x["head"])} for name, x in towers}}
+
+    def _network_key(self) -> Hashable:
+        """All that decides the network, as a value. It is None if the network has a module of the user's."""
+        network = self.network
+        if not (isinstance(network.torso, str) and isinstance(network.memory, str) and network.head is None):
+            return None
+        return tuple(network), json.dumps(self.spec.to_json()), self.outputs, repr(self.needs)
 
     def _create_network(self, rows: int, key: jax.Array) -> tuple[Tree, Tree]:
         """New parameters without the agent's own parts, and the memory of `rows` envs."""

@@ -184,3 +184,19 @@ def test_normalised_images_lose_their_background_and_keep_what_moves():
     deviation = np.sqrt(frames.var(0).mean() + (0.02 * 255) ** 2)
     assert_allclose(model.normalizer.standardize(moments, frames), (frames - frames.mean(0)) / deviation, atol=1e-4)
     assert not model.normalizer.standardize(start, frames).any()
+
+
+def test_models_are_equal_only_if_they_are_built_in_and_compute_the_same():
+    def build(agent=None, space=UNIT, **settings):
+        agent, spec = agent or oribi.SAC(), describe_spaces(space, UNIT, {})
+        return BuiltModel(oribi.Network(dense=(4,), **settings), spec, agent.outputs(), None, agent.own_parts)
+
+    assert len({build(), build(oribi.SAC(discount=0.5))}) == 1
+    assert len({build(oribi.Impala(popart=True)) for _ in range(2)}) == 1
+    agents = oribi.SAC(initial_temperature=0.5), oribi.SAC(critic_dense=(4,)), oribi.Impala()
+    others = [*map(build, agents), build(activation="tanh"), build(space=spaces.Box(0, 1, (2,)))]
+    assert len({build(), *others}) == 6
+    own_part = type("Mine", (oribi.Impala,), {"own_parts": lambda self, model: {"knob": 0.0}})()
+    for settings in ({"torso": Torso()}, {"head": Head}, {"agent": own_part}):
+        model = build(**settings)
+        assert not model.is_built_in and model in {model} and model != build(**settings)
