@@ -1,41 +1,36 @@
-"""What a user says about an evaluation.
+"""Evaluation: running a policy for whole episodes, and keeping their raw returns.
 
-Evaluation episodes, and their raw returns.
-
-The envs on which a policy is evaluated.
-
-The public way to evaluate a policy.
-
-The listener that evaluates during training.
-
-Evaluating stored runs on the envs that they name.
+`evaluate` does so on request, and `Evaluator` at intervals during training. Both go through `EvaluationEnvs`, which
+opens the envs, and `Rollout`, which steps them. Videos and the check of an export use that same rollout.
+`StoredEvaluation` is the result that `oribi eval` leaves in a run's folder.
 """
 
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Unpack
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import pydantic
 
-from oribi.agents import Agent
 from oribi.envs.batched import BatchedEnv, EnvOptions, EnvSource, env_seeds
-from oribi.errors import OribiError
-from oribi.experiments.config import Backend, EvaluationKeywords, RunSettings
+from oribi.errors import OribiError, first_line
+from oribi.experiments.config import AtariProtocol, Backend, PathLike, RunSettings
 from oribi.experiments.signals import Interrupted, StopSignals
-from oribi.experiments.storage.loading import Which, open_policy
-from oribi.experiments.storage.run_folder import RunFolder
-from oribi.experiments.storage.training_env import StoredEnv, TrainingEnv
-from oribi.experiments.storage.trust import Trust
-from oribi.experiments.video import filming
+from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage.record import Step
+from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.training_env import TrainingEnv
+from oribi.experiments.video import video_writer
 from oribi.runtime.actors import env_options
 from oribi.runtime.component import Stream
 from oribi.runtime.devices import Layout
+from oribi.runtime.episodes import EnvMonitor
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.loop import Components, Listener, Report
 from oribi.runtime.machine import usable_cores
@@ -44,7 +39,18 @@ from oribi.runtime.serving import Player, TrainedModel
 from oribi.runtime.settings import MOST_THREADS
 from oribi.settings import Count, Positive, PositiveCount, Settings
 from oribi.specs import Spec
-from oribi.types import leaves
+from oribi.types import TimeStep, leaves
+
+EVALUATION_FILE = "evaluation.json"
+_SETTINGS_FROM_TRAINING = (
+    "num_envs",
+    "workers",
+    "max_restarts",
+    "env_timeout",
+    "evaluate_every",
+    "evaluation_episodes",
+)
+_log = logging.getLogger("oribi")
 
 
 class EvaluationSettings(Settings):
@@ -89,16 +95,30 @@ class EvaluationSettings(Settings):
         return "Evaluation"
 
 
-_log = logging.getLogger("oribi")
+class EvaluationKeywords(TypedDict, total=False):
+    """The fields of `EvaluationSettings` as keywords of `evaluate`, for type checkers and editors."""
+
+    greedy: bool
+    seed: int
+    max_steps: float
+    env_kwargs: dict[str, Any] | None
+    wrappers: Sequence[Callable[..., Any] | str] | None
+    workers: int | None
+    info_keys: Sequence[str]
+    backend: Backend | None
+    atari_protocol: AtariProtocol | None
+    video: PathLike | None
+    video_frames: int
+    video_fps: float | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` returns.
+    """The episodes of an evaluation, which `evaluate` returns.
 
     Attributes:
-        returns: the raw return of each episode. In a game of several players, each player has an episode. Only whole
-            games count, so there may then be more than were asked for.
+        returns: the raw return of each episode. In an env with several players, each player has an episode and all of
+            them count, so there may be more than were asked for.
         lengths: the steps of each episode.
         capped: how many episodes were stopped at `max_steps`.
         info: for each of `info_keys`, its last value in each episode, or 0 in one that gave none. A key that no episode
@@ -118,27 +138,6 @@ class Evaluation:
         return float(np.mean([task.mean for task in self.tasks.values()] or self.returns))
 
 
-class Episode(NamedTuple):
-    """One episode of an evaluation, or one full game where Atari's lives end episodes."""
-
-    total_reward: float
-    length: int
-    is_capped: bool
-    info: dict[str, float]  # the last value of each key that it gave
-
-
-def summarize(by_task: dict[str, list[Episode]], info_keys: Iterable[str], known_keys: set[str]) -> Evaluation:
-    """The evaluation of one or more tasks. Of `info_keys`, those that are not known to exist get no values."""
-
-    def of(episodes: list[Episode], tasks: dict[str, Evaluation]) -> Evaluation:
-        returns, lengths, capped, infos = map(list, zip(*episodes, strict=True))
-        info = {key: [each.get(key, 0.0) for each in infos] if key in known_keys else [] for key in info_keys}
-        return Evaluation(returns, lengths, sum(capped), info, tasks)
-
-    tasks = {name: of(episodes, {}) for name, episodes in by_task.items()} if len(by_task) > 1 else {}
-    return of([episode for episodes in by_task.values() for episode in episodes], tasks)
-
-
 def info_means(evaluation: Evaluation) -> dict[str, float]:
     """The mean of each key of `info` that has values. Several tasks count alike."""
     parts = list(evaluation.tasks.values()) or [evaluation]
@@ -146,198 +145,8 @@ def info_means(evaluation: Evaluation) -> dict[str, float]:
     return {key: statistics.fmean(statistics.fmean(part.info[key]) for part in parts) for key in keys}
 
 
-def as_data(evaluation: Evaluation) -> dict[str, Any]:
-    """An evaluation for JSON, with its mean and without what does not apply."""
-    tasks = {name: as_data(own) for name, own in evaluation.tasks.items()}
-    data = {"mean": evaluation.mean, **vars(evaluation), "tasks": tasks}
-    return {name: value for name, value in data.items() if value != {}}
-
-
-class Match:
-    """A policy's episodes on one task. `task` is the index that a policy of several tasks is told."""
-
-    def __init__(
-        self, trained: TrainedModel, settings: EvaluationSettings, max_restarts: int, task: int | None
-    ) -> None:
-        self.episodes: list[Episode] = []
-        self._player, self._settings, self._task = Player(trained, settings.seed), settings, task
-        self._max_restarts, self._restarts = max_restarts, 0
-        self._warned_of: set[str] = set()
-
-    def play_wave(self, envs: BatchedEnv, watch: Callable[[], object] = lambda: None) -> None:
-        """Plays one game in each env that is needed. Taking the first games to finish would favour short ones.
-
-        A game is one episode, or those of all its players. `watch` is called at each moment of the first game.
-        """
-        rows, settings, player = envs.num_envs, self._settings, self._player
-        players = envs.width if envs.are_players else 1
-
-        def anywhere_in_game(flags: np.ndarray) -> np.ndarray:
-            return np.repeat(flags.reshape(-1, players).any(1), players)
-
-        playing = np.arange(rows) < math.ceil((settings.episodes - len(self.episodes)) / players) * players
-        returns, lengths, game_steps = np.zeros(rows), np.zeros(rows, int), np.zeros(rows, int)
-        infos: list[dict[str, float]] = [{} for _ in range(rows)]
-        finished: list[list[Episode]] = [[] for _ in range(rows)]
-        task = None if self._task is None else np.full(rows, self._task, np.int32)
-        player.reset()
-        step = envs.reset()
-        watch()
-        while playing.any():
-            under_way = (lengths > 0) & ~(step.terminated | step.truncated)
-            player.reset(step.first)
-            step = envs.step(player.act(step._replace(task=task), settings.greedy))
-            counted, was_reset = playing & ~step.first, ~anywhere_in_game(~step.first)
-            returns += step.reward * counted
-            lengths += counted
-            game_steps += anywhere_in_game(counted)
-            self._read_events(envs, counted, infos)
-            if counted[:players].any():
-                watch()
-            for row in np.flatnonzero(playing & was_reset & anywhere_in_game(under_way)):  # Its env was restarted.
-                returns[row], lengths[row], game_steps[row], infos[row], finished[row] = 0, 0, 0, {}, []
-            ended, at_cap = counted & step.game_over, game_steps >= settings.max_steps
-            for row in np.flatnonzero(ended | (at_cap & (lengths > 0))):
-                finished[row].append(Episode(float(returns[row]), int(lengths[row]), not ended[row], infos[row]))
-                returns[row], lengths[row], infos[row] = 0, 0, {}
-            # A player may join as the last one leaves, so only the reset shows that a game of several is over.
-            playing &= ~(at_cap | (was_reset & (game_steps > 0) if envs.are_players else ended))
-        for first in range(0, rows, players):
-            if len(self.episodes) < settings.episodes:
-                self.episodes += [episode for own in finished[first : first + players] for episode in own]
-
-    def _read_events(self, envs: BatchedEnv, counted: np.ndarray, infos: list[dict[str, float]]) -> None:
-        events = envs.take_events()
-        for text in set(events.warnings) - self._warned_of:
-            self._warned_of.add(text)
-            _log.warning(text)
-        for fault in events.faults:
-            self._restarts += 1
-            if self._restarts > self._max_restarts:
-                raise OribiError(f"Envs have failed more than max_restarts={self._max_restarts} times. {fault}")
-            _log.warning(f"An env of the evaluation was restarted, and its episode begins again: {fault}")
-        for key, values in events.info.items():
-            for row, value in zip(events.info_rows[key], values, strict=True):
-                if counted[row]:
-                    infos[row][key] = value
-
-
-class Arena:
-    """The envs of an evaluation, which stay open until `close`. Their indices count on from `first_index`.
-
-    `workers` is the count for all tasks together. With `isolated`, a task has at most so many Python envs at once, each
-    in a process of its own.
-    """
-
-    def __init__(
-        self,
-        source: EnvSource,
-        settings: EvaluationSettings,
-        options: EnvOptions,
-        workers: int,
-        first_index: int,
-        isolated: int | None,
-    ) -> None:
-        self.tasks = source.tasks or {source.name: source}
-        # The keys of `info` that are known not to be misspelt. Many envs give is_success only when it is true.
-        self.known_keys = {"is_success"}
-        self._settings, self._first_index, self._isolated = settings, first_index, isolated
-        self._options = dataclasses.replace(options, info_keys=settings.info_keys, from_any_thread=False)
-        self._workers = max(1, workers // len(self.tasks)) if workers else 0
-        self._open: dict[str, BatchedEnv] = {}
-        self.own_specs: dict[str, Spec] = {}  # the spaces of each task that has been opened, as its env declares them
-        if settings.video and source.tasks:
-            raise OribiError(f"A video shows one task, but there are {len(self.tasks)}. Evaluate on one to film it.")
-
-    def play(self, trained: TrainedModel, *entropy: int) -> Evaluation:
-        """Evaluates on every task. Envs that are opened for this take their seeds from `entropy` too."""
-        settings = self._settings
-        if "max_steps" not in settings.model_fields_set:  # The cap is only for envs that never end.
-            settings = settings.replace(max_steps=max(settings.max_steps, 2 * trained.longest_episode))
-        by_task = {name: self._play_task(name, trained, settings, entropy) for name in self.tasks}
-        self.known_keys |= {key for episodes in by_task.values() for episode in episodes for key in episode.info}
-        evaluation = summarize(by_task, settings.info_keys, self.known_keys)
-        if evaluation.capped:
-            _log.warning(
-                f"{evaluation.capped} of {len(evaluation.returns)} episodes were stopped at the cap of "
-                f"max_steps={settings.max_steps:,}."
-            )
-        return evaluation
-
-    def envs(self, name: str, spec: Spec, *entropy: int) -> BatchedEnv:
-        """The envs of a task, for a policy with that spec. A mask that the policy never saw is passed on to it too."""
-        if name not in self._open:
-            envs = self._open[name] = self._open_task(name, entropy)
-            if differences := spec.differences(envs.spec) or _actions_out_of_reach(spec, envs.spec):
-                raise OribiError(f"The policy was trained for other spaces than {name}'s: {'; '.join(differences)}.")
-            mask_source = spec.mask_source or envs.spec.mask_source
-            self.own_specs[name] = envs.spec
-            envs.conform_to(dataclasses.replace(spec, tasks=(), mask_source=mask_source))
-        return self._open[name]
-
-    def task_index(self, name: str, trained: TrainedModel) -> int | None:
-        """The index that a policy of several tasks is told on one of these."""
-        if not trained.model.spec.tasks:
-            return None
-        position: int | None = trained.env.position_of(self.tasks[name])
-        if position is None and trained.serving.action_reads("task", self._settings.greedy):
-            raise OribiError(
-                f"The policy acts by its task, and was not trained on {name}. Name tasks of training as they were "
-                f"named then: {', '.join(trained.model.spec.tasks)}."
-            )
-        return position or 0
-
-    def close(self) -> None:
-        """Closes all envs. Another `play` would open new ones."""
-        with contextlib.ExitStack() as closing:
-            while self._open:
-                closing.callback(self._open.popitem()[1].close)
-
-    def _play_task(
-        self, name: str, trained: TrainedModel, settings: EvaluationSettings, entropy: tuple[int, ...]
-    ) -> list[Episode]:
-        match = Match(trained, settings, self._options.max_restarts, self.task_index(name, trained))
-        envs = self.envs(name, trained.model.spec, *entropy)
-        if settings.video:
-            with filming(envs, settings.video, settings.video_frames, settings.video_fps) as film:
-                match.play_wave(envs, film.shoot)
-        while len(match.episodes) < settings.episodes:
-            match.play_wave(envs)
-        return match.episodes
-
-    def _open_task(self, name: str, entropy: tuple[int, ...]) -> BatchedEnv:
-        """As many envs as play the episodes in the fewest waves of equal size, with seeds that training never uses."""
-        source, settings = self.tasks[name], self._settings
-        most, workers = source.most_evaluation_envs, self._workers
-        if self._isolated and source.backend == "gymnasium":
-            workers = workers and self._isolated
-            most = min(most, source.width * (1 if settings.video else self._isolated))  # A video needs this process.
-        waves = math.ceil(settings.episodes / most)
-        count = math.ceil(settings.episodes / waves / source.width) * source.width
-        own_seeds = env_seeds(range(count), settings.seed, Stream.EVALUATION, *entropy).values()
-        seeds = dict(enumerate(own_seeds, self._first_index + list(self.tasks).index(name) * count))
-        return (source.open_to_film if settings.video else source.open)(seeds, workers, self._options)
-
-
-def isolated_envs(objects: int, workers: int, tasks: int) -> int | None:
-    """How many envs each task had in training if no two shared a process, as some simulators require, or else None."""
-    return max(1, objects // tasks) if objects <= max(workers, 1) else None
-
-
-def _actions_out_of_reach(spec: Spec, own: Spec) -> list[str]:
-    """A line for each part of the action in which clipping would turn all of the policy's values into one."""
-    return [
-        f"an action was {trained} and is now {leaf}"
-        for trained, leaf in zip(leaves(spec.action), leaves(own.action), strict=True)
-        if (((leaf.low >= trained.high) | (leaf.high <= trained.low)) & (leaf.low < leaf.high)).any()
-    ]
-
-
-_LIMITS = ("num_envs", "workers", "max_restarts", "env_timeout", "evaluate_every", "evaluation_episodes")
-
-
 def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[EvaluationKeywords]) -> Evaluation:
-    """Plays whole episodes. It leaves the policy's own memory as it is.
+    """Runs a policy for whole episodes. The policy's own recurrent state is left as it is.
 
     Args:
         policy: from `run.policy`, `trainer.policy` or `oribi.load`.
@@ -352,49 +161,23 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, **settings: Unpack[Ev
     if not isinstance(policy, Policy):
         raise OribiError(f"evaluate needs a policy, such as run.policy or oribi.load(folder), but got {policy!r}.")
     options = EvaluationSettings(episodes=episodes, **settings)  # type: ignore[arg-type]
-    return evaluate_model(trained_model_of(policy), env, options)
-
-
-def evaluate_model(trained: TrainedModel, env: Any, options: EvaluationSettings) -> Evaluation:
-    """`evaluate`, with settings that are validated already."""
+    trained = trained_model_of(policy)
     source, is_own_env = trained.env.source_for(
         env, options.env_kwargs, options.wrappers, options.backend, options.atari_protocol
     )
-    with contextlib.closing(make_arena(trained, source, is_own_env, options)) as arena:
-        evaluation = arena.play(trained)
+    with contextlib.closing(envs_as_in_training(trained, source, is_own_env, options)) as envs:
+        evaluation = envs.evaluate(trained)
     for key, values in evaluation.info.items():
         if not values:
             _log.warning(f"info_keys names {key!r}, but no step's info had that key.")
     return evaluation
 
 
-def make_arena(trained: TrainedModel, source: EnvSource, is_own_env: bool, options: EvaluationSettings) -> Arena:
-    """The envs for a model to play on, which run as those of training did. They open when they are first used."""
-    training: TrainingEnv = trained.env
-    source = source.for_policy(trained.model.spec)
-    run = RunSettings(**{name: value for name, value in training.record.run.items() if name in _LIMITS})
-    record, workers = training.record, options.workers
-    hosts, cores = (record.hardware.hosts, record.hardware.cores) if record.hardware else (1, 0)
-    objects, tasks = run.num_envs // hosts // record.env.width, len(trained.model.spec.tasks) or 1
-    isolated = isolated_envs(objects, cores if run.workers is None else run.workers, tasks)
-    if workers is None:  # What has run in a worker once is known to be fit for it.
-        is_unchanged = not options.env_kwargs and options.wrappers is None
-        needs_workers = is_own_env and run.workers != 0 and (is_unchanged or isolated)
-        workers = (source.default_workers if needs_workers else source.evaluation_workers)(usable_cores())
-    elif isolated and workers:
-        isolated = max(1, workers // (len(source.tasks) or 1))
-    if isolated and not workers:  # In this process, only one env at a time is alone.
-        isolated = None if run.workers is None and objects > 1 else 1  # Mere spare cores do not call for that.
-    limits = EnvOptions(restart=run.max_restarts > 0, max_restarts=run.max_restarts, timeout=run.env_timeout)
-    first_index = 0
-    if training.may_be_running(float(trained.hparams.progress)):  # An index may stand for a port or a file.
-        evaluating = run.evaluation_episodes * tasks if run.evaluate_every else 0
-        first_index = run.num_envs + evaluating
-    return Arena(source, options, limits, workers, first_index, isolated)
-
-
 class Evaluator(Listener):
-    """Adds to a report every `evaluate_every` steps and at the end. Only rank 0 plays, on envs that it keeps."""
+    """Evaluates every `evaluate_every` steps and at the end, and adds the result to the metrics.
+
+    Only rank 0 evaluates. It keeps its envs open from one evaluation to the next.
+    """
 
     every: int
 
@@ -410,63 +193,319 @@ class Evaluator(Listener):
         self.every = settings.evaluate_every or settings.steps
         self._trained_model, self._signals = trained_model, signals
         self._leads, self._total_steps, self._last_step = layout.hosts.leads, settings.steps, components.progress.steps
-        evaluation = EvaluationSettings(
+        own = EvaluationSettings(
             episodes=settings.evaluation_episodes, seed=settings.seed, info_keys=settings.info_keys
         )
-        isolated = isolated_envs(layout.num_envs // source.width, layout.workers, len(source.tasks) or 1)
-        self._arena = Arena(source, evaluation, env_options(settings), layout.workers, settings.num_envs, isolated)
+        isolated = _isolated_envs(layout.num_envs // source.width, layout.workers, len(source.tasks) or 1)
+        self._envs = EvaluationEnvs(source, own, env_options(settings), layout.workers, settings.num_envs, isolated)
 
-    def on_report(self, report: Report, hosts: Hosts) -> None:
-        step, previous, self._last_step = report["step"], self._last_step, report["step"]
-        self._arena.known_keys |= {name.removeprefix("info/") for name in report if name.startswith("info/")}
+    def on_report(self, metrics: Report, hosts: Hosts) -> None:
+        step, previous, self._last_step = metrics["step"], self._last_step, metrics["step"]
+        self._envs.known_keys |= {name.removeprefix("info/") for name in metrics if name.startswith("info/")}
         due = step // self.every > previous // self.every or step == self._total_steps
         if not (due and self._leads):
             return
         try:
             with self._signals.interruptible():
-                report |= _metrics(self._arena.play(self._trained_model(), step))
+                metrics |= _as_metrics(self._envs.evaluate(self._trained_model(), step))
         except Interrupted:
             pass  # The next round sees the signal too, and saves.
         except OribiError as error:
-            self._arena.close()
+            self._envs.close()
             _log.warning(f"The evaluation at step {step:,} failed, and training goes on. {error}")
 
     def close(self) -> None:
-        self._arena.close()
+        self._envs.close()
 
 
-def _metrics(evaluation: Evaluation, suffix: str = "") -> dict[str, float]:
+def _as_metrics(evaluation: Evaluation, suffix: str = "") -> dict[str, float]:
     metrics = {f"evaluation_return{suffix}": evaluation.mean}
     if evaluation.capped:
         metrics[f"evaluation_capped{suffix}"] = evaluation.capped
     metrics |= {f"evaluation_info/{key}{suffix}": mean for key, mean in info_means(evaluation).items()}
     for task, own in evaluation.tasks.items():
-        metrics |= _metrics(own, f"/{task}")
+        metrics |= _as_metrics(own, f"/{task}")
     return metrics
 
 
-_NAME_THE_ENV = "Name it with --env module:Class, or call oribi.evaluate from Python."
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """A policy acting in the envs of one task. Iterating resets the envs, and yields their steps `[N]` without end."""
+
+    envs: BatchedEnv
+    player: Player
+    task: int | None  # the index that a policy of several tasks is given
+    greedy: bool
+
+    def __iter__(self) -> Iterator[TimeStep]:
+        task = None if self.task is None else np.full(self.envs.num_envs, self.task, np.int32)
+        self.player.reset()
+        step = self.envs.reset()
+        while True:
+            step = step._replace(task=task)
+            yield step
+            self.player.reset(step.first)
+            step = self.envs.step(self.player.act(step, self.greedy))
 
 
-def evaluate_run(
-    folder: RunFolder,
-    env: str | None,
-    which: Which,
-    settings: dict[str, Any],
-    untrusted: Path,
-    agent: type[Agent] | None = None,
-) -> tuple[str, int, Evaluation]:
-    """The env's name, the checkpoint's step and the result. Without `env` it is the run's own, if that is trusted."""
-    env = env or trusted_env(folder, untrusted)
-    policy, step = open_policy(folder, which, untrusted, agent=agent)
-    return env, step, evaluate_model(trained_model_of(policy), env, EvaluationSettings(**settings))
+class _EvaluationEpisode(NamedTuple):
+    """One episode of an evaluation, or one full game where Atari's lives end episodes."""
+
+    episode_return: float
+    length: int
+    is_capped: bool
+    info: dict[str, float]  # the last value of each key that it gave
 
 
-def trusted_env(folder: RunFolder, untrusted: Path, remedy: str = _NAME_THE_ENV) -> str:
-    """The name of a stored run's env, if that very env may be made from it. No code is imported from `untrusted`."""
-    record = folder.read()
+def _first_episodes(
+    rollout: Rollout, wanted: int, max_steps: int, monitor: EnvMonitor, add_frame: Callable[[], None] = lambda: None
+) -> list[_EvaluationEpisode]:
+    """The first episode of each env, from up to `wanted` envs. Taking the first to finish would favour short ones.
+
+    An env with several players has a row for each. It runs until it resets, and all its players' episodes count.
+    `add_frame` is called at each step of the first env's episode.
+    """
+    envs, steps = rollout.envs, iter(rollout)
+    rows, players = envs.num_envs, envs.width if envs.are_players else 1
+
+    def for_any_player(flags: np.ndarray) -> np.ndarray:
+        return np.repeat(flags.reshape(-1, players).any(1), players)
+
+    running = np.arange(rows) < math.ceil(wanted / players) * players
+    returns, lengths, env_steps = np.zeros(rows), np.zeros(rows, int), np.zeros(rows, int)
+    infos: list[dict[str, float]] = [{} for _ in range(rows)]
+    finished: list[list[_EvaluationEpisode]] = [[] for _ in range(rows)]
+    step = next(steps)
+    add_frame()
+    while running.any():
+        under_way = (lengths > 0) & ~(step.terminated | step.truncated)
+        step = next(steps)
+        counted, was_reset = running & ~step.first, ~for_any_player(~step.first)
+        returns += step.reward * counted
+        lengths += counted
+        env_steps += for_any_player(counted)
+        _read_events(envs, monitor, counted, infos)
+        if counted[:players].any():
+            add_frame()
+        for row in np.flatnonzero(running & was_reset & for_any_player(under_way)):  # Its env was restarted.
+            returns[row], lengths[row], env_steps[row], infos[row], finished[row] = 0, 0, 0, {}, []
+        ended, at_cap = counted & step.game_over, env_steps >= max_steps
+        for row in np.flatnonzero(ended | (at_cap & (lengths > 0))):
+            finished[row].append(_EvaluationEpisode(float(returns[row]), int(lengths[row]), not ended[row], infos[row]))
+            returns[row], lengths[row], infos[row] = 0, 0, {}
+        # A player may join as the last one leaves, so with several players only the reset shows that the env is done.
+        running &= ~(at_cap | (was_reset & (env_steps > 0) if envs.are_players else ended))
+
+    episodes: list[_EvaluationEpisode] = []
+    for first in range(0, rows, players):
+        if len(episodes) < wanted:
+            episodes += [episode for own in finished[first : first + players] for episode in own]
+    return episodes
+
+
+def _read_events(envs: BatchedEnv, monitor: EnvMonitor, counted: np.ndarray, infos: list[dict[str, float]]) -> None:
+    """Passes the step's warnings and restarts to the monitor, and notes the `info` of the counted rows in `infos`."""
+    events = envs.take_events()
+    monitor.add(dataclasses.replace(events, faults=[f"In an evaluation: {fault}" for fault in events.faults]))
+    for key, values in events.info.items():
+        for row, value in zip(events.info_rows[key], values, strict=True):
+            if counted[row]:
+                infos[row][key] = value
+
+
+def _summarize(episodes: list[_EvaluationEpisode], info_keys: Iterable[str], known_keys: set[str]) -> Evaluation:
+    """The episodes as an `Evaluation`. A key of `info` that is not known to exist gets no values."""
+    returns, lengths, capped, infos = map(list, zip(*episodes, strict=True))
+    info = {key: [each.get(key, 0.0) for each in infos] if key in known_keys else [] for key in info_keys}
+    return Evaluation(returns, lengths, sum(capped), info)
+
+
+class EvaluationEnvs:
+    """The envs of each task of an evaluation. They open when they are first used, and stay open until `close`.
+
+    Their indices count on from `first_index`. `workers` is the count for all tasks together. With `isolated`, a task
+    has at most so many Python envs at once, each in a process of its own.
+    """
+
+    def __init__(
+        self,
+        source: EnvSource,
+        settings: EvaluationSettings,
+        options: EnvOptions,
+        workers: int,
+        first_index: int,
+        isolated: int | None,
+    ) -> None:
+        self.tasks = source.tasks or {source.name: source}
+        self.declared_specs: dict[str, Spec] = {}  # the spaces of each opened task, before they conform to the policy's
+        # The keys of `info` that are known not to be misspelt. Many envs give is_success only when it is true.
+        self.known_keys = {"is_success"}
+        self._settings, self._first_index, self._isolated = settings, first_index, isolated
+        self._options = dataclasses.replace(options, info_keys=settings.info_keys, from_any_thread=False)
+        self._workers = max(1, workers // len(self.tasks)) if workers else 0
+        self._open: dict[str, BatchedEnv] = {}
+        if settings.video and source.tasks:
+            raise OribiError(f"A video shows one task, but there are {len(self.tasks)}. Evaluate on one to film it.")
+
+    def evaluate(self, trained: TrainedModel, *entropy: int) -> Evaluation:
+        """Evaluates the policy on every task. Envs that are opened for this take their seeds from `entropy` too."""
+        max_steps, keys = self._settings.max_steps, self._settings.info_keys
+        if "max_steps" not in self._settings.model_fields_set:  # The cap is only for envs that never end.
+            max_steps = max(max_steps, 2 * trained.longest_episode)
+        by_task = {name: self._episodes(self.rollout(name, trained, *entropy), max_steps) for name in self.tasks}
+        episodes = [episode for own in by_task.values() for episode in own]
+        self.known_keys |= {key for episode in episodes for key in episode.info}
+        evaluation = _summarize(episodes, keys, self.known_keys)
+        if len(by_task) > 1:
+            evaluation.tasks.update({name: _summarize(own, keys, self.known_keys) for name, own in by_task.items()})
+        if evaluation.capped:
+            _log.warning(
+                f"{evaluation.capped} of {len(episodes)} episodes were stopped at the cap of max_steps={max_steps:,}."
+            )
+        return evaluation
+
+    def rollout(self, name: str, trained: TrainedModel, *entropy: int) -> Rollout:
+        """The policy's rollout on one task. An action mask that the policy never saw is passed on to it too."""
+        spec, task = trained.model.spec, self._task_index(name, trained)
+        if name not in self._open:
+            envs = self._open[name] = self._open_task(name, entropy)
+            if differences := spec.differences(envs.spec) or _actions_out_of_reach(spec, envs.spec):
+                raise OribiError(f"The policy was trained for other spaces than {name}'s: {'; '.join(differences)}.")
+            self.declared_specs[name] = envs.spec
+            envs.conform_to(dataclasses.replace(spec, tasks=(), mask_source=spec.mask_source or envs.spec.mask_source))
+        return Rollout(self._open[name], Player(trained, self._settings.seed), task, self._settings.greedy)
+
+    def close(self) -> None:
+        """Closes all envs. Another evaluation would open new ones."""
+        with contextlib.ExitStack() as closing:
+            while self._open:
+                closing.callback(self._open.popitem()[1].close)
+
+    def _episodes(self, rollout: Rollout, max_steps: int) -> list[_EvaluationEpisode]:
+        """The episodes of one task, in waves of one from each env."""
+        settings, monitor = self._settings, EnvMonitor(info_keys=(), max_restarts=self._options.max_restarts)
+        episodes = []
+        if settings.video:
+            with video_writer(rollout.envs, settings.video, settings.video_frames, settings.video_fps) as add_frame:
+                episodes += _first_episodes(rollout, settings.episodes, max_steps, monitor, add_frame)
+        while len(episodes) < settings.episodes:
+            episodes += _first_episodes(rollout, settings.episodes - len(episodes), max_steps, monitor)
+        return episodes
+
+    def _task_index(self, name: str, trained: TrainedModel) -> int | None:
+        """The index under which a policy of several tasks knows this one."""
+        if not trained.model.spec.tasks:
+            return None
+        position: int | None = trained.env.position_of(self.tasks[name])
+        if position is None and trained.serving.action_reads("task", self._settings.greedy):
+            raise OribiError(
+                f"The policy acts by its task, and was not trained on {name}. Name tasks of training as they were "
+                f"named then: {', '.join(trained.model.spec.tasks)}."
+            )
+        return position or 0
+
+    def _open_task(self, name: str, entropy: tuple[int, ...]) -> BatchedEnv:
+        """Opens as many envs as give the episodes in the fewest equal waves, with seeds that training never uses."""
+        source, settings = self.tasks[name], self._settings
+        most, workers = source.most_evaluation_envs, self._workers
+        if self._isolated and source.backend == "gymnasium":
+            workers = workers and self._isolated
+            most = min(most, source.width * (1 if settings.video else self._isolated))  # A video needs this process.
+        waves = math.ceil(settings.episodes / most)
+        count = math.ceil(settings.episodes / waves / source.width) * source.width
+        own_seeds = env_seeds(range(count), settings.seed, Stream.EVALUATION, *entropy).values()
+        seeds = dict(enumerate(own_seeds, self._first_index + list(self.tasks).index(name) * count))
+        return (source.open_to_film if settings.video else source.open)(seeds, workers, self._options)
+
+
+def envs_as_in_training(
+    trained: TrainedModel, source: EnvSource, is_own_env: bool, settings: EvaluationSettings
+) -> EvaluationEnvs:
+    """Envs for a trained policy, with the workers, the timeout and the limit on restarts that its run had."""
+    training: TrainingEnv = trained.env
+    source = source.for_policy(trained.model.spec)
+    record, workers = training.record, settings.workers
+    run = RunSettings(**{name: value for name, value in record.run.items() if name in _SETTINGS_FROM_TRAINING})
+    hosts, cores = (record.hardware.hosts, record.hardware.cores) if record.hardware else (1, 0)
+    env_objects, tasks = run.num_envs // hosts // record.env.width, len(trained.model.spec.tasks) or 1
+    isolated = _isolated_envs(env_objects, cores if run.workers is None else run.workers, tasks)
+    if workers is None:  # An env that has run in a worker once is known to be fit for it.
+        is_unchanged = not settings.env_kwargs and settings.wrappers is None
+        needs_workers = is_own_env and run.workers != 0 and (is_unchanged or isolated)
+        workers = (source.default_workers if needs_workers else source.evaluation_workers)(usable_cores())
+    elif isolated and workers:
+        isolated = max(1, workers // (len(source.tasks) or 1))
+    if isolated and not workers:
+        # In this process, envs are isolated by running one at a time. That is not called for if each had its own
+        # worker in training only because there were cores to spare.
+        isolated = None if run.workers is None and env_objects > 1 else 1
+    limits = EnvOptions(restart=run.max_restarts > 0, max_restarts=run.max_restarts, timeout=run.env_timeout)
+    first_index = 0
+    if training.may_be_running(float(trained.hparams.progress)):  # An index may stand for a port or a file.
+        first_index = run.num_envs + (run.evaluation_episodes * tasks if run.evaluate_every else 0)
+    return EvaluationEnvs(source, settings, limits, workers, first_index, isolated)
+
+
+def _isolated_envs(env_objects: int, workers: int, tasks: int) -> int | None:
+    """The number of envs of each task in training if no two shared a process, as some simulators require, or None."""
+    return max(1, env_objects // tasks) if env_objects <= max(workers, 1) else None
+
+
+def _actions_out_of_reach(spec: Spec, own: Spec) -> list[str]:
+    """A line for each part of the action in which the env's bounds would clip all the policy's values to one."""
+    return [
+        f"an action was {trained} and is now {leaf}"
+        for trained, leaf in zip(leaves(spec.action), leaves(own.action), strict=True)
+        if (((leaf.low >= trained.high) | (leaf.high <= trained.low)) & (leaf.low < leaf.high)).any()
+    ]
+
+
+class _StoredMean(pydantic.BaseModel):
+    """The mean return of some episodes. Other entries, such as each return, are kept as they are."""
+
+    model_config = pydantic.ConfigDict(extra="allow", defer_build=True)
+
+    mean: float
+    capped: int = 0
+
+
+class StoredEvaluation(_StoredMean):
+    """A run's evaluation.json: the evaluation of one of its checkpoints on its own env."""
+
+    step: Step
+    checkpoint: Literal["latest", "best"] | Step
+    last_report: tuple[float, float] | None = None  # `last_logged` before the checkpoint was read. Older files lack it.
+    tasks: dict[str, _StoredMean] = {}
+    settings: dict[str, Any] = {}
+
+    def is_current(self, run: Path, now: tuple[float, float]) -> bool:
+        """Whether the run has neither trained on nor begun anew since the evaluation. `now` is its `last_logged`."""
+        if self.last_report is not None:
+            return self.last_report == now
+        if self.checkpoint == "best" and (ranked := Checkpoints(run).steps_by_score()):
+            return self.step == ranked[0]
+        return self.step == now[0] if self.checkpoint == "latest" else self.step <= now[0]
+
+    @property
+    def procedure(self) -> dict[str, Any]:
+        """The choices that decide what the evaluation measures. The seed and the count of episodes do not."""
+        settings = {name: value for name, value in self.settings.items() if name not in ("seed", "episodes")}
+        return settings | {"checkpoint": self.checkpoint}
+
+
+def last_logged(run: Path) -> tuple[float, float]:
+    """The step and the seconds of a run's last metrics. No other training of the run repeats both."""
+    metrics = (read_reports(run) or [{}])[-1]
+    return metrics.get("step", 0), metrics.get("seconds", 0)
+
+
+def read_evaluation(run: Path) -> StoredEvaluation | None:
+    """The run's stored evaluation, or None if it has none. Raises if the file is damaged."""
+    path = run / EVALUATION_FILE
     try:
-        StoredEnv(record, Trust.for_run(record, untrusted)).check_name()
-    except OribiError as error:
-        raise OribiError(f"The run's env {record.env.name} is not made from its record: {error}. {remedy}") from None
-    return record.env.name
+        return StoredEvaluation.model_validate(json.loads(path.read_bytes())) if path.is_file() else None
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise OribiError(f"{path} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise OribiError(f"{path} cannot be read: {first_line(error)}.") from None

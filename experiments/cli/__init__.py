@@ -34,8 +34,8 @@ _FUNCTIONS = {
     "sweep": "oribi.experiments.cli.sweep:run",
     "search": "oribi.experiments.cli.search:run",
     # Commands that read stored runs
-    "eval": "oribi.experiments.cli.eval:run",
-    "export": "oribi.experiments.cli.export:run",
+    "eval": "oribi.experiments.cli.policy:eval_command",
+    "export": "oribi.experiments.cli.policy:export_command",
     "report": "oribi.experiments.cli.report:run",
     # The machine's own benchmark
     "bench": "oribi.experiments.cli.bench:run",

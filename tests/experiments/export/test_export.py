@@ -14,7 +14,7 @@ import pytest
 import oribi
 from exports import largest_difference, open_file, shaken_policy
 from oribi.experiments import cli
-from oribi.experiments.export.formats import Onnx
+from oribi.experiments.export.program import Onnx
 from support import AGENTS, RECURRENT, ROOT, small_network, train
 from toy_envs import Sampler
 
@@ -54,25 +54,34 @@ def test_stablehlo_matches_too_and_can_be_checked_without_an_env(stored):
     assert largest_difference(policy, "policy.stablehlo", Sampler) <= 1e-5
 
 
-@pytest.mark.parametrize(
-    ("output", "error", "cause"),
-    [("next_memory.1", 1e-3, "next_memory.1 differs"), ("value", np.nan, "value differs"), ("action", 1, "chose")],
-)
-def test_a_file_that_acts_otherwise_is_not_kept(stored, monkeypatch, output, error, cause):
+def test_a_file_that_acts_otherwise_is_not_kept(stored, monkeypatch):
+    faults = [
+        ("next_memory.1", 1e-3, "next_memory.1 differs"),
+        ("value", np.nan, "value differs"),
+        ("action", 1, "chose"),
+    ]
+    written = []
+
+    def write_once(self, program, write=Onnx.write):
+        written[:] = written or [write(self, program)]
+        return written[0]
+
     def load_with_a_fault(self, contents, load=Onnx.load):
         run_file = load(self, contents)
         return lambda inputs: (found := run_file(inputs)) | {output: found[output] + error}
 
+    monkeypatch.setattr(Onnx, "write", write_once)
     monkeypatch.setattr(Onnx, "load", load_with_a_fault)
     Path("policy.onnx").write_text("earlier")
-    with pytest.raises(oribi.OribiError, match=f"policy.onnx is not written: .*{cause}"):
-        oribi.export(stored[1], "policy.onnx", Sampler)
-    assert os.listdir() == ["policy.onnx"] and Path("policy.onnx").read_text() == "earlier"
+    for output, error, cause in faults:  # noqa: B007
+        with pytest.raises(oribi.OribiError, match=f"policy.onnx is not written: .*{cause}"):
+            oribi.export(stored[1], "policy.onnx", Sampler)
+        assert os.listdir() == ["policy.onnx"] and Path("policy.onnx").read_text() == "earlier"
 
 
 def test_bad_requests_are_refused_with_their_cause(stored, capsys, monkeypatch):
     Path("folder.onnx").mkdir()
-    for words, cause in [
+    for argv, cause in [
         ([stored[0], "policy.pt"], "ends in .onnx or .stablehlo"),
         ([stored[0], "folder.onnx"], "Name a file"),
         (["nowhere", "policy.onnx"], "There is no run at"),
@@ -80,7 +89,7 @@ def test_bad_requests_are_refused_with_their_cause(stored, capsys, monkeypatch):
         ([stored[0], "policy.onnx", "--env", "toy_envs:Cue", "--no-env"], "not allowed with"),
         ([stored[0], "policy.onnx", "--env", "toy_envs:Cue"], "trained for other spaces"),
     ]:
-        assert cli.run(["export", *map(str, words)]) == 2
+        assert cli.run(["export", *map(str, argv)]) == 2
         assert cause in capsys.readouterr().err
     with pytest.raises(oribi.OribiError, match="export needs a policy"):
         oribi.export(stored[0], "policy.onnx", Sampler)

@@ -5,12 +5,12 @@ import json
 import pytest
 
 import oribi
-from oribi.experiments.reports.curves import last_report
+from oribi.experiments.evaluation import last_logged
 
 
 def evaluate(folder, mean, step=100, checkpoint="latest", is_old=False, **settings):
     stored = {"step": step, "checkpoint": checkpoint, "mean": mean, "settings": {"greedy": False} | settings}
-    stored |= {} if is_old else {"last_report": last_report(folder)}
+    stored |= {} if is_old else {"last_report": last_logged(folder)}
     (folder / "evaluation.json").write_text(json.dumps(stored))
     return folder
 

@@ -1,6 +1,8 @@
 """An exported file fits the env that the user names, or the export is refused."""
 
 import functools
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +13,7 @@ import oribi
 from exports import open_file
 from odd_envs import Relay, Scaled
 from oribi.experiments import cli
-from oribi.experiments.export.checks import ExportSettings, steps_to_check
+from oribi.experiments.export.export import ExportSettings, steps_to_check
 from support import AGENTS, experiment, small_network, train
 
 
@@ -79,6 +81,11 @@ def test_a_wrapper_that_keeps_the_spaces_is_still_noticed(wrapper, changed):
     assert len(check(trained, Dial, wrapped=True)) == len(check(trained, None, wrapped=True)) == 300
 
 
+def test_an_env_worker_can_load_a_check_without_jax():
+    script = "import sys, oribi.experiments.export.wrappers; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
 def test_each_way_to_name_the_wrapped_env_wraps_it_once():
     trained = under([doubled])
     ways = [(lambda: doubled(Dial()), {}), (Dial, {"wrapped": True}), (Dial, {"wrappers": [doubled]})]
@@ -97,7 +104,7 @@ def test_wrappers_that_leave_the_policys_inputs_and_actions_alone_are_accepted()
 
 
 @pytest.mark.thorough
-def test_wrappers_are_checked_on_envpools_envs_and_on_games_of_several_players_too():
+def test_wrappers_are_checked_on_envpools_envs_and_with_several_players_too():
     assert len(check(under([Scaled], "CartPole-v1"), "CartPole-v1"))
     assert len(check(under([lambda env: env], Relay, num_envs=3), Relay))
     with pytest.raises(oribi.OribiError, match="changes observations"):

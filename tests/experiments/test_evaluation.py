@@ -1,26 +1,31 @@
-"""Each figure of an evaluation is what its name says, on envs whose answer is known."""
+"""An evaluation is unbiased and repeatable, meets the env of training, and gives the known answer on simple envs."""
 
 import functools
 import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from numpy.testing import assert_array_equal
 
 import oribi
+from odd_envs import Claiming, Fragile, Plain, Relay, Scaled
 from oribi.envs.envpool import PoolSource
 from oribi.experiments import cli
 from oribi.experiments import evaluation as evaluate
 from oribi.experiments.storage.loading import open_policy
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.runtime.policy import trained_model_of
-from support import AGENTS, experiment, train
-from toy_envs import Counter
+from support import AGENTS, SMALL, experiment, flat, small_network, train
+from toy_envs import Counter, Sampler
 
 BOX = spaces.Box(-1, 1, (1,))
+TIMES_TEN = [functools.partial(Scaled, factor=10)]
 
 
 class Fixed(gym.Env):
@@ -40,8 +45,8 @@ class Fixed(gym.Env):
         return [0], self.pay, self.time == self.length, False, {"is_success": True, "won": 1} if self.wins else {}
 
 
-class Game:
-    """A parallel game. Each player is in it for its spans of time, and is paid its own number at every step."""
+class Players:
+    """Each player is in the env for its spans of time, and is paid its own number at every step."""
 
     def __init__(self, spans, fails_at=None):
         self.possible_agents, self.spans, self.fails_at = list(range(len(spans))), spans, fails_at
@@ -78,6 +83,37 @@ def policy():
     return untrained(Fixed)
 
 
+def test_evaluating_during_training_changes_nothing_that_is_learned():
+    plain, evaluated = train("impala", Sampler), train("impala", Sampler, evaluate_every=30, evaluation_episodes=2)
+    assert_array_equal(flat(evaluated.policy.params), flat(plain.policy.params))
+
+
+@pytest.fixture(scope="module")
+def counter_policy():
+    return untrained(Counter)
+
+
+def test_evaluation_does_not_favour_short_episodes(counter_policy):
+    result = oribi.evaluate(counter_policy, lambda index: Counter(limit=[1, 9][index % 2]), episodes=20)
+    assert (result.mean, sorted(result.returns), result.capped) == (5, [1] * 10 + [9] * 10, 0)
+    assert result.lengths == result.returns
+
+
+def test_evaluation_stops_at_a_cap_and_says_so(counter_policy, caplog):
+    result = oribi.evaluate(counter_policy, Counter, 13, env_kwargs={"limit": None}, max_steps=25)
+    assert (result.returns, result.capped) == ([25] * 13, 13)
+    assert "13 of 13 episodes were stopped at the cap" in caplog.text
+
+
+def test_evaluation_repeats_with_its_seed_and_keeps_actions_in_a_narrower_space():
+    policy = untrained(Sampler, env_kwargs={"action_space": spaces.Box(-5, 5, (1,))})
+    narrow = {"action_space": spaces.Box(-0.1, 0.1, (1,))}
+    first, again, other = (oribi.evaluate(policy, Sampler, 5, seed=seed, env_kwargs=narrow) for seed in (0, 0, 1))
+    assert first == again != other
+    with pytest.raises(oribi.OribiError, match=r"action was float32 \(1,\).* and is now 3 choices"):
+        oribi.evaluate(policy, Sampler, env_kwargs={})
+
+
 @pytest.mark.parametrize(
     ("spans", "settings", "returns", "capped"),
     [
@@ -89,18 +125,27 @@ def policy():
         ([[(0, 2)], [(0, 99)], [(3, 99)]], {"episodes": 3, "max_steps": 5}, [0, 5, 4], 2),
     ],
 )
-def test_all_players_of_whole_games_count(policy, spans, settings, returns, capped):
-    evaluation = oribi.evaluate(policy, functools.partial(Game, spans), **settings)
+def test_every_players_episodes_count_until_the_env_resets(policy, spans, settings, returns, capped):
+    evaluation = oribi.evaluate(policy, functools.partial(Players, spans), **settings)
     assert (evaluation.returns, evaluation.capped) == (returns, capped)
 
 
-def test_a_game_that_breaks_counts_for_none_of_its_players(policy):
-    evaluation = oribi.evaluate(policy, functools.partial(Game, [[(0, 4)], [(0, 1)]], fails_at=3), 2)
+def test_an_env_that_breaks_counts_for_none_of_its_players(policy):
+    evaluation = oribi.evaluate(policy, functools.partial(Players, [[(0, 4)], [(0, 1)]], fails_at=3), 2)
     assert Path("failed").exists() and evaluation.lengths == [4, 1]
 
 
-def test_tasks_count_alike_however_many_episodes_their_games_have(policy):
-    evaluation = oribi.evaluate(policy, [functools.partial(Game, [[(0, 1)]] * count) for count in (2, 5)], 2)
+def test_an_env_that_keeps_breaking_ends_the_evaluation(policy):
+    class Broken(Fixed):
+        def step(self, action):
+            raise RuntimeError("always")
+
+    with pytest.raises(oribi.OribiError, match=r"(?s)more than max_restarts=\d+ times. In an evaluation: .*always"):
+        oribi.evaluate(policy, Broken, 1)
+
+
+def test_tasks_count_alike_however_many_episodes_their_players_have(policy):
+    evaluation = oribi.evaluate(policy, [functools.partial(Players, [[(0, 1)]] * count) for count in (2, 5)], 2)
     assert (len(evaluation.returns), evaluation.mean) == (7, (0.5 + 2) / 2)
 
 
@@ -113,7 +158,7 @@ def test_an_episode_without_a_key_counts_as_zero_but_a_key_that_never_came_has_n
     assert oribi.evaluate(policy, Fixed, 2, info_keys=keys).info == {"is_success": [0, 0], "won": [], "wonn": []}
 
 
-def test_training_reports_an_evaluation_without_wins_as_zero():
+def test_training_logs_an_evaluation_without_wins_as_zero():
     kwargs = {"winning": 100}  # Only an env of training wins.
     run = train("impala", Fixed, 32, env_kwargs=kwargs, info_keys=["won"], evaluate_every=32, evaluation_episodes=2)
     assert (run.metrics[-1]["evaluation_return"], run.metrics[-1]["evaluation_info/won"]) == (2, 0)
@@ -132,8 +177,8 @@ def test_a_failed_evaluation_gives_no_figure_and_the_best_checkpoint_is_among_th
             return super().step(action)
 
     run = train("impala", Moody, 32, evaluate_every=8, evaluation_episodes=1, out="run", keep_checkpoints=1)
-    scores = {report["step"]: report["evaluation_return"] for report in run.metrics if "evaluation_return" in report}
-    assert scores == {8: 5, 24: 3, 32: 4} and "evaluation at step 16 failed" in caplog.text
+    returns = {row["step"]: row["evaluation_return"] for row in run.metrics if "evaluation_return" in row}
+    assert returns == {8: 5, 24: 3, 32: 4} and "evaluation at step 16 failed" in caplog.text
     assert open_policy(RunFolder("run"), "best", Path("run"))[1] == 8
 
 
@@ -238,3 +283,73 @@ def test_a_folders_results_are_on_each_runs_own_env_and_none_is_lost(capsys):
     assert (now["checkpoint"], len(earlier["returns"])) == (20, 3)
     assert now["last_report"][0] == 20
     assert oribi.report("runs", metric="stored_evaluation")["scores"]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    out = tmp_path_factory.mktemp("same_env") / "run"
+    return train("impala", Plain, 40, env_kwargs={"pay": 3}, wrappers=TIMES_TEN, out=out).policy, out
+
+
+def test_the_env_of_training_gets_its_arguments_and_any_env_its_wrappers(stored, caplog):
+    policy, _ = stored
+
+    def mean(env, **settings):
+        return oribi.evaluate(policy, env, 2, **settings).mean
+
+    assert mean(Plain) == mean("odd_envs:Plain") == 5 * 3 * 10
+    assert (mean(Plain, env_kwargs={}), mean(Plain, wrappers=[]), mean(functools.partial(Plain, pay=2))) == (
+        50,
+        15,
+        100,
+    )
+    assert not caplog.text
+    assert mean(lambda: Plain()) == 50
+    assert "with env_kwargs for pay, which another env does not get" in caplog.text
+
+
+def test_a_stored_run_is_evaluated_and_resumed_under_its_wrappers(stored, capsys):
+    _, out = stored
+    cli.run(["eval", str(out), "--episodes", "2", "--json"])
+    assert json.loads(capsys.readouterr().out)["mean"] == 150
+    for others in ([], [functools.partial(Scaled, factor=9)]):
+        with pytest.raises(oribi.OribiError, match=r"wrappers: \['odd_envs:Scaled"):
+            train("impala", Plain, 80, wrappers=others, out=out)
+    assert train("impala", Plain, 40, wrappers=TIMES_TEN, out=out).steps == 40
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("builtins:print", "Python's own library"), ("gymnasium.envs:make", "neither code of")]
+)
+def test_a_stored_run_cannot_name_just_anything_as_a_wrapper(stored, name, reason, capsys):
+    shutil.copytree(stored[1], "run")
+    record = json.loads(Path("run/settings.json").read_text())
+    record["env"]["wrappers"][0]["name"] = name
+    Path("run/settings.json").write_text(json.dumps(record))
+    assert cli.run(["eval", "run"]) == 2
+    assert re.search(f"not applied on the run's word alone: .*{reason}", capsys.readouterr().err)
+
+
+def test_evaluations_have_indices_of_their_own_keep_their_envs_and_give_a_success_rate():
+    settings = SMALL | {"steps": 64, "evaluate_every": 32, "evaluation_episodes": 2, "info_keys": ["is_success"]}
+    with oribi.Trainer(AGENTS["impala"], Claiming, network=small_network(), **settings) as trainer:
+        evaluated = [metrics for metrics in trainer if "evaluation_return" in metrics]
+        result = oribi.evaluate(trainer.policy, Claiming, 2, info_keys=["is_success"])
+    assert [(row["evaluation_return"], row["evaluation_info/is_success"]) for row in evaluated] == [(5, 1)] * 2
+    assert result.info == {"is_success": [1, 1]}
+    assert Path("made").read_text().split() == list("001234567")  # The first is made only to read its spaces.
+    assert not list(Path().glob("claim-*"))
+
+
+def test_an_env_that_dies_in_an_evaluations_worker_is_restarted(stored, caplog):
+    def fragile():
+        return Fragile("exits")
+
+    result = oribi.evaluate(stored[0], fragile, 1, workers=1, env_kwargs={}, wrappers=[])
+    assert result.returns == [5]
+    assert "exit code 3" in caplog.text
+
+
+def test_each_player_who_appears_has_an_episode(stored):
+    absent = functools.partial(Relay, spans=((7, 8), (0, 4), (1, 3)))
+    assert oribi.evaluate(stored[0], absent, 3, env_kwargs={}, wrappers=[]).lengths == [4, 2, 4, 2]

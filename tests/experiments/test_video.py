@@ -8,7 +8,7 @@ import pytest
 import oribi
 from oribi.envs import envpool as pool_source
 from oribi.envs.lookup import find_env
-from support import train
+from support import AGENTS, experiment
 from toy_envs import Counter
 
 
@@ -30,7 +30,7 @@ class OldPainted(Counter):
 
 @pytest.fixture(scope="module")
 def policy():
-    return train("impala", Counter, 20).policy
+    return oribi.Policy(experiment(AGENTS["impala"], Counter).trained_model())
 
 
 def brightness(path):
@@ -39,12 +39,12 @@ def brightness(path):
 
 
 @pytest.mark.parametrize("name", ["new/film.gif", "film $x; é.MP4"])
-def test_a_video_shows_every_moment_of_the_first_game_and_changes_no_score(policy, name):
+def test_a_video_shows_every_moment_of_the_first_episode_and_changes_no_return(policy, name):
     assert oribi.evaluate(policy, Painted, 12, video=name) == oribi.evaluate(policy, Painted, 12)
     assert brightness(name) == pytest.approx([0, 1, 2, 3, 4], abs=0.1)
 
 
-def test_a_long_game_is_cut_with_a_warning_on_the_old_api_too(policy, caplog):
+def test_a_long_episode_is_cut_with_a_warning_on_the_old_api_too(policy, caplog):
     assert oribi.evaluate(policy, OldPainted, 1, video="film.gif", video_frames=2).returns == [3]
     assert brightness("film.gif") == [0, 1]
     assert "stops at video_frames=2" in caplog.text
