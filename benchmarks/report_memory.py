@@ -1,6 +1,6 @@
 """The peak memory and time of a report over a long run: report_memory.py [ROWS]
 
-The run has that many lines of metrics, a million by default, and as many games in its episode log.
+The run has that many lines of metrics, a million by default, and as many episodes in its episode log.
 """
 
 import json
@@ -14,17 +14,17 @@ from pathlib import Path
 
 STORED = Path(__file__).resolve().parent.parent / "tests/releases/stored_runs/1/impala"
 rows = int(float(sys.argv[1])) if sys.argv[1:] else 1_000_000
-report = json.loads((STORED / "metrics.jsonl").read_text().splitlines()[-1])
+logged = json.loads((STORED / "metrics.jsonl").read_text().splitlines()[-1])
 num_envs = json.loads((STORED / "settings.json").read_text())["run"]["num_envs"]
 
 with tempfile.TemporaryDirectory() as run:
     shutil.copy(STORED / "settings.json", run)
     Path(run, "episodes").mkdir()
-    with open(f"{run}/metrics.jsonl", "w") as metrics, open(f"{run}/episodes/host-0.csv", "w") as games:
-        games.write("step,length,return,task,env\n")
+    with open(f"{run}/metrics.jsonl", "w") as metrics, open(f"{run}/episodes/host-0.csv", "w") as episodes:
+        episodes.write("step,length,return,task,env\n")
         for row in range(1, rows + 1):
-            metrics.write(json.dumps(report | {"step": 10 * row, "seconds": row / 10, "episodes": row}) + "\n")
-            games.write(f"{10 * row},10,{row % 7},0,{row % num_envs}\n")
+            metrics.write(json.dumps(logged | {"step": 10 * row, "seconds": row / 10, "episodes": row}) + "\n")
+            episodes.write(f"{10 * row},10,{row % 7},0,{row % num_envs}\n")
     for metric in ("episode_return", "loss"):
         started = time.monotonic()
         command = [sys.executable, "-m", "oribi", "report", run, "--metric", metric]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from results_page import replace_table
 
+from oribi.experiments.reports.report import shown_score
 from oribi.experiments.reports.results import read_results
-from oribi.experiments.reports.tables import shown_row
-from oribi.experiments.reports.text import show_number
+from oribi.experiments.reports.tables import show_number
 
 METRIC = "evaluation_return"
 TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "HalfCheetah-v4": 2000}
@@ -15,7 +15,7 @@ TARGETS |= {"MiniGrid-DoorKey-6x6-v0": 0.9, "popgym-PositionOnlyCartPoleEasy-v0"
 
 
 def row(result):
-    shown, target = shown_row(result, METRIC), TARGETS[result.task.env]
+    shown, target = shown_score(result, METRIC), TARGETS[result.task.env]
     verdict = f"{target:,}: {'met' if result.finished and result.scores.mean() >= target else 'MISSED'}"
     return {name: shown[name] for name in ("task", "method", "seeds", "steps", "seconds")} | {
         "mean": show_number(result.scores.mean()),
@@ -27,7 +27,7 @@ def row(result):
 def rows_without_target(results):
     methods, scores = sorted({result.method for result in results}), {}
     for result in results:
-        scores.setdefault(result.title, dict.fromkeys(methods, ""))[result.method] = show_number(result.scores.mean())
+        scores.setdefault(result.title, dict.fromkeys(methods))[result.method] = show_number(result.scores.mean())
     return [{"env": title} | by_method for title, by_method in scores.items()]
 
 

@@ -7,13 +7,12 @@ import numpy as np
 from results_page import replace_table
 
 from oribi.experiments.reports import statistics
-from oribi.experiments.reports.curves import read_games
+from oribi.experiments.reports.curves import read_episode_log
 from oribi.experiments.reports.results import read_results
-from oribi.experiments.reports.tables import show_estimate
-from oribi.experiments.reports.text import show_number
+from oribi.experiments.reports.tables import show_number
 
-EVALUATED = ("r2d2_results",)  # R2D2's training games include the envs that explore most.
-LAST_SHARE = 0.05  # of a run's steps. The games that end in them make its score.
+EVALUATED = ("r2d2_results",)  # R2D2's training episodes include the envs that explore most.
+LAST_SHARE = 0.05  # of a run's steps. The episodes that end in them make its score.
 FIRST_HEADINGS = {
     "impala_results": "IMPALA on",
     "ppo_results": "PPO on",
@@ -55,8 +54,8 @@ PUBLISHED = {
 
 
 def score(run):
-    games = read_games(run.folder, run.num_envs, "return")
-    return games["value"][games["step"] > (1 - LAST_SHARE) * run.steps].mean()
+    episodes = read_episode_log(run.folder, run.num_envs, "return")
+    return episodes["value"][episodes["step"] > (1 - LAST_SHARE) * run.steps].mean()
 
 
 def row(result, sweep, with_method):
@@ -67,10 +66,10 @@ def row(result, sweep, with_method):
         | {
             "steps": f"{result.step:,}",
             "minutes": f"{np.mean([curve.seconds[-1] for curve in result.counted]) / 60:.1f}",
-            "return": show_estimate(statistics.estimate(statistics.mean, [scores])),
+            "return": statistics.estimate(statistics.mean, [scores]),
             "each seed": "; ".join(map(show_number, scores)),
         }
-        | ({"published": PUBLISHED.get(result.task.env, "")} if sweep != "ablations" else {})
+        | ({"published": PUBLISHED.get(result.task.env)} if sweep != "ablations" else {})
     )
 
 

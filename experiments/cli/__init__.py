@@ -36,7 +36,7 @@ _FUNCTIONS = {
     # Commands that read stored runs
     "eval": "oribi.experiments.cli.policy:eval_command",
     "export": "oribi.experiments.cli.policy:export_command",
-    "report": "oribi.experiments.cli.report:run",
+    "report": "oribi.experiments.cli.report:report_command",
     # The machine's own benchmark
     "bench": "oribi.experiments.cli.bench:run",
 }

@@ -1,25 +1,23 @@
-"""`oribi report`."""
+"""The command `oribi report` and its flags."""
 
 import sys
 from pathlib import Path
 
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.flags import Parser
-from oribi.experiments.reports.findings import Request, gather
-from oribi.experiments.reports.report import write_report
-from oribi.experiments.reports.tables import scores_as_markdown
+from oribi.experiments.reports.report import ReportSettings, gather, scores_table, write_report
 
 
-def run(words: list[str]) -> None:
-    """Carries out the command."""
-    values = _parser().read(words, {})
+def report_command(argv: list[str]) -> None:
+    """`oribi report`: writes the report's files, and prints its table of scores."""
+    values = _parser().read(argv, {})
     out = Path(values.pop("out") or Path(values["folders"][0], "report"))
     values["labels"] = dict(values["labels"])
-    request = Request(**values)
-    findings = gather(request)
-    write_report(findings, out, request.folders)
+    settings = ReportSettings(**values)
+    findings = gather(settings)
+    write_report(findings, out, settings.folders)
     encoding = sys.stdout.encoding or "utf-8"  # An ASCII terminal cannot show every name.
-    table = scores_as_markdown(findings.results, findings.metric)
+    table = scores_table(findings).markdown()
     print(table.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     print(f"The curves and tables are in {out}. Begin with report.md.", file=sys.stderr)
 

@@ -1,14 +1,7 @@
-"""evaluation.json: the result that `oribi eval` stores in a run's folder, and whether it still describes the run.
+"""Learning curves: one metric of each run, against its steps and its time.
 
-One metric from metrics.jsonl, read line by line because the file may be far larger than memory allows.
-
-Mean returns or lengths from a run's episode log.
-
-All envs begin together, so the first episodes to end are the short ones, and a mean of the latest episodes favours
-them. Here every env counts with the same number of its own latest episodes. An env's latest episode is a fair draw as
-soon as a long one has had time to end.
-
-Finding runs, and reading one metric of each. An odd run is left out by name.
+Returns and lengths of training episodes come from the run's episode log, so that short episodes are not favoured.
+`stored_evaluation` comes from evaluation.json, and any other metric from metrics.jsonl.
 """
 
 import array
@@ -24,48 +17,119 @@ import numpy as np
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.diagnostics import Diagnosis
 from oribi.experiments.evaluation import EVALUATION_FILE, StoredEvaluation, read_evaluation
-from oribi.experiments.reports.runs import StoredRun, read_run, tell_variants_apart
-from oribi.experiments.reports.text import Notes, readable, show_some
+from oribi.experiments.reports.runs import Notes, StoredRun
+from oribi.experiments.reports.tables import readable, show_some
 from oribi.experiments.storage.run_folder import EPISODES_FOLDER, METRICS_FILE
 
-LARGEST = 1e40  # Beyond any float32, and far enough from the largest float64 for sums and axes.
+TRAINING_RETURN = "episode_return"
+STORED_EVALUATION = "stored_evaluation"
+RETURN_METRICS = (TRAINING_RETURN, "evaluation_return", STORED_EVALUATION)  # which can be normalised and pooled
+WINDOWED_METRICS = {TRAINING_RETURN: "return", "episode_length": "length"}  # with their columns in the episode log
+USUAL_WINDOW = 100  # episodes
+RECENT_SHARE = 0.05  # the share of a run's steps so far that count as recent
+_MOST_WAITING = 0.25  # the share of envs that may lack a recent episode
+_LONGEST_WAIT = 0.1  # the share of a run for which its curve waits for every env to finish an episode
+_EPISODE = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
+_MOST_WINDOWS = 1_000  # the most points on a curve from the episode log
+_LEAST_SHARE_LOGGED = 0.9  # A live or killed run's log may be a little behind its metrics.
+_HOW_TO_GET = {
+    TRAINING_RETURN: " It comes once the envs have finished an episode each.",
+    "evaluation_return": " It comes from training with evaluate_every.",
+    STORED_EVALUATION: " It comes from oribi eval on the folder of the runs.",
+}
+_LARGEST = 1e40  # Beyond any float32, and far enough from the largest float64 for sums and axes.
 
 
 @dataclasses.dataclass(frozen=True)
-class Metrics:
-    """An entry for each report of a run, in the order of their steps."""
+class Curve:
+    """One metric of one run, at one or more steps."""
 
+    run: StoredRun
+    finished: bool  # whether the run has taken all its steps
     steps: np.ndarray
     seconds: np.ndarray
-    values: np.ndarray  # NaN where the report lacks the metric
-    names: set[str]  # of all metrics in the file
-    episodes: np.ndarray  # how many had ended, or 0 if the reports do not say
-    diagnosis: Diagnosis
+    values: np.ndarray
+    from_log: bool = False  # whether the values come from the episode log
+    evaluation: StoredEvaluation | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the last value is final, so that it holds while slower seeds catch up."""
+        return self.finished or self.run.diverged
+
+
+def thinned(length: int, most: int) -> np.ndarray:
+    """Up to `most` evenly spread indices, with the first and the last."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
 
 
 def is_number(value: Any) -> bool:
-    """Whether it is one that can be averaged and drawn. NaN is not."""
-    return type(value) in (int, float) and abs(value) < LARGEST
+    """Whether a value is a number that can be averaged and drawn. NaN is not."""
+    return type(value) in (int, float) and abs(value) < _LARGEST
 
 
-def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
-    """Passes over lines that are not reports, with a note."""
+def read_curves(runs: list[StoredRun], metric: str, window: int | None, notes: Notes) -> list[Curve]:
+    """The curve of each run that has `metric`. The others are left out with a note. Raises if none is left."""
+    curves, lacking, names, left_out = [], [], set(), []
+    faults: dict[str, dict[Path, None]] = {}
+    for run in runs:
+        try:
+            metrics = _read_metrics(run.folder, _logged_name(metric, run), notes)
+            curve = _curve(run, metrics, metric, window, notes) if len(metrics.steps) else None
+        except OribiError as error:
+            left_out.append(f"{run.folder} is left out. {error}")
+            notes.add(left_out[-1])
+            continue
+        for line in metrics.diagnosis.faults(run.settings).values():
+            faults.setdefault(line, {})[run.folder] = None
+        names |= set(map(readable, metrics.names))
+        if curve:
+            curves.append(curve)
+        else:
+            lacking.append(run.folder)
+    for line, folders in faults.items():
+        notes.add(f"{show_some(folders)}: {line}")
+    if left_out and not curves:
+        raise OribiError(readable(f"No run has a usable {metric}. {left_out[0]}"))
+    if not curves:
+        hint = _HOW_TO_GET.get(metric) or suggestion(metric, {*names, STORED_EVALUATION} - {metric})
+        known = f" They have: {', '.join(sorted(names))}." if names else ""
+        raise OribiError(f"No run has {metric}.{hint or known}")
+    if lacking:
+        notes.add(f"{len(lacking)} run(s) have no {metric} and are left out: {show_some(lacking)}.")
+    return curves
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoggedMetrics:
+    """A run's metrics.jsonl, with an entry in each array for each step at which metrics were logged."""
+
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray  # of one metric, with NaN where it was not logged
+    names: set[str]  # of all metrics in the file
+    episodes: np.ndarray  # how many had ended, or 0 if that was not logged
+    diagnosis: Diagnosis
+
+
+def _read_metrics(folder: Path, metric: str, notes: Notes) -> _LoggedMetrics:
+    """Reads one metric line by line, since the file may not fit in memory. Odd lines are passed over with a note."""
     path = folder / METRICS_FILE
     rows, names, episodes = array.array("d"), set[str](), 0.0
     odd_lines, first_odd, diagnosis = 0, 0, Diagnosis()
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                report = _parse(line)
+                logged = _parse(line)
                 # A killed run may have left half of its last line, which is no cause for a note.
                 odd = line.endswith(b"\n") and not line.isspace()
-                if report is not None:
-                    value: Any = report.get(metric)
-                    episodes = max(episodes, report["episodes"]) if is_number(report.get("episodes")) else episodes
-                    rows.extend((report["step"], report["seconds"], value if is_number(value) else np.nan, episodes))
-                    names.update(report)
-                    diagnosis.add(report)
-                    odd = metric in report and not is_number(value)
+                if logged is not None:
+                    value: Any = logged.get(metric)
+                    episodes = max(episodes, logged["episodes"]) if is_number(logged.get("episodes")) else episodes
+                    rows.extend((logged["step"], logged["seconds"], value if is_number(value) else np.nan, episodes))
+                    names.update(logged)
+                    diagnosis.add(logged)
+                    odd = metric in logged and not is_number(value)
                 if odd:
                     odd_lines, first_odd = odd_lines + 1, first_odd or number
     except OSError as error:
@@ -78,30 +142,133 @@ def read_metrics(folder: Path, metric: str, notes: Notes) -> Metrics:
     newest_first = np.frombuffer(rows).reshape(-1, 4)[::-1]
     _, last_of_each_step = np.unique(newest_first[:, 0], return_index=True)
     steps, seconds, values, counts = newest_first[last_of_each_step].T
-    return Metrics(steps, seconds, values, names, counts, diagnosis)
+    return _LoggedMetrics(steps, seconds, values, names, counts, diagnosis)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
+    """The metrics on a line, or None unless they have a sound step and time."""
     try:
-        report = json.loads(line)
+        logged = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    if isinstance(report, dict) and all(is_number(report.get(key)) and report[key] >= 0 for key in ("step", "seconds")):
-        return report
+    if isinstance(logged, dict) and all(is_number(logged.get(key)) and logged[key] >= 0 for key in ("step", "seconds")):
+        return logged
     return None
 
 
-USUAL_WINDOW = 100  # episodes
-RECENT_SHARE = 0.05  # The end of a run, or of its steps so far, is this share of them.
-MOST_WAITING = 0.25  # the share of envs that may lack a recent episode
-_LONGEST_WAIT = 0.1  # the share of a run for which its curve waits for every env to finish an episode
-_EPISODE = np.dtype([("step", float), ("value", float), ("env", float), ("task", float)])
+def _logged_name(metric: str, run: StoredRun) -> str:
+    """The metric's key in metrics.jsonl. Those of episodes are logged for each task, and others for the whole run."""
+    is_by_task = metric in (*WINDOWED_METRICS, "evaluation_return") or metric.startswith("evaluation_info/")
+    return f"{metric}/{run.share.name}" if run.share and is_by_task else metric
 
 
-def read_games(folder: Path, num_envs: int, column: str, with_tasks: bool = False) -> np.ndarray:
+def _curve(run: StoredRun, metrics: _LoggedMetrics, metric: str, window: int | None, notes: Notes) -> Curve | None:
+    if metric == STORED_EVALUATION:
+        return _from_evaluation(run, metrics)
+    if metric not in WINDOWED_METRICS:
+        return _where_known(run, metrics, metrics.steps, metrics.values)
+    try:
+        log, logged_since = _read_log(run, metrics, WINDOWED_METRICS[metric])
+    except OribiError as error:
+        notes.add(f"{error} The run's curve is taken from {METRICS_FILE}.")
+        log, logged_since = np.empty(0), 0
+    curve = _from_log(run, metrics, log, logged_since, window, notes) if len(log) else _from_running_means(run, metrics)
+    if curve and curve.steps[-1] < (1 - RECENT_SHARE) * metrics.steps[-1]:
+        cause = "too few episodes end after that" if curve.from_log else "its last mean is of episodes from about then"
+        notes.add(f"{run.folder}: its curve ends at step {curve.steps[-1]:,.0f}, because {cause}.")
+    return curve
+
+
+def _where_known(run: StoredRun, metrics: _LoggedMetrics, steps: np.ndarray, values: np.ndarray) -> Curve | None:
+    """A curve through the values that are not NaN, or None if all are."""
+    known = ~np.isnan(values)
+    if not known.any():
+        return None
+    finished = bool(metrics.steps[-1] >= run.steps)
+    return Curve(run, finished, steps[known], np.interp(steps[known], metrics.steps, metrics.seconds), values[known])
+
+
+def _from_evaluation(run: StoredRun, metrics: _LoggedMetrics) -> Curve | None:
+    """A curve of one point, from evaluation.json. Raises if the run has trained since."""
+    evaluation = read_evaluation(run.folder)
+    result = evaluation.tasks.get(run.share.name) if evaluation and run.share else evaluation
+    if evaluation is None or result is None:
+        return None
+    if not evaluation.is_current(run.folder, (metrics.steps[-1], metrics.seconds[-1])):
+        raise OribiError(
+            f"Its {EVALUATION_FILE} is of step {evaluation.step:,}, and the run has trained since. "
+            "Run oribi eval again on the folder of the runs."
+        )
+    if not is_number(result.mean):
+        raise OribiError(f"Its {EVALUATION_FILE} has a mean return of {result.mean}.")
+    # It takes all of a run's steps to find its best checkpoint.
+    step = metrics.steps[-1] if evaluation.checkpoint == "best" else float(evaluation.step)
+    steps, values = np.array([step]), np.array([result.mean])
+    seconds = np.interp(steps, metrics.steps, metrics.seconds)
+    return Curve(run, bool(step >= run.steps), steps, seconds, values, evaluation=evaluation)
+
+
+def _from_running_means(run: StoredRun, metrics: _LoggedMetrics) -> Curve | None:
+    """A curve from the means in metrics.jsonl, for a run without a usable episode log.
+
+    Each mean is of every host's last 100 episodes, which may have ended long before it was logged. It is moved back
+    until the middle one of those episodes lies within the recent steps of its point.
+    """
+    size = USUAL_WINDOW * run.hosts * (run.share.tasks if run.share else 1)
+    middle = metrics.steps[np.searchsorted(metrics.episodes, metrics.episodes - np.minimum(metrics.episodes, size) / 2)]
+    moved = np.minimum(metrics.steps, np.ceil(middle / (1 - RECENT_SHARE)))
+    steps = np.where((metrics.episodes > 0) & (middle > 0), moved, metrics.steps)
+    is_last_at_its_step = np.append(np.diff(steps) > 0, True)
+    return _where_known(run, metrics, steps[is_last_at_its_step], metrics.values[is_last_at_its_step])
+
+
+def _read_log(run: StoredRun, metrics: _LoggedMetrics, column: str) -> tuple[np.ndarray, int]:
+    """The run's episodes, and the step at which their log begins. Raises if it is damaged or cut short."""
+    log = read_episode_log(run.folder, run.num_envs, column, with_tasks=bool(run.share))
+    log = log[log["step"] <= metrics.steps[-1]]
+    if not len(log):
+        return log, 0
+    # A run that an older release began has no log of its first start.
+    logged_since = max((start.step for start in run.starts if start.step < log["step"][0]), default=0)
+    expected = metrics.episodes[-1] - metrics.episodes[metrics.steps <= logged_since].max(initial=0)
+    if len(log) < _LEAST_SHARE_LOGGED * expected:
+        raise OribiError(f"{run.folder / EPISODES_FOLDER} holds only {len(log):,} of {expected:,.0f} episodes.")
+    return log, logged_since
+
+
+def _from_log(
+    run: StoredRun, metrics: _LoggedMetrics, log: np.ndarray, logged_since: int, window: int | None, notes: Notes
+) -> Curve | None:
+    """A curve from the episode log, in which every env counts with the same number of its own latest episodes.
+
+    All envs begin together, so the first episodes to end are the short ones, and a plain mean of the latest episodes
+    favours them. An env's own latest episode is a fair draw as soon as a long one has had time to end.
+    """
+    log = log[log["task"] == run.share.position] if run.share else log
+    if not len(log):
+        return None
+    num_envs = _count_active_envs(log, (run.share or run).num_envs, run.players)
+    steps = metrics.steps[thinned(len(metrics.steps), _MOST_WINDOWS)]
+    wanted = _episodes_per_env(log, num_envs, steps, window)
+    values = balanced_means(log, num_envs, [start.step for start in run.starts], steps, wanted)
+    if logged_since and (earlier := _from_running_means(run, metrics)):
+        kept, later = earlier.steps <= logged_since, steps > logged_since
+        steps, values = np.append(earlier.steps[kept], steps[later]), np.append(earlier.values[kept], values[later])
+    curve = _where_known(run, metrics, steps, values)
+    if curve is None:
+        raise OribiError(
+            "Too many of its envs have yet to finish an episode, and the first to end are the short ones. "
+            f"Train for longer, or run oribi eval and report {STORED_EVALUATION}."
+        )
+    if (waiting := num_envs - len(np.unique(log["env"]))) > 0:
+        notes.add(f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished an episode, and do not count.")
+    return dataclasses.replace(curve, from_log=True)
+
+
+def read_episode_log(folder: Path, num_envs: int, column: str, with_tasks: bool = False) -> np.ndarray:
     """Every host's episodes in the order of their ends: `step`, `env`, `task`, and the column's `value`.
 
-    It raises at any damage. Unless it is `with_tasks`, every episode's task is 0.
+    Raises if a file is damaged. Without `with_tasks`, every episode's task is 0.
     """
     columns = ("step", column, "env", "task") if with_tasks else ("step", column, "env")
     rows = array.array("d")
@@ -129,7 +296,7 @@ def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array
             try:
                 step, value, env = float(cells[step_at]), float(cells[value_at]), int(cells[env_at])
                 task = float(cells[task_at[0]]) if task_at else 0
-                sound = len(cells) == len(names) and 0 <= step < LARGEST and abs(value) < LARGEST
+                sound = len(cells) == len(names) and 0 <= step < _LARGEST and abs(value) < _LARGEST
             except (ValueError, IndexError):
                 sound = False
             if not (sound and 0 <= env < num_envs):
@@ -137,14 +304,14 @@ def _read_host(path: Path, num_envs: int, columns: tuple[str, ...], rows: "array
             rows.extend((step, value, env, task))
 
 
-def count_playing_envs(log: np.ndarray, num_envs: int, players: int) -> int:
-    """The number of envs, without the players who never joined a game that others have played more than once."""
+def _count_active_envs(log: np.ndarray, num_envs: int, players: int) -> int:
+    """The number of envs, less the players who never joined an env in which another has had several episodes."""
     envs, counts = np.unique(log["env"], return_counts=True)
     repeated = np.unique(envs[counts > 1] // players)
     return num_envs - players * len(repeated) + int(np.isin(envs // players, repeated).sum())
 
 
-def episodes_per_env(log: np.ndarray, num_envs: int, steps: np.ndarray, window: int | None) -> np.ndarray:
+def _episodes_per_env(log: np.ndarray, num_envs: int, steps: np.ndarray, window: int | None) -> np.ndarray:
     """At each of `steps`, how many episodes of each env make up the window.
 
     Unless the user has chosen the window, it holds no more than an env finishes on average in the recent steps.
@@ -178,7 +345,7 @@ def balanced_means(
             recent += is_newest & (own["step"][count - 1] >= oldest)
         taken += take
         sizes += take * len(by_env)
-    return np.divide(totals, sizes, out=np.full(len(steps), np.nan), where=recent >= (1 - MOST_WAITING) * num_envs)
+    return np.divide(totals, sizes, out=np.full(len(steps), np.nan), where=recent >= (1 - _MOST_WAITING) * num_envs)
 
 
 def _usable_starts(
@@ -191,190 +358,6 @@ def _usable_starts(
         part = part[np.argsort(part["env"], kind="stable")]
         by_env = np.split(part, np.flatnonzero(np.diff(part["env"])) + 1) if len(part) else []
         is_brief = end - begin <= _LONGEST_WAIT * last_step
-        if len(by_env) >= (1 if is_brief else 1 - MOST_WAITING) * num_envs:
+        if len(by_env) >= (1 if is_brief else 1 - _MOST_WAITING) * num_envs:
             usable.append((begin, by_env))
     return usable
-
-
-TRAINING_RETURN = "episode_return"
-STORED_EVALUATION = "stored_evaluation"
-COLUMN_OF_THE_LOG = {TRAINING_RETURN: "return", "episode_length": "length"}  # for the metrics that have a window
-_MOST_WINDOWS = 1_000  # on one curve
-_LEAST_SHARE_LOGGED = 0.9  # A live or killed run's log may be a little behind its metrics.
-_WHEN_REPORTED = {
-    TRAINING_RETURN: " It comes once the envs have finished an episode each.",
-    "evaluation_return": " It comes from training with evaluate_every.",
-    STORED_EVALUATION: " It comes from oribi eval on the folder of the runs.",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    """One metric of one run, at one or more steps."""
-
-    run: StoredRun
-    finished: bool
-    steps: np.ndarray
-    seconds: np.ndarray
-    values: np.ndarray
-    from_log: bool = False  # whether the values come from the episode log
-    evaluation: StoredEvaluation | None = None
-
-
-def thinned(length: int, most: int) -> np.ndarray:
-    """Up to `most` evenly spread indices, with the first and the last."""
-    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
-
-
-def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
-    """Every run in or below `paths`. There is at least one."""
-    try:
-        for path in paths:
-            if not path.is_dir():
-                raise OribiError(f"{path} is not a folder. Give the folder of a run, or one that holds runs.")
-        # Runs are found by their metrics, because editors and other tools leave files named settings.json too.
-        folders = {found.parent.resolve() for path in paths for found in path.rglob(METRICS_FILE) if found.is_file()}
-    except OSError as error:
-        raise OribiError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    runs = []
-    for folder in sorted(folders):
-        try:
-            runs += read_run(folder)
-        except OribiError as error:
-            notes.add(f"{folder} is left out. {error}")
-    if not runs:
-        raise OribiError(f"There are no runs in {', '.join(map(str, paths))}{' that can be read' if folders else ''}.")
-    return tell_variants_apart(runs)
-
-
-def read_curves(runs: list[StoredRun], metric: str, window: int | None, notes: Notes) -> list[Curve]:
-    """The curves of those runs that have reported `metric`. There is at least one."""
-    curves, silent, names, left_out = [], [], set(), []
-    faults: dict[str, dict[Path, None]] = {}
-    for run in runs:
-        try:
-            metrics = read_metrics(run.folder, _name_in_reports(metric, run), notes)
-            curve = _curve(run, metrics, metric, window, notes) if len(metrics.steps) else None
-        except OribiError as error:
-            left_out.append(f"{run.folder} is left out. {error}")
-            notes.add(left_out[-1])
-            continue
-        for line in metrics.diagnosis.faults(run.settings).values():
-            faults.setdefault(line, {})[run.folder] = None
-        names |= set(map(readable, metrics.names))
-        if curve:
-            curves.append(curve)
-        else:
-            silent.append(run.folder)
-    for line, folders in faults.items():
-        notes.add(f"{show_some(folders)}: {line}")
-    if left_out and not curves:
-        raise OribiError(readable(f"No run has a usable {metric}. {left_out[0]}"))
-    if not curves:
-        hint = _WHEN_REPORTED.get(metric) or suggestion(metric, {*names, STORED_EVALUATION} - {metric})
-        known = f" They have: {', '.join(sorted(names))}." if names else ""
-        raise OribiError(f"No run has reported {metric}.{hint or known}")
-    if silent:
-        notes.add(f"{len(silent)} run(s) have not reported {metric} and are left out: {show_some(silent)}.")
-    return curves
-
-
-def _name_in_reports(metric: str, run: StoredRun) -> str:
-    """Scores are reported for each task. Any other metric is the whole run's."""
-    is_by_task = metric in (*COLUMN_OF_THE_LOG, "evaluation_return") or metric.startswith("evaluation_info/")
-    return f"{metric}/{run.share.name}" if run.share and is_by_task else metric
-
-
-def _curve(run: StoredRun, metrics: Metrics, metric: str, window: int | None, notes: Notes) -> Curve | None:
-    if metric == STORED_EVALUATION:
-        return _from_evaluation(run, metrics)
-    if metric not in COLUMN_OF_THE_LOG:
-        return _where_known(run, metrics, metrics.steps, metrics.values)
-    try:
-        log, logged_since = _read_log(run, metrics, COLUMN_OF_THE_LOG[metric])
-    except OribiError as error:
-        notes.add(f"{error} The run's curve is taken from {METRICS_FILE}.")
-        log, logged_since = np.empty(0), 0
-    curve = _from_log(run, metrics, log, logged_since, window, notes) if len(log) else _from_running_means(run, metrics)
-    if curve and curve.steps[-1] < (1 - RECENT_SHARE) * metrics.steps[-1]:
-        cause = "too few episodes end after that" if curve.from_log else "its last mean is of episodes from about then"
-        notes.add(f"{run.folder}: its curve ends at step {curve.steps[-1]:,.0f}, because {cause}.")
-    return curve
-
-
-def _where_known(run: StoredRun, metrics: Metrics, steps: np.ndarray, values: np.ndarray) -> Curve | None:
-    known = ~np.isnan(values)
-    if not known.any():
-        return None
-    finished = bool(metrics.steps[-1] >= run.steps)
-    return Curve(run, finished, steps[known], np.interp(steps[known], metrics.steps, metrics.seconds), values[known])
-
-
-def _from_evaluation(run: StoredRun, metrics: Metrics) -> Curve | None:
-    evaluation = read_evaluation(run.folder)
-    score = evaluation.tasks.get(run.share.name) if evaluation and run.share else evaluation
-    if evaluation is None or score is None:
-        return None
-    if not evaluation.is_current(run.folder, (metrics.steps[-1], metrics.seconds[-1])):
-        raise OribiError(
-            f"Its {EVALUATION_FILE} is of step {evaluation.step:,}, and the run has trained since. "
-            "Run oribi eval again on the folder of the runs."
-        )
-    if not is_number(score.mean):
-        raise OribiError(f"Its {EVALUATION_FILE} has a mean return of {score.mean}.")
-    # It takes all of a run's steps to find its best checkpoint.
-    step = metrics.steps[-1] if evaluation.checkpoint == "best" else float(evaluation.step)
-    steps, values = np.array([step]), np.array([score.mean])
-    seconds = np.interp(steps, metrics.steps, metrics.seconds)
-    return Curve(run, bool(step >= run.steps), steps, seconds, values, evaluation=evaluation)
-
-
-def _from_running_means(run: StoredRun, metrics: Metrics) -> Curve | None:
-    """The means in metrics.jsonl are of each host's last 100 episodes, which may have ended long before the report.
-
-    Such a mean is moved back, until the middle one of those episodes lies within the recent steps of its point.
-    """
-    size = USUAL_WINDOW * run.hosts * (run.share.tasks if run.share else 1)
-    middle = metrics.steps[np.searchsorted(metrics.episodes, metrics.episodes - np.minimum(metrics.episodes, size) / 2)]
-    moved = np.minimum(metrics.steps, np.ceil(middle / (1 - RECENT_SHARE)))
-    steps = np.where((metrics.episodes > 0) & (middle > 0), moved, metrics.steps)
-    is_last_at_its_step = np.append(np.diff(steps) > 0, True)
-    return _where_known(run, metrics, steps[is_last_at_its_step], metrics.values[is_last_at_its_step])
-
-
-def _read_log(run: StoredRun, metrics: Metrics, column: str) -> tuple[np.ndarray, int]:
-    """The run's episodes, and the step at which their log begins. Raises if it is damaged or cut short."""
-    log = read_games(run.folder, run.num_envs, column, with_tasks=bool(run.share))
-    log = log[log["step"] <= metrics.steps[-1]]
-    if not len(log):
-        return log, 0
-    # A run that an older release began has no log of its first start.
-    logged_since = max((start.step for start in run.starts if start.step < log["step"][0]), default=0)
-    expected = metrics.episodes[-1] - metrics.episodes[metrics.steps <= logged_since].max(initial=0)
-    if len(log) < _LEAST_SHARE_LOGGED * expected:
-        raise OribiError(f"{run.folder / EPISODES_FOLDER} holds only {len(log):,} of {expected:,.0f} episodes.")
-    return log, logged_since
-
-
-def _from_log(
-    run: StoredRun, metrics: Metrics, log: np.ndarray, logged_since: int, window: int | None, notes: Notes
-) -> Curve | None:
-    log = log[log["task"] == run.share.position] if run.share else log
-    if not len(log):
-        return None
-    num_envs = count_playing_envs(log, (run.share or run).num_envs, run.players)
-    steps = metrics.steps[thinned(len(metrics.steps), _MOST_WINDOWS)]
-    wanted = episodes_per_env(log, num_envs, steps, window)
-    values = balanced_means(log, num_envs, [start.step for start in run.starts], steps, wanted)
-    if logged_since and (earlier := _from_running_means(run, metrics)):
-        kept, later = earlier.steps <= logged_since, steps > logged_since
-        steps, values = np.append(earlier.steps[kept], steps[later]), np.append(earlier.values[kept], values[later])
-    curve = _where_known(run, metrics, steps, values)
-    if curve is None:
-        raise OribiError(
-            "Too many of its envs have yet to finish an episode, and the first to end are the short ones. "
-            f"Train for longer, or run oribi eval and report {STORED_EVALUATION}."
-        )
-    if (waiting := num_envs - len(np.unique(log["env"]))) > 0:
-        notes.add(f"{run.folder}: {waiting:,} of {num_envs:,} envs have not finished an episode, and do not count.")
-    return dataclasses.replace(curve, from_log=True)

@@ -1,4 +1,8 @@
-"""Curves, sorted into results: the seeds of one method on one task."""
+"""Results: the curves of a report grouped into the seeds of each method on each task.
+
+This module also names the methods and tasks, lists the settings in which methods differ, and notes why results may not
+be comparable.
+"""
 
 import collections
 import dataclasses
@@ -6,27 +10,16 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oribi.errors import OribiError, suggestion
-from oribi.experiments.reports import statistics
-from oribi.experiments.reports.curves import RECENT_SHARE, Curve, find_runs, read_curves, thinned
-from oribi.experiments.reports.runs import StoredRun, Task
-from oribi.experiments.reports.text import Notes, readable, show_pairs, show_some
+from oribi.experiments.reports.curves import RECENT_SHARE, USUAL_WINDOW, Curve, read_curves
+from oribi.experiments.reports.runs import Notes, StoredRun, Task, find_runs
+from oribi.experiments.reports.tables import readable, show_pairs, show_some, show_value
 
-Axis = Literal["steps", "seconds"]
-MOST_POINTS = 200  # of a curve in a figure or a table
-
-
-class MeanCurve(NamedTuple):
-    """The mean over seeds at some steps or seconds, with its interval."""
-
-    positions: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+_HASH_DIGITS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +33,7 @@ class Result:
 
     @functools.cached_property
     def step(self) -> int:
-        """The last step at which as many seeds as possible have a value. If any is finished, unfinished ones wait."""
+        """The step of the score, which is the last at which as many eligible seeds as possible have a value."""
         ends = {curve.steps[-1] for curve in self._eligible if not curve.run.diverged}
         ends = ends or {max(curve.steps[-1] for curve in self._eligible)}
         return int(max(ends, key=lambda end: (sum(_covers(curve, end) for curve in self._eligible), end)))
@@ -57,54 +50,34 @@ class Result:
 
     @property
     def _eligible(self) -> list[Curve]:
-        """A seed that has just begun would drag finished ones down. To drop one that diverged would flatter them."""
+        """The seeds that may count: those that have ended, or all if none is finished.
+
+        A seed that has just begun would drag finished ones down. To drop one that diverged would flatter them.
+        """
         has_finished = any(curve.finished for curve in self.curves)
-        return [curve for curve in self.curves if _has_ended(curve) or not has_finished]
+        return [curve for curve in self.curves if curve.has_ended or not has_finished]
 
     def has_scores_at(self, step: float) -> bool:
-        """Whether all counted seeds have a value there."""
+        """Whether all counted seeds have a value at a step."""
         return all(_covers(curve, step) for curve in self.counted)
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
-        """Each counted seed's value at that step."""
+        """Each counted seed's value at the result's `step`."""
         return self.scores_at(self.step)
 
-    @functools.cached_property
-    def score(self) -> statistics.Estimate:
-        """Their mean, with its interval."""
-        return statistics.estimate(statistics.mean, [self.scores])
-
     def scores_at(self, step: float) -> np.ndarray:
-        """Each counted seed's value there, on the straight line between its reports."""
+        """Each counted seed's value at a step, by linear interpolation."""
         return np.array([np.interp(step, curve.steps, curve.values) for curve in self.counted])
-
-    def mean_curve(self, axis: Axis) -> MeanCurve:
-        """It covers the stretch where all counted seeds have values, and is empty if there is none."""
-        own_positions = [getattr(curve, axis) for curve in self.counted]
-        start, stop = max(own[0] for own in own_positions), float(self.step)
-        if axis == "seconds":
-            ends = [own[-1] for own, c in zip(own_positions, self.counted, strict=True) if not _has_ended(c)]
-            stop = min(ends, default=max(own[-1] for own in own_positions))
-        positions = np.unique(np.concatenate(own_positions))
-        positions = positions[(start <= positions) & (positions <= stop)]
-        positions = positions[thinned(len(positions), MOST_POINTS)]
-        values = np.array([np.interp(positions, getattr(curve, axis), curve.values) for curve in self.counted])
-        return MeanCurve(positions, values.mean(0), *statistics.band(values))
-
-
-def _has_ended(curve: Curve) -> bool:
-    """Whether the run's last value is final, so that it holds while slower seeds catch up."""
-    return curve.finished or curve.run.diverged
 
 
 def _covers(curve: Curve, step: float) -> bool:
-    """Whether it has a value at that step. A run that diverged keeps its last."""
+    """Whether a curve has a value at a step. A run that diverged keeps its last value."""
     return int(curve.steps[0]) <= step and (step <= curve.steps[-1] or curve.run.diverged)
 
 
 def by_task(results: list[Result]) -> dict[Task, list[Result]]:
-    """The rivals on each task, in their order."""
+    """The results on each task, which are one another's rivals."""
     rivals = collections.defaultdict(list)
     for result in results:
         rivals[result.task].append(result)
@@ -112,13 +85,13 @@ def by_task(results: list[Result]) -> dict[Task, list[Result]]:
 
 
 def read_results(paths: list[Path], metric: str) -> list[Result]:
-    """Every run in or below `paths` that has reported `metric`."""
+    """The results of all runs in or below `paths` that have `metric`."""
     notes = Notes()
     return make_results(read_curves(find_runs(paths, notes), metric, None, notes), notes)
 
 
 def make_results(curves: list[Curve], notes: Notes) -> list[Result]:
-    """Groups the curves, and names the tasks and methods."""
+    """Groups the curves into results, and names their tasks and methods."""
     grouped = _group(_name_procedures(curves), notes)
     examples = {task: [seeds[0].run for seeds in methods] for task, methods in grouped.items()}
     distinguishing: dict[str, set[str]] = collections.defaultdict(set)  # the settings that tell methods apart
@@ -126,9 +99,9 @@ def make_results(curves: list[Curve], notes: Notes) -> list[Result]:
         for run in rivals:  # Each task has its own budget of steps, which should not split a method.
             distinguishing[run.algorithm] |= _differences(run, rivals) - {"steps"}
     results = [
-        Result(task, _title(task, list(grouped)), method, seeds)
+        Result(task, _task_title(task, list(grouped)), method, seeds)
         for task, methods in grouped.items()
-        for method, seeds in zip(_names(examples[task], distinguishing), methods, strict=True)
+        for method, seeds in zip(_method_names(examples[task], distinguishing), methods, strict=True)
     ]
     return sorted(results, key=lambda result: (result.title.lower(), result.title, result.method.lower()))
 
@@ -192,6 +165,7 @@ def _group(curves: list[Curve], notes: Notes) -> dict[Task, list[list[Curve]]]:
 
 
 def _differences(run: StoredRun, rivals: list[StoredRun]) -> set[str]:
+    """The names of the settings in which a run differs from some rival with the same algorithm."""
     others = [rival.settings for rival in rivals if rival.algorithm == run.algorithm]
     return {name for name in run.settings if any(_differ(run.settings, other, name) for other in others)}
 
@@ -200,7 +174,7 @@ def _differ(one: dict[str, Any], other: dict[str, Any], name: str) -> bool:
     return name not in other or json.dumps(one[name], sort_keys=True) != json.dumps(other[name], sort_keys=True)
 
 
-def _names(rivals: list[StoredRun], distinguishing: dict[str, set[str]]) -> list[str]:
+def _method_names(rivals: list[StoredRun], distinguishing: dict[str, set[str]]) -> list[str]:
     """Names each method by the distinguishing settings that its user gave, so that it keeps its name from task to task.
 
     Methods that would then share a name show all their differences instead.
@@ -219,9 +193,114 @@ def _names(rivals: list[StoredRun], distinguishing: dict[str, set[str]]) -> list
     ]
 
 
-def _title(task: Task, tasks: list[Task]) -> str:
+def _task_title(task: Task, tasks: list[Task]) -> str:
     backends = {other.backend for other in tasks if other.env == task.env}
     backend = task.backend if len(backends) > 1 else ""
     protocol = f"{task.protocol} protocol" if task.protocol else ""
     notes = [backend, protocol, task.env_kwargs, task.variant and f"with {task.variant}"]
     return f"{task.env} ({', '.join(filter(None, notes))})" if any(notes) else task.env
+
+
+class SettingValue(NamedTuple):
+    """One method's value of a setting, and who chose it."""
+
+    value: str
+    source: str  # user, preset, or unknown for a run that did not record it
+
+
+def differing_settings(rivals: list[Result]) -> dict[str, dict[str, SettingValue]]:
+    """The values of the settings in which the methods on a task differ, by setting and then by method.
+
+    A setting that only some algorithms have counts too, if the user gave it.
+    """
+    by_setting: dict[str, dict[str, SettingValue]] = {}
+    for result in rivals:
+        for name, choice in _choices(result).items():
+            by_setting.setdefault(readable(name), {})[result.method] = choice
+    methods = {result.method for result in rivals}
+    return {
+        name: choices
+        for name, choices in sorted(by_setting.items())
+        if len({choice.value for choice in choices.values()}) > 1
+        or (len(choices) < len(methods) and any(choice.source == "user" for choice in choices.values()))
+    }
+
+
+def _choices(result: Result) -> dict[str, SettingValue]:
+    runs = [curve.run for curve in result.curves]
+    recorded = [run.given for run in runs if run.given is not None]
+    settings = [run.settings | run.circumstances for run in runs]
+    choices = {}
+    for name in settings[0]:
+        values = dict.fromkeys(show_value(own[name]) for own in settings)
+        source = "user" if any(name in given for given in recorded) else "preset"
+        choices[name] = SettingValue(" or ".join(values), source if recorded else "unknown")
+    return choices
+
+
+def note_cautions(results: list[Result], window: int | None, notes: Notes) -> None:
+    """Notes the reasons why results side by side may not be comparable. `window` is the user's, if they chose one."""
+    curves = [curve for result in results for curve in result.curves]
+    _note_different_code(results, notes)
+    if diverged := list({curve.run.folder: None for curve in curves if curve.run.diverged}):
+        notes.add(f"{len(diverged)} run(s) diverged, and count with their last score: {show_some(diverged)}.")
+    if capped := [curve.run.folder for curve in curves if curve.evaluation and curve.evaluation.capped]:
+        notes.add(f"Episodes were stopped at max_steps in the evaluations of {show_some(capped)}.")
+    if broken := list({curve.run.folder: None for curve in curves if curve.run.history}):
+        notes.add(
+            f"{len(broken)} run(s) were steered, or changed their steps or learning rate on resuming, and are not "
+            f"pooled with seeds that ran straight through: {show_some(broken)}."
+        )
+    _note_missing_logs(curves, window, notes)
+    _note_confounds(results, notes)
+
+
+def _note_different_code(results: list[Result], notes: Notes) -> None:
+    """Notes each library version and each hash of code that is not the same in all starts of all runs."""
+    found: dict[str, dict[str, dict[Path, None]]] = collections.defaultdict(dict)  # folders, by subject and value
+    for result in results:
+        for run in (curve.run for curve in result.curves):
+            owners = {"agent": run.algorithm, "network": result.method, "env": result.title}
+            for start in run.starts:
+                values = {f"The version of {library}": version for library, version in start.versions.items()}
+                for part, digest in start.code.items():
+                    owner = owners.get(part.partition(" ")[0], result.method)
+                    values[f"The {part} code of {owner}"] = digest and digest[:_HASH_DIGITS]
+                for subject, value in values.items():
+                    if value:
+                        found[subject].setdefault(value, {})[run.folder] = None
+    for subject, by_value in found.items():
+        if len(by_value) > 1:
+            places = [f"{value} in {show_some(folders, 1)}" for value, folders in by_value.items()]
+            notes.add(f"{subject} differs between runs or their starts: {show_some(places, 4)}.")
+
+
+def _note_missing_logs(curves: list[Curve], window: int | None, notes: Notes) -> None:
+    without = [curve.run.folder for curve in curves if not curve.from_log]
+    if without and (window is not None or len(without) < len(curves)):
+        notes.add(
+            f"{len(without)} run(s) have no usable episode log, so their points are means of the last "
+            f"{USUAL_WINDOW} episodes to end, at about the steps of those episodes: {show_some(without)}."
+        )
+
+
+def _note_confounds(results: list[Result], notes: Notes) -> None:
+    """Notes variants of one algorithm that look like an ablation, but in which the preset has changed more."""
+    confounded: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for rivals in by_task(results).values():
+        variants = collections.defaultdict(list)
+        for result in rivals:
+            variants[result.curves[0].run.algorithm].append(result)
+        for algorithm, own in variants.items():
+            names = [
+                name
+                for name, choices in differing_settings(own).items()
+                if all(choice.source == "preset" for choice in choices.values())
+            ]
+            if names:
+                confounded[algorithm, ", ".join(names)].append(own[0].title)
+    for (algorithm, listed), titles in confounded.items():
+        notes.add(
+            f"On {show_some(titles)}, the variants of {algorithm} also differ in {listed}, which the preset chose. "
+            "Set them, or write hold_preset = true in the sweep."
+        )

@@ -1,14 +1,14 @@
-"""What a report takes from a run's settings.json.
+"""The runs of a report: finding them, reading their records, and filtering them.
 
-Choosing runs by conditions such as `env=Pong*` or `learning_rate=1e-3`.
-
-Telling apart the envs, and the methods, that go by one name. What differs is known only with all runs at hand.
+A run belongs to a task, which is an env with its arguments, and to a method, which is an algorithm with its settings.
+Runs that share both are seeds of one experiment.
 """
 
 import collections
 import dataclasses
 import itertools
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -20,26 +20,41 @@ import pydantic
 from oribi.errors import OribiError, first_line, suggestion
 from oribi.experiments.config import FIXED_FOR_A_RUN, RunSettings, flatten
 from oribi.experiments.flags import AGENTS
-from oribi.experiments.reports.text import Notes, readable, show_pairs, show_some, show_value
+from oribi.experiments.reports.tables import readable, show_pairs, show_some, show_value
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.encoding import digest
 from oribi.experiments.storage.env_identity import CODE, LAMBDAS, EnvIdentity, identities
 from oribi.experiments.storage.logs import read_changes
 from oribi.experiments.storage.record import Argument, Record, Start
-from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
 from oribi.networks import Network
 
 _RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")
 # These may change from one start to the next, so they do not tell methods apart. They can still move a score.
 _CIRCUMSTANCES = ("actors", "devices", "actor_devices", "num_hosts", "evaluation_episodes")
-_OF_FIRST_WEIGHTS = ("init_checkpoint", "init_partial", "init_digest")
+_INIT_FROM_SETTINGS = ("init_checkpoint", "init_partial", "init_digest")
 _LONGEST_SHOWN = 60  # characters
 _BUILT_IN_AGENTS = {kind.__name__: kind for kind in AGENTS.values()}
+_SEED = re.compile(r"(^|[.'_])seed('])?$")  # as in seed, env_seed, args.seed and config['seed']
+_log = logging.getLogger("oribi")
+
+
+class Notes:
+    """What a reader must know to trust a report. Each note is also logged as a warning."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, text: str) -> None:
+        """Adds a note, unless it is there already."""
+        if (line := readable(text)) not in self.lines:
+            self.lines.append(line)
+            _log.warning(line)
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Scores compare only within one of these."""
+    """An env with all that shapes its returns. Scores are comparable only within one task."""
 
     env: str
     backend: str
@@ -49,25 +64,29 @@ class Task:
 
 
 class Value(NamedTuple):
-    """A value that shapes an env or a method. Values with one digest are equal."""
+    """A value that shapes an env or a method, with its text. Values with the same digest are equal."""
 
     digest: str
     shown: str
 
 
+Values = dict[str, Value]
+_UNKNOWN = Value("", "unknown")
+
+
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """One of the tasks of a run that has several."""
+class TaskShare:
+    """One task's share of a run that trains on several."""
 
     name: str
     position: int
     tasks: int  # how many the run has
-    num_envs: int
+    num_envs: int  # of this task
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
-    """A run's settings, checked. A run of several tasks is read as one of these for each."""
+    """What a report needs from a run's record. A run on several tasks gives one `StoredRun` for each."""
 
     folder: Path
     task: Task
@@ -77,17 +96,17 @@ class StoredRun:
     seed: int
     steps: int
     num_envs: int
-    players: int  # in each game. Each counts as an env.
+    players: int  # in each env object. Each counts as an env.
     hosts: int
     diverged: bool
-    settings: dict[str, Any]  # those that decide how it learns, by their full names
-    circumstances: dict[str, Any]
+    settings: dict[str, Any]  # those that decide how the run learns, by their full names
+    circumstances: dict[str, Any]  # the settings in `_CIRCUMSTANCES`
     given: frozenset[str] | None  # the settings that the user chose, if that was recorded
     hardware: str
     starts: list[Start]  # at least one
-    steered: str  # what `trainer.set` and `trainer.call_envs` changed, or nothing
+    changed: str  # the names of what `trainer.set` and `trainer.call_envs` changed, or nothing
     changes: Value  # the steps and values of those changes
-    share: Share | None = None
+    share: TaskShare | None = None  # None if the run has one task
     variant: str = ""  # the code and the changes in which it differs from other runs of its method
 
     @property
@@ -105,7 +124,7 @@ class StoredRun:
 
     @property
     def history(self) -> str:
-        """How it departed from its settings, or nothing if it ran straight through."""
+        """How the run departed from its settings, in words. It is empty if the run went straight through."""
         events: list[str] = []
         for before, start in itertools.pairwise(self.starts):
             if start.step == 0:
@@ -117,13 +136,34 @@ class StoredRun:
                 events.append(
                     f"learning rate {show_value(before.learning_rate)} then {show_value(start.learning_rate)}"
                 )
-        if self.steered:
-            events.append(self.steered)
+        if self.changed:
+            events.append(self.changed)
         return ", ".join(events)
 
 
-def read_run(folder: Path) -> list[StoredRun]:
-    """Built-in settings that are newer than the run count at their defaults. Raises if the record is odd."""
+def find_runs(paths: list[Path], notes: Notes) -> list[StoredRun]:
+    """Every run in or below `paths`. One that cannot be read is left out with a note. Raises if none is left."""
+    try:
+        for path in paths:
+            if not path.is_dir():
+                raise OribiError(f"{path} is not a folder. Give the folder of a run, or one that holds runs.")
+        # Runs are found by their metrics, because editors and other tools leave files named settings.json too.
+        folders = {found.parent.resolve() for path in paths for found in path.rglob(METRICS_FILE) if found.is_file()}
+    except OSError as error:
+        raise OribiError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    runs = []
+    for folder in sorted(folders):
+        try:
+            runs += _read_run(folder)
+        except OribiError as error:
+            notes.add(f"{folder} is left out. {error}")
+    if not runs:
+        raise OribiError(f"There are no runs in {', '.join(map(str, paths))}{' that can be read' if folders else ''}.")
+    return _tell_variants_apart(runs)
+
+
+def _read_run(folder: Path) -> list[StoredRun]:
+    """The run in a folder, once for each of its tasks. Raises if its record is damaged."""
     try:
         record = RunFolder(folder).read()
         return _split_by_task(_stored_run(folder, record), record)
@@ -149,6 +189,7 @@ def _values(arguments: dict[str, Argument]) -> dict[str, Value]:
 
 
 def _stored_run(folder: Path, record: Record) -> StoredRun:
+    """The run on its first task. Built-in settings that are newer than the run count at their defaults."""
     run, hardware = _defaults(RunSettings) | record.run, "unknown"
     if record.hardware:
         hardware = "{hosts} host(s) with {cores} core(s) and {devices} x {device}".format(**dict(record.hardware))
@@ -161,7 +202,7 @@ def _stored_run(folder: Path, record: Record) -> StoredRun:
     if run.get("observe_as"):
         settings["run"]["observe_as"] = run["observe_as"]
     if run["init_from"] is not None:
-        settings["run"] |= {name: run[name] for name in _OF_FIRST_WEIGHTS if run.get(name) is not None}
+        settings["run"] |= {name: run[name] for name in _INIT_FROM_SETTINGS if run.get(name) is not None}
     changes = read_changes(folder, math.inf)
     return StoredRun(
         folder=folder,
@@ -178,7 +219,7 @@ def _stored_run(folder: Path, record: Record) -> StoredRun:
         given=None if record.given is None else frozenset(record.given),
         hardware=readable(hardware),
         starts=record.starts,
-        steered=_name_changes(changes),
+        changed=_name_changes(changes),
         changes=_value_of_changes(changes),
     )
 
@@ -193,14 +234,16 @@ def _split_by_task(run: StoredRun, record: Record) -> list[StoredRun]:
         dataclasses.replace(
             run,
             **env | {"task": dataclasses.replace(env["task"], env=readable(name))},
-            share=Share(name, position, len(names), width * len(range(position, run.num_envs // width, len(names)))),
+            share=TaskShare(
+                name, position, len(names), width * len(range(position, run.num_envs // width, len(names)))
+            ),
         )
         for position, (name, env) in enumerate(zip(names, envs, strict=True))
     ]
 
 
 def _value_of_changes(changes: list[dict[str, Any]]) -> Value:
-    """Shown as in `entropy_weight=0.1@5000` if that is short, and otherwise by its digest."""
+    """The changes as one value. Its text is like `entropy_weight=0.1@5000` if that is short, or else a digest."""
     own = digest(changes)
     tables = [change["settings"] if isinstance(change.get("settings"), dict) else None for change in changes]
     shown = ",".join(f"{show_pairs(table or {})}@{one['step']}" for table, one in zip(tables, changes, strict=True))
@@ -214,17 +257,19 @@ def _name_changes(changes: list[dict[str, Any]]) -> str:
 
 
 def _defaults(kind: type[pydantic.BaseModel] | None) -> dict[str, Any]:
-    """As a record would hold them, with lists for tuples."""
+    """The defaults of a class of settings as a record would hold them, with lists for tuples."""
     fields = kind.model_fields if kind else {}
     return json.loads(json.dumps({name: field.default for name, field in fields.items() if not field.default_factory}))
 
 
 class _Condition(NamedTuple):
+    """A filter such as `env=Pong*` or `learning_rate=1e-3`."""
+
     name: str
     pattern: str
 
     def holds_for(self, run: StoredRun) -> bool:
-        facts = _facts(run)
+        facts = _filterable(run)
         return self.name in facts and _matches(facts[self.name], self.pattern)
 
 
@@ -248,7 +293,7 @@ def _condition(text: str, runs: list[StoredRun], notes: Notes) -> _Condition:
     if not equals:
         raise OribiError(f"The filter {text!r} is not NAME=VALUE, as in env=Pong* or memory=gru.")
     condition = _Condition(spelling.strip().replace("-", "_"), pattern.strip())
-    facts = [_facts(run) for run in runs]
+    facts = [_filterable(run) for run in runs]
     values = {show_value(known[condition.name]) for known in facts if condition.name in known}
     if not values:
         hint = suggestion(condition.name, {name for known in facts for name in known})
@@ -258,14 +303,15 @@ def _condition(text: str, runs: list[StoredRun], notes: Notes) -> _Condition:
     return condition
 
 
-def _facts(run: StoredRun) -> dict[str, Any]:
+def _filterable(run: StoredRun) -> dict[str, Any]:
+    """The values that a filter may name."""
     task = run.task
     names = {"env": task.env, "backend": task.backend, "atari_protocol": task.protocol or None}
     return run.settings | run.circumstances | names | {"agent": run.algorithm, "seed": run.seed}
 
 
 def _matches(value: Any, pattern: str) -> bool:
-    """Numbers match by value. Text matches in any case, with * for anything."""
+    """Whether a value fits a pattern. Numbers match by value. Text matches in any case, with * for anything."""
     try:
         if type(value) in (int, float):
             return value == float(pattern)
@@ -276,24 +322,22 @@ def _matches(value: Any, pattern: str) -> bool:
     return any(re.fullmatch(expression, spelling, re.IGNORECASE) for spelling in spellings)
 
 
-Values = dict[str, Value]
-_SEED = re.compile(r"(^|[.'_])seed('])?$")  # as in seed, env_seed, args.seed and config['seed']
-_UNKNOWN = Value("", "unknown")
+def _tell_variants_apart(runs: list[StoredRun]) -> list[StoredRun]:
+    """Tells apart the envs, and the methods, that go by one name. What differs is known only with all runs at hand.
 
-
-def tell_variants_apart(runs: list[StoredRun]) -> list[StoredRun]:
-    """Fills in each run's `Task.env_kwargs`, `Task.variant` and `variant`, and the set of tasks among its settings."""
-    runs = _within(runs, lambda run: run.task, _name_arguments)
+    This fills in each run's `Task.env_kwargs`, `Task.variant` and `variant`, and the set of tasks among its settings.
+    """
+    runs = _map_groups(runs, lambda run: run.task, _name_arguments)
     # Code comes second, so that a title shows it only where nothing more readable tells two tasks apart.
-    runs = _within(runs, lambda run: run.task, lambda group: _name_variants(group, _captured_values(group)))
-    runs = _within(runs, lambda run: run.task, lambda group: _name_variants(group, _env_code(group)))
-    runs = _within(runs, lambda run: run.folder, _name_set_of_tasks)
-    runs = _within(runs, lambda run: run.algorithm, lambda group: _name_code(group, "agent"))
-    runs = _within(runs, _modules, lambda group: _name_code(group, "network"))
-    return _within(runs, lambda run: (run.task, run.method), _name_changes_in_training)
+    runs = _map_groups(runs, lambda run: run.task, lambda group: _name_variants(group, _captured_values(group)))
+    runs = _map_groups(runs, lambda run: run.task, lambda group: _name_variants(group, _env_code(group)))
+    runs = _map_groups(runs, lambda run: run.folder, _name_set_of_tasks)
+    runs = _map_groups(runs, lambda run: run.algorithm, lambda group: _name_code(group, "agent"))
+    runs = _map_groups(runs, _modules, lambda group: _name_code(group, "network"))
+    return _map_groups(runs, lambda run: (run.task, run.method), _name_changes_in_training)
 
 
-def _within(
+def _map_groups(
     runs: list[StoredRun],
     key: Callable[[StoredRun], Hashable],
     change: Callable[[list[StoredRun]], Iterable[StoredRun]],
@@ -317,7 +361,7 @@ def _name_variants(runs: list[StoredRun], tables: list[Values]) -> Iterable[Stor
 
 
 def _captured_values(runs: list[StoredRun]) -> list[Values]:
-    """What each env captured, other than code. An older run's values are unknown, and stand apart if others' differ."""
+    """What each env captured, other than code. Older runs lack this, and join the others only if those agree."""
     tables = [{name: x for name, x in (run.captured or {}).items() if name not in (CODE, LAMBDAS)} for run in runs]
     tables = _without_seeds(runs, tables)
     known = [table for run, table in zip(runs, tables, strict=True) if run.captured is not None] or [{}]
@@ -327,8 +371,9 @@ def _captured_values(runs: list[StoredRun]) -> list[Values]:
 
 
 def _env_code(runs: list[StoredRun]) -> list[Values]:
-    """An older run has only one hash for its env's file and a partial's arguments together. An id has no partial."""
+    """A hash of the code of each run's env."""
     if any(run.captured is None for run in runs):
+        # An older run has only one hash for its env's file and a partial's arguments together. An id has no partial.
         return _code(runs, "env" if ":" in runs[0].task.env else "env class", "code")
     hashes = [[run.code("env class"), *((run.captured or {}).get(name) for name in (CODE, LAMBDAS))] for run in runs]
     if any(own[0] is None for own in hashes):
@@ -337,7 +382,7 @@ def _env_code(runs: list[StoredRun]) -> list[Values]:
 
 
 def _name_set_of_tasks(tasks: list[StoredRun]) -> Iterable[StoredRun]:
-    """The other tasks are part of the method, so it stays apart from runs on one task and on other sets of them."""
+    """Makes a run's set of tasks a setting of its method, which keeps it apart from runs on one task or other sets."""
     names = [run.share.name for run in tasks if run.share]
     details = [run.task.env_kwargs + run.task.variant for run in tasks]
     together = {"tasks": f"{len(names)}-{digest(names + (details if len(set(details)) > 1 else []))[:4]}"}
@@ -351,7 +396,8 @@ def _modules(run: StoredRun) -> str:
 
 
 def _name_code(runs: list[StoredRun], part: str) -> Iterable[StoredRun]:
-    """The hash of a class alone ignores comments and the rest of its file, but older runs lack it."""
+    """Adds the hash of the agent's or the network's code to the variant of each run, if the hashes differ."""
+    # The hash of a class alone ignores comments and the rest of its file, but older runs lack it.
     key = f"{part} class" if all(run.code(f"{part} class") is not None for run in runs) else part
     return _add_to_method(runs, _code(runs, key, f"{part}_code"))
 
@@ -366,7 +412,7 @@ def _add_to_method(runs: list[StoredRun], tables: list[Values]) -> Iterable[Stor
 
 
 def _code(runs: list[StoredRun], key: str, name: str) -> list[Values]:
-    """A run that recorded no hash goes with the others, if they agree."""
+    """Each run's hash of a part of its code, under `name`. A run without one joins the others if those agree."""
     found = [run.code(key) for run in runs]
     known = set(found) - {None}
     unknown = known.pop() if len(known) == 1 else None
@@ -374,7 +420,7 @@ def _code(runs: list[StoredRun], key: str, name: str) -> list[Values]:
 
 
 def _without_seeds(runs: list[StoredRun], tables: list[Values]) -> list[Values]:
-    """A value that is named like a seed is no part of the task, if it is every run's own seed."""
+    """The tables without the values that are named like a seed and equal every run's own seed."""
     seeds = {
         name
         for name in filter(_SEED.search, set().union(*tables))
@@ -398,7 +444,7 @@ def _texts(tables: list[Values]) -> list[dict[str, str]]:
 
 
 def _differences(tables: list[Values]) -> list[str]:
-    """For each table, as pairs, those of its values that not all tables share."""
+    """For each table, the values that not all tables share, as `name=value` pairs."""
     texts = _texts(tables)
     differing = {name for name in set().union(*texts) if len({own.get(name) for own in texts}) > 1}
     return [show_pairs({name: text for name, text in own.items() if name in differing}) for own in texts]

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import oribi
-from oribi.experiments.reports import published as atari57
-from oribi.experiments.reports.aggregates import CLEANBA
-from oribi.experiments.reports.published import read_baselines
+from oribi.experiments.reports.published import CLEANBA, read_baselines, reference_for, references
 
 CLEAN = "env,agent,50,1000\nA,Theirs,10,1910.5\nB,Theirs,,30\n"
 
@@ -16,14 +14,14 @@ def medians(**choices):
 
 
 def normalized(env, score):
-    random, human, _ = atari57.references()[env]
+    random, human, _ = references()[env]
     return (score - random) / (human - random)
 
 
 def test_the_reference_scores_give_cleanbas_published_median():
-    scores = [normalized(env, reference.cleanba) for env, reference in atari57.references().items()]
+    scores = [normalized(env, reference.cleanba) for env, reference in references().items()]
     assert np.median(scores) == pytest.approx(1.658, abs=5e-4)
-    assert atari57.reference_for("ALE/Pong-v5") == atari57.reference_for("PongNoFrameskip-v4") is not None
+    assert reference_for("ALE/Pong-v5") == reference_for("PongNoFrameskip-v4") is not None
 
 
 @pytest.mark.parametrize(
@@ -39,7 +37,7 @@ def test_protocols_are_never_pooled_and_published_scores_stand_only_beside_their
     conditions = [("machado", {}), ("impala", {}), ("machado", {"frame_skip": 2}), ("dopamine", {})]
     for share, (protocol, kwargs) in enumerate(conditions, 1):
         for game in ("Pong-v5", "Alien-v5"):
-            random, human, _ = atari57.references()[game]
+            random, human, _ = references()[game]
             store(random + share * (human - random), game, protocol=protocol, kwargs=kwargs, steps=50_000_000)
     found = medians(baselines="dopamine")
     assert found.pop(("Human-normalised, machado protocol, 2 tasks", CLEANBA)) > 0

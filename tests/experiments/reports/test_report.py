@@ -1,7 +1,9 @@
 """The command and its files."""
 
 import csv
+import json
 import os
+import random
 import re
 import subprocess
 from pathlib import Path
@@ -12,7 +14,8 @@ from PIL import Image
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.reports.figures.drawing import CAPTIONS
+from oribi.experiments.reports import statistics
+from oribi.experiments.reports.figures import CAPTIONS
 from support import ORIBI
 
 ODD = "=cmd|'/c calc'!A1 <b>$\\nosuch$ __x__"
@@ -30,8 +33,8 @@ def test_a_report_has_every_file_even_in_an_ascii_locale(store):
     Path("b.csv").write_text("env,agent,50,200\nCaf\xe9,$\\\xe9,1,2\n", encoding="utf-8")
     Path("matplotlibrc").write_text("a line that Matplotlib would complain of\n")
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    words = ["report", "runs", "--baseline", "b.csv", "--label", "PPO", "_\xfc$\\x$", "--label", "Caf\xe9", "Th\xe9"]
-    done = subprocess.run([*ORIBI, *words], env=ascii_locale, capture_output=True, text=True)
+    argv = ["report", "runs", "--baseline", "b.csv", "--label", "PPO", "_\xfc$\\x$", "--label", "Caf\xe9", "Th\xe9"]
+    done = subprocess.run([*ORIBI, *argv], env=ascii_locale, capture_output=True, text=True)
     assert done.returncode == 0 and "Warning" not in done.stderr and "flawed" not in done.stderr, done.stderr
     assert "matplotlibrc" not in done.stderr
     page = Path("runs/report/report.md").read_text(encoding="utf-8")
@@ -78,15 +81,15 @@ def test_python_gets_the_rows_of_the_files_and_released_columns_stay(store, with
     assert len(read_csv("scores")) == 1 and not Path("runs/report/profiles.csv").exists()
 
 
-@pytest.mark.parametrize("words", [[], ["--out", "runs/report"], ["--out", "runs/report/deeper"]])
-def test_a_report_is_not_written_through_a_link_among_the_runs(store, without_figures, capsys, words):
+@pytest.mark.parametrize("argv", [[], ["--out", "runs/report"], ["--out", "runs/report/deeper"]])
+def test_a_report_is_not_written_through_a_link_among_the_runs(store, without_figures, capsys, argv):
     store(1)
     Path("elsewhere").mkdir()
     Path("runs/report").symlink_to("../elsewhere")
-    assert cli.run(["report", "runs", *words]) == 2 and "is a link" in capsys.readouterr().err
+    assert cli.run(["report", "runs", *argv]) == 2 and "is a link" in capsys.readouterr().err
     assert not list(Path("elsewhere").iterdir())
     Path("runs/report").unlink()
-    assert cli.run(["report", "runs", *words]) == 0
+    assert cli.run(["report", "runs", *argv]) == 0
 
 
 def test_links_in_an_earlier_report_are_replaced(store, without_figures):
@@ -102,7 +105,7 @@ def test_links_in_an_earlier_report_are_replaced(store, without_figures):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("argv", "message"),
     [
         ("nowhere", "nowhere is not a folder"),
         ("mine", "There are no runs in mine"),
@@ -121,10 +124,94 @@ def test_links_in_an_earlier_report_are_replaced(store, without_figures):
         ("runs --only env=Pong", "leave none of the 1 run"),
     ],
 )
-def test_bad_input_is_refused_and_no_file_is_lost(store, words, message, capsys):
+def test_bad_input_is_refused_and_no_file_is_lost(store, argv, message, capsys):
     store(1)
     Path("mine").mkdir()
     Path("mine/scores.csv").write_text("kept")
-    assert cli.run(["report", *words.split()]) == 2
+    assert cli.run(["report", *argv.split()]) == 2
     assert message in capsys.readouterr().err
     assert Path("mine/scores.csv").read_text() == "kept"
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    0.5,
+    10**30,
+    10**400,
+    1e308,
+    float("nan"),
+    float("inf"),
+    "",
+    " ",
+    "\ud800\0\n",
+    "train",
+]
+ODD_VALUES += [[], [1], [[]], [{}], {}, {"a": {"b": None}}]
+ODD_BYTES = [b"", b",", b";", b'"', b"\n", b"\r", b"\0", b"\xff", b"-", b"e999", b"9" * 30, b"nan", b"[" * 5000]
+
+
+def mutate_value(value, rng):
+    """Drops or replaces one part, at any depth."""
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.1:
+        return rng.choice(ODD_VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.2:
+        del value[key]
+    else:
+        value[key] = mutate_value(value[key], rng)
+    return value
+
+
+def mutate(path, rng):
+    data = path.read_bytes()
+    if path.suffix == ".csv" or rng.random() < 0.2:
+        at = rng.randrange(len(data))
+        return data[:at] + rng.choice(ODD_BYTES) + data[at + rng.choice([0, 1, 5, len(data)]) :]
+    lines = data.splitlines()[:11]
+    at = rng.randrange(len(lines))
+    lines[at] = json.dumps(mutate_value(json.loads(lines[at]), rng)).encode()
+    return b"\n".join(lines) + b"\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "trials"),
+    [("settings.json", 60), ("metrics.jsonl", 20), ("episodes/host-0.csv", 20), ("evaluation.json", 20), ("b.csv", 30)],
+)
+def test_a_mutated_file_never_costs_another_run_its_report(store, without_figures, monkeypatch, name, trials):
+    monkeypatch.setattr(statistics, "RESAMPLES", 5)
+    start = {
+        "step": 0,
+        "steps": 50,
+        "learning_rate": 0.1,
+        "versions": {"jax": "1"},
+        "code": {"env": "a"},
+    }
+    hardware = {"hosts": 1, "cores": 2, "devices": 1, "device": "cpu"}
+    extra = {"starts": [start, start | {"step": 50, "steps": 100}], "hardware": hardware}
+    for env, seed in (("B", 0), ("A", 0), ("A", 1)):
+        folder = store(seed + 1, env, seed, extra=extra)
+        evaluation = {"step": 100, "checkpoint": "latest", "mean": 1.5, "capped": 0, "settings": {"greedy": False}}
+        (folder / "evaluation.json").write_text(json.dumps(evaluation))
+    (folder / "episodes").mkdir()
+    episodes = "".join(f"{5 * n},3,{n}.5,0,{n % 4}\n" for n in range(1, 21))
+    (folder / "episodes/host-0.csv").write_text("step,length,return,task,env\n" + episodes)
+    (folder / "b.csv").write_text("env,agent,protocol,50,100\nA,X,,1.5,2\nB,X,,3,4\n")
+
+    metric = "stored_evaluation" if name == "evaluation.json" else "episode_return"
+    path, rng = folder / name, random.Random(name)
+    original = path.read_bytes()
+    for _ in range(trials):
+        path.write_bytes(mutate(path, rng))
+        try:
+            tables = oribi.report("runs", out="out", metric=metric, baselines=folder / "b.csv")
+        except oribi.OribiError as error:
+            assert name == "b.csv" and name in str(error)
+        else:
+            reported = {Path(row["folder"]).name for row in tables["runs"]}
+            assert reported >= {"0", "1"}
+            assert "2" in reported or any(str(folder) in row["note"] for row in tables["notes"])
+        path.write_bytes(original)

@@ -1,8 +1,15 @@
+"""The estimators agree with SciPy's, and are applied to the right runs."""
+
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.stats
 
+import oribi
 from oribi.experiments.reports import statistics
+from oribi.experiments.reports.results import read_results
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -48,3 +55,60 @@ def test_intervals_agree_with_scipys_bootstrap(name):
     scores = list(np.random.default_rng(0).normal(size=(4, 12)))
     low, high = scipy.stats.bootstrap(scores, plain, method="percentile", rng=1).confidence_interval
     assert statistics.estimate(getattr(statistics, name), scores)[1:] == pytest.approx([low, high], abs=0.03)
+
+
+def columns(table, *names, **choices):
+    return [tuple(row[name] for name in names) for row in oribi.report("runs", **choices)[table]]
+
+
+def test_methods_are_compared_only_on_the_same_tasks(store):
+    for algorithm, envs in (("impala", "ABC"), ("ppo", "AB"), ("a3c", "AB")):
+        for env in envs:
+            store(5 if algorithm == "a3c" else 10, env, algorithm=algorithm)
+    assert columns("aggregates", "tasks", "method", "median") == [
+        ("A; B", "A3C", 0.5),
+        ("A; B", "PPO", 1),
+        ("A; B; C", "IMPALA", 1),
+    ]
+    assert columns("improvements", "method", "rival", "tasks", "probability") == [
+        ("IMPALA", "A3C", 2, 1),
+        ("PPO", "A3C", 2, 1),
+        ("IMPALA", "PPO", 2, 0.5),
+    ]
+    for method, threshold, share in columns("profiles", "method", "threshold", "share_above"):
+        assert share == (threshold < (0.5 if method == "A3C" else 1))
+
+
+@pytest.mark.parametrize("other_budget", [100, 1000])
+def test_the_aggregate_curve_follows_training_and_ends_at_the_aggregate(store, other_budget):
+    for seed, score in enumerate((2, 4, 6, 10)):
+        store(score, "A", seed), store(10 * score, "B", seed, steps=other_budget)
+    shares, steps, means = zip(*columns("aggregate_curves", "share", "step", "interquartile_mean"), strict=True)
+    assert means == pytest.approx(0.5 * np.array(shares)) and (shares[0], shares[-1]) == (0, 1)
+    assert steps[-1] == (100 if other_budget == 100 else None)
+    assert columns("aggregates", "interquartile_mean") == [(pytest.approx(0.5),)]
+    assert columns("curves", "step", "score", only="env=A") == [
+        (n, pytest.approx(0.055 * n)) for n in range(0, 101, 10)
+    ]
+
+
+def test_an_unfinished_method_meets_its_rival_at_the_same_step(store):
+    store(200, until=30), store(100, algorithm="ppo")
+    assert columns("improvements", "method", "finished", "probability") == [("IMPALA", False, 1)]
+
+
+def test_pools_of_different_tasks_have_different_titles(store):
+    for algorithm, envs in (("impala", "AB"), ("ppo", "AC")):
+        for env in envs:
+            store(1, env, algorithm=algorithm)
+    assert len(set(columns("aggregates", "pool"))) == 2
+
+
+def test_the_time_axis_averages_seeds_at_one_time(store):
+    store(100, seed=0)
+    slow = store(300, seed=1) / "metrics.jsonl"
+    lines = [json.loads(line) for line in slow.read_text().splitlines()[:-1]]
+    slow.write_text("".join(json.dumps(line | {"seconds": 2 * line["seconds"]}) + "\n" for line in lines))
+    seconds, means, _, _ = statistics.mean_curve(read_results([Path("runs")], "episode_return")[0], "seconds")
+    assert seconds[-1] == 20 and means == pytest.approx((np.minimum(10 * seconds, 100) + 15 * seconds) / 2)
+    assert columns("scores", "seconds") == [(15,)]

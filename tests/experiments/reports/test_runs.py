@@ -1,8 +1,9 @@
-"""Envs and methods that share a name are never averaged as seeds of one, and true seeds are."""
+"""Runs are read and filtered. Envs and methods that share a name are never averaged as seeds of one."""
 
 import dataclasses
 import functools
 import json
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -16,6 +17,7 @@ from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.env_identity import describe_env
 from oribi.experiments.storage.recording import describe_value
 from stored_runs import Line
+from support import ROOT
 
 
 def on(env, wrappers=(), **kwargs):
@@ -167,3 +169,38 @@ def test_one_label_joins_variants_of_an_env(store):
         store(seed, seed=seed, extra=on(Line) | with_code(env_class=f"{seed}a"))
     labels = {title: "line" for (title,) in rows("task")}
     assert len(labels) == 2 and rows("task", "seeds", labels=labels) == [("line", 2)]
+
+
+@pytest.mark.parametrize(
+    ("choices", "kept"),
+    [
+        ({"only": "env=po*"}, "01"),
+        ({"only": ["env=Pong", "env=Qbert", "agent=ppo"]}, "2"),
+        ({"only": "learning-rate=1e-1", "exclude": "seed=1"}, "0"),
+        ({"exclude": ["agent=PPO", "clip_rewards=true"]}, "0"),
+        ({"only": ["head=none", "dense=[8]"]}, "012"),
+    ],
+)
+def test_filters_choose_runs(store, choices, kept):
+    store(1, "Pong", learning_rate=0.1), store(1, "Pong", 1, learning_rate=0.1, clip_rewards=True)
+    store(1, "Qbert", algorithm="ppo")
+    assert "".join(sorted(Path(folder).name for (folder,) in rows("folder", table="runs", **choices))) == kept
+
+
+def test_runs_of_every_stored_format_are_reported():
+    counting = set()
+    for stored in (ROOT / "tests/releases/stored_runs").glob("*/"):
+        tables = oribi.report(stored)
+        assert {Path(row["folder"]).name for row in tables["runs"]} == {run.name for run in stored.glob("*/")}
+        counting |= {(row["method"], row["score"]) for row in tables["scores"] if row["task"] == "toy_envs:Counter"}
+    assert counting == {(method, 3) for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}
+
+
+def test_nothing_that_a_run_names_is_imported(store, monkeypatch):
+    Path("named_by_the_run.py").write_text("")
+    monkeypatch.syspath_prepend(Path.cwd())
+    stored = (ROOT / "tests/releases/stored_runs/1/own_modules/settings.json").read_text()
+    assert "custom_modules" in stored
+    record = json.loads(stored.replace("custom_modules", "named_by_the_run"))
+    store(1, "named_by_the_run:Env", extra={"network": record["network"], "algorithm": "named_by_the_run:Agent"})
+    assert len(oribi.report("runs")["runs"]) == 1 and "named_by_the_run" not in sys.modules

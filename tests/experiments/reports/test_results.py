@@ -1,15 +1,12 @@
-"""What is pooled, what is kept apart, and what a reader is told."""
+"""Which seeds make up a score, how methods are named, and what a reader is told."""
 
 import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import oribi
-from oribi.experiments.reports.results import read_results
-from support import ROOT
 
 
 def columns(table, *names, **choices):
@@ -22,37 +19,6 @@ def notes(**choices):
 
 def start(step=0, steps=100, learning_rate=0.1, **facts):
     return {"step": step, "steps": steps, "learning_rate": learning_rate, **facts}
-
-
-def test_methods_are_compared_only_on_the_same_tasks(store):
-    for algorithm, envs in (("impala", "ABC"), ("ppo", "AB"), ("a3c", "AB")):
-        for env in envs:
-            store(5 if algorithm == "a3c" else 10, env, algorithm=algorithm)
-    assert columns("aggregates", "tasks", "method", "median") == [
-        ("A; B", "A3C", 0.5),
-        ("A; B", "PPO", 1),
-        ("A; B; C", "IMPALA", 1),
-    ]
-    assert columns("improvements", "method", "rival", "tasks", "probability") == [
-        ("IMPALA", "A3C", 2, 1),
-        ("PPO", "A3C", 2, 1),
-        ("IMPALA", "PPO", 2, 0.5),
-    ]
-    for method, threshold, share in columns("profiles", "method", "threshold", "share_above"):
-        assert share == (threshold < (0.5 if method == "A3C" else 1))
-
-
-@pytest.mark.parametrize("other_budget", [100, 1000])
-def test_the_aggregate_curve_follows_training_and_ends_at_the_aggregate(store, other_budget):
-    for seed, score in enumerate((2, 4, 6, 10)):
-        store(score, "A", seed), store(10 * score, "B", seed, steps=other_budget)
-    shares, steps, means = zip(*columns("aggregate_curves", "share", "step", "interquartile_mean"), strict=True)
-    assert means == pytest.approx(0.5 * np.array(shares)) and (shares[0], shares[-1]) == (0, 1)
-    assert steps[-1] == (100 if other_budget == 100 else None)
-    assert columns("aggregates", "interquartile_mean") == [(pytest.approx(0.5),)]
-    assert columns("curves", "step", "score", only="env=A") == [
-        (n, pytest.approx(0.055 * n)) for n in range(0, 101, 10)
-    ]
 
 
 def test_settings_that_differ_name_the_methods_and_a_copy_counts_once(store):
@@ -150,44 +116,6 @@ def test_no_score_is_read_from_beyond_a_seeds_data(store):
     assert columns("scores", "seeds", "step", "score") == [(2, 70, 140)]
 
 
-def test_an_unfinished_method_meets_its_rival_at_the_same_step(store):
-    store(200, until=30), store(100, algorithm="ppo")
-    assert columns("improvements", "method", "finished", "probability") == [("IMPALA", False, 1)]
-
-
-def test_pools_of_different_tasks_have_different_titles(store):
-    for algorithm, envs in (("impala", "AB"), ("ppo", "AC")):
-        for env in envs:
-            store(1, env, algorithm=algorithm)
-    assert len(set(columns("aggregates", "pool"))) == 2
-
-
-def test_the_time_axis_averages_seeds_at_one_time(store):
-    store(100, seed=0)
-    slow = store(300, seed=1) / "metrics.jsonl"
-    reports = [json.loads(line) for line in slow.read_text().splitlines()[:-1]]
-    slow.write_text("".join(json.dumps(line | {"seconds": 2 * line["seconds"]}) + "\n" for line in reports))
-    seconds, means, _, _ = read_results([Path("runs")], "episode_return")[0].mean_curve("seconds")
-    assert seconds[-1] == 20 and means == pytest.approx((np.minimum(10 * seconds, 100) + 15 * seconds) / 2)
-    assert columns("scores", "seconds") == [(15,)]
-
-
-@pytest.mark.parametrize(
-    ("choices", "kept"),
-    [
-        ({"only": "env=po*"}, "01"),
-        ({"only": ["env=Pong", "env=Qbert", "agent=ppo"]}, "2"),
-        ({"only": "learning-rate=1e-1", "exclude": "seed=1"}, "0"),
-        ({"exclude": ["agent=PPO", "clip_rewards=true"]}, "0"),
-        ({"only": ["head=none", "dense=[8]"]}, "012"),
-    ],
-)
-def test_filters_choose_runs(store, choices, kept):
-    store(1, "Pong", learning_rate=0.1), store(1, "Pong", 1, learning_rate=0.1, clip_rewards=True)
-    store(1, "Qbert", algorithm="ppo")
-    assert "".join(sorted(Path(folder).name for (folder,) in columns("runs", "folder", **choices))) == kept
-
-
 def test_labels_rename_and_join_methods_across_tasks(store):
     store(1, "A"), store(1, "B", algorithm="ppo")
     labels = {"IMPALA": "best", "PPO": "best", "A": "first"}
@@ -196,12 +124,3 @@ def test_labels_rename_and_join_methods_across_tasks(store):
     for clashing in (labels, {"A": "B"}):
         with pytest.raises(oribi.OribiError, match="would be labelled"):
             oribi.report("runs", labels=clashing)
-
-
-def test_runs_of_every_stored_format_are_reported():
-    counting = set()
-    for stored in (ROOT / "tests/releases/stored_runs").glob("*/"):
-        tables = oribi.report(stored)
-        assert {Path(row["folder"]).name for row in tables["runs"]} == {run.name for run in stored.glob("*/")}
-        counting |= {(row["method"], row["score"]) for row in tables["scores"] if row["task"] == "toy_envs:Counter"}
-    assert counting == {(method, 3) for method in ("A3C", "IMPALA", "PPO", "R2D2", "SlowQ")}
