@@ -1,6 +1,7 @@
-"""From the network's flat actions to actions that lie in the env's own space.
+"""From the network's flat actions to actions that the env accepts.
 
-Where one env's spaces are not quite those of the run, its actions are brought within what it accepts.
+An `ActionDecoder` gives actions the structure, bounds and types of the policy's action space. An `ActionGuard` then
+adjusts them for an env whose own space differs from that, such as a copy with narrower bounds.
 """
 
 import reprlib
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from oribi.envs.masks import LARGEST_FLOAT, as_numbers
+from oribi.envs.values import LARGEST_FLOAT, as_numbers
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.types import Array, Tree, leaves, map_tree, named_leaves
@@ -19,7 +20,10 @@ _NOT_FINITE = "The policy produced an action that is not finite. Check the netwo
 
 
 class ActionDecoder:
-    """Continuous values map from [-1, 1] onto their bounds, and are clipped to them."""
+    """Converts between the network's flat actions and the actions of the env's space.
+
+    Discrete choices come first in a flat action. Continuous values map from [-1, 1] onto their bounds, and are clipped.
+    """
 
     def __init__(self, spec: Spec) -> None:
         self._action = spec.action
@@ -41,13 +45,13 @@ class ActionDecoder:
         return self.decode(flat)
 
     def check(self, flat: np.ndarray) -> None:
-        """envpool aborts the process on a bad action, or silently accepts it, so none may reach it."""
+        """Raises for a bad action. envpool would abort the process on one, or silently accept it."""
         for cause, wrong in self.faults(flat).items():
             if wrong.any():
                 raise OribiError(cause)
 
     def faults(self, flat: Array) -> dict[str, Array]:
-        """Where each thing is wrong with actions `[..., A]`, by its description. It can be traced."""
+        """For each possible fault's message, which of the actions `[..., A]` have that fault. This can be traced."""
         chosen, choices = flat[..., : len(self._choices)], self._choices.reshape((1,) * (flat.ndim - 1) + (-1,))
         return {
             _NOT_FINITE: ~(abs(flat) < np.inf).all(-1),
@@ -55,7 +59,7 @@ class ActionDecoder:
         }
 
     def decode(self, flat: Array) -> Tree:
-        """Decodes without checking. It uses array methods alone, so it can be traced too."""
+        """Decodes without checking. This uses array methods alone, so that it can be traced too."""
 
         def decode_leaf(leaf: Leaf) -> Array:
             values = flat[:, self._columns[leaf]].reshape(-1, *leaf.shape)
@@ -65,7 +69,7 @@ class ActionDecoder:
                 centre, radius = self._scaling[leaf]
                 values = values * radius + centre
                 values = values if leaf.dtype.kind == "f" else values.round()
-            return clip_to_space(leaf, values)
+            return _clip_to_space(leaf, values)
 
         return map_tree(decode_leaf, self._action)
 
@@ -94,20 +98,20 @@ class ActionDecoder:
 
 
 def _centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """Of a Box, with a batch axis. Where it is unbounded, the radius is 1 and the centre is as near 0 as it can be."""
+    """A Box's centre and half its width, with a batch axis. If unbounded, the radius is 1 and the centre nearest 0."""
     origin = np.clip(0, leaf.low, leaf.high)
     low, high = np.where(leaf.bounded, leaf.low, origin - 1), np.where(leaf.bounded, leaf.high, origin + 1)
     return (low + high)[None] / 2, (high - low)[None] / 2
 
 
-def clip_to_space(leaf: Leaf, values: Array) -> Array:
-    """Values `[N, ...]` within the leaf's bounds, in its type."""
+def _clip_to_space(leaf: Leaf, values: Array) -> Array:
+    """Clips values `[N, ...]` to the leaf's bounds, and casts them to its type."""
     dtype = leaf.dtype if isinstance(values, np.ndarray) else leaf.encoded_dtype  # JAX has no 64-bit types.
     return values.clip(leaf.low[None], leaf.high[None]).astype(dtype)
 
 
 def single_action(actions: Tree, row: int) -> Any:
-    """One row's action where no space is at hand. A single choice is a plain int, and all else an array."""
+    """One row of a batch of actions, for a caller without the space. A single choice is an int, all else an array."""
 
     def pick(batch: np.ndarray) -> Any:
         is_choice = batch.ndim == 1 and batch.dtype.kind in "iu"
@@ -116,16 +120,16 @@ def single_action(actions: Tree, row: int) -> Any:
     return map_tree(pick, actions)
 
 
-def like_sample(sample: Any, actions: Tree, row: int) -> Any:
-    """One row's action in the types of `sample`, which is a sample of the env's own space."""
+def like_sample(sample: Any, actions: Tree) -> Any:
+    """The only action of a batch of one, in the types of `sample`, which is a sample of the env's own space."""
     if isinstance(sample, np.ndarray):
-        return actions[row, ...].astype(sample.dtype)
+        return actions[0, ...].astype(sample.dtype)
     if isinstance(sample, Mapping):
-        parts = {key: like_sample(part, actions[key], row) for key, part in sample.items()}
+        parts = {key: like_sample(part, actions[key]) for key, part in sample.items()}
         return OrderedDict(parts) if isinstance(sample, OrderedDict) else parts
     if isinstance(sample, tuple):
-        return tuple(like_sample(part, batch, row) for part, batch in zip(sample, actions, strict=True))
-    return type(sample)(actions[row])
+        return tuple(like_sample(part, batch) for part, batch in zip(sample, actions, strict=True))
+    return type(sample)(actions[0])
 
 
 _WIDER_ACTIONS = (
@@ -157,7 +161,10 @@ def refuse_beyond_first(own: Spec, first: Spec | None) -> None:
 
 
 class ActionGuard:
-    """`own` is the env's spec, and `spec` the one under which actions are chosen. It raises if they do not fit."""
+    """Keeps a policy's actions within what an env accepts, where the env's spaces are not quite those of the policy.
+
+    `own` is the env's spec and `spec` is the policy's. The constructor raises if they differ in more than bounds.
+    """
 
     def __init__(self, own: Spec, spec: Spec, seed: int, warn: Callable[[str], None]) -> None:
         if differences := spec.differences(own):
@@ -177,21 +184,20 @@ class ActionGuard:
             if any(_is_wider(*pair) for pair in some)
         ]
         self._clips = not all(have_same_bounds(mine, runs) and mine.dtype == runs.dtype for mine, runs in pairs)
-        self.is_needed = self._clips or bool(self._warnings)  # also without an unseen mask
 
     def __call__(self, actions: Tree, unseen_mask: np.ndarray | None) -> Tree:
-        """Actions `[N, ...]` that are within bounds, and legal under a mask `[N, choices]` that the policy lacked."""
+        """Clips actions `[N, ...]`, and makes them legal under a mask `[N, choices]` that the policy has not seen."""
         while self._warnings:  # They wait until now, since a batch may conform to another spec before its first step.
             self._warn(self._warnings.pop())
         if self._clips:
-            actions = map_tree(clip_to_space, self._own.action, actions)
+            actions = map_tree(_clip_to_space, self._own.action, actions)
         if unseen_mask is not None:
             self._warn(_UNSEEN_MASK)
             actions = self.make_legal(actions, unseen_mask)
         return actions
 
     def make_legal(self, actions: Tree, mask: np.ndarray) -> Tree:
-        """A copy in which each illegal choice has been drawn anew among the legal ones."""
+        """A copy of the actions in which each illegal choice is replaced by a random legal one."""
         self._random = self._random or np.random.default_rng(self._seed)
         actions = map_tree(np.array, actions)
         masks = iter(np.split(mask, np.cumsum(self._own.choices)[:-1], axis=1))

@@ -1,4 +1,7 @@
-"""Which ids envpool has. Importing all of its families takes about a second, most of it for Matplotlib."""
+"""Looking up envpool's ids without importing all of its families, which takes about a second, mostly for Matplotlib.
+
+Every command imports this file before anything else of the envs, so it imports neither NumPy nor gymnasium.
+"""
 
 import importlib
 import sys
@@ -24,7 +27,7 @@ def stop_postponing() -> None:
 
 
 def family_of(env_id: str) -> str | None:
-    """Such as "atari", or None for an id that envpool lacks. Raises ImportError where envpool does not load."""
+    """An id's family, such as "atari", or None if envpool lacks the id. Raises ImportError if envpool does not load."""
     from envpool.registration import registry
 
     for family in _COMMON_FAMILIES:

@@ -1,27 +1,31 @@
-"""Well-known sets of envs, by name.
+"""From whatever a user gives as an env to the `EnvSource` of the backend that runs it.
 
-From whatever a user calls an env to the backend that runs it.
+A name may be an id, a suite of ids, or something in a module of the user's, which may lie in the working directory.
 """
 
 import dataclasses
 import functools
+import importlib
+import os
+import sys
+import traceback
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 
 from oribi.envs import envpool_registry as registry
 from oribi.envs.batched import EnvSource
-from oribi.envs.envpool import PoolSource
-from oribi.envs.jax import source as jax_envs
-from oribi.envs.jax.source import JaxSource, is_jax_env
+from oribi.envs.envpool import ATARI_PROTOCOLS, PoolSource
+from oribi.envs.jax.source import JAX_BACKENDS, JaxSource, is_jax_env
 from oribi.envs.multitask import SEPARATOR, TasksSource
-from oribi.envs.python import factories as registered
+from oribi.envs.python.factories import import_owner, is_users_own
 from oribi.envs.python.source import PythonSource, VectorObjectSource
-from oribi.envs.user_modules import folders_to_import_from, import_user_module
-from oribi.envs.vector.autoreset import is_vector_env
+from oribi.envs.vector.envs import is_vector_env
 from oribi.envs.wrappers import Wrapper
-from oribi.errors import OribiError, suggestion
+from oribi.errors import OribiError, is_interruption, suggestion
+from oribi.process import importing_from
 
 _ATARI_57 = """
     Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling Boxing Breakout
@@ -36,8 +40,6 @@ SUITES = {
     "classic-control": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"],
     "mujoco": [f"{body}-v4" for body in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")],
 }
-
-
 _FOR_JAX_SUITES = " An id of a JAX suite needs its backend, such as gymnax."
 
 
@@ -50,7 +52,7 @@ def find_env(
     usual_protocol: str | None = None,
     wrappers: Sequence[Wrapper | str] = (),
 ) -> EnvSource:
-    """Resolves an id, "module:attribute", "module:Id-v0", a class, a factory, a vector or JAX env, or several.
+    """The source for an id, "module:attribute", "module:Id-v0", a class, a factory, a vector or JAX env, or a list.
 
     `atari_protocol` is the user's, and must apply to the env. Without it, `usual_protocol` is taken if it does.
     """
@@ -62,7 +64,7 @@ def find_env(
     ]
     if any(isinstance(wrapper, str) for wrapper in wrappers):
         sources = [
-            dataclasses.replace(source, import_folders=folders_to_import_from())
+            dataclasses.replace(source, import_folders=_folders_to_import_from())
             if isinstance(source, PythonSource)
             else source
             for source in sources
@@ -88,15 +90,21 @@ def _find_one(env: Any, kwargs: dict[str, Any], backend: str, protocol: str | No
         source = _from_object(env, kwargs, backend)
     if backend == "envpool" and source.backend != "envpool":
         raise OribiError(f"{source.name} is not one of its ids, so envpool cannot run it. Leave out the backend.")
-    if protocol is None and usual in source.protocols:
-        protocol = usual
-    return source if protocol is None else source.with_protocol(protocol)
+    is_atari = isinstance(source, PoolSource) and source.family == "atari"
+    protocols = {*(ATARI_PROTOCOLS if is_atari else ()), source.atari_protocol}
+    if protocol not in {*protocols, None}:
+        raise OribiError(
+            f"atari_protocol={protocol!r} does not apply to {source.name}. "
+            "The protocols impala, r2d2, machado, dopamine and envpool are for envpool's Atari ids, as Pong-v5 is."
+        )
+    protocol = protocol or (usual if usual in protocols else None)
+    return source if protocol is None else dataclasses.replace(source, atari_protocol=protocol)
 
 
 def _from_object(
     env: Any, kwargs: dict[str, Any], backend: str, name: str | None = None, folders: tuple[str, ...] = ()
 ) -> EnvSource:
-    if is_jax_env(env) or backend in jax_envs.BACKENDS:
+    if is_jax_env(env) or backend in JAX_BACKENDS:
         return JaxSource.from_object(env, kwargs, name)
     if is_vector_env(env) and not isinstance(env, type):
         source = VectorObjectSource.from_object(env, kwargs)
@@ -119,7 +127,7 @@ def _find_wrapper(name: str) -> Wrapper:
 
 def _from_module(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     module_name, _, attribute = name.rpartition(":")
-    module, folders = import_user_module(module_name), folders_to_import_from()
+    module, folders = import_user_module(module_name), _folders_to_import_from()
     try:
         factory = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -131,18 +139,18 @@ def _from_module(name: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
 
 
 def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
-    if backend in jax_envs.BACKENDS:
+    if backend in JAX_BACKENDS:
         return JaxSource.from_id(env_id, kwargs, backend)
     known: list[str] = []
     advice = ""
     if backend != "gymnasium":
         try:
-            if registry.family_of(env_id) and (backend == "envpool" or not registered.is_users_own(env_id)):
+            if registry.family_of(env_id) and (backend == "envpool" or not is_users_own(env_id)):
                 return PoolSource.from_id(env_id, kwargs)
             known += registry.all_ids()
         except ImportError as error:
             advice += f" envpool's ids are unavailable because it does not load: {error}."
-    if missing_package := registered.import_owner(env_id):
+    if missing_package := import_owner(env_id):
         advice += f" Such ids come from a package that is not installed: pip install {missing_package}."
     if backend != "envpool":
         if env_id in gymnasium.registry:
@@ -151,3 +159,32 @@ def _from_id(env_id: str, kwargs: dict[str, Any], backend: str) -> EnvSource:
     where = "envpool or gymnasium" if backend == "auto" else backend
     hint = suggestion(env_id, [*known, *SUITES]) or " For your own env, write module:Class or module:Id-v0."
     raise OribiError(f"There is no env {env_id!r} in {where}.{hint}{advice}{_FOR_JAX_SUITES}")
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Imports a module that the user has named, also from the working directory, or says how to make it importable."""
+    registry.stop_postponing()  # The user's code may use any of envpool's families.
+    try:
+        with importing_from(os.getcwd()):
+            return importlib.import_module(name)
+    except BaseException as error:
+        if is_interruption(error):
+            raise
+        is_missing = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+        if is_missing or not name.partition(".")[0]:
+            raise OribiError(
+                f"The module {name!r} cannot be imported: {error}. Run from its folder, or add that to PYTHONPATH."
+            ) from None
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise OribiError(f"Importing {name} failed at {where.filename}:{where.lineno}: {error!r}.") from error
+
+
+def _folders_to_import_from() -> tuple[str, ...]:
+    """The working directory if a module has been imported from there, since env workers then need it too."""
+    folder = os.getcwd()
+    for name, module in sys.modules.copy().items():
+        members = getattr(module, "__dict__", {}) if "." not in name and name != "__main__" else {}
+        places = members.get("__path__") or [members.get("__file__")]
+        if any(isinstance(place, str) and os.path.dirname(place) == folder for place in places):
+            return (folder,)
+    return ()

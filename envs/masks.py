@@ -1,12 +1,13 @@
-"""Whatever plainly is a number or a picture, as an array.
+"""Action masks: the legal choices of an action, from any of the places and forms in which envs commonly give them.
 
-The legal choices of an action, from any of the places and forms in which envs commonly offer them.
+A mask is found by its name, in the observation, in `info`, or as a method or attribute of the env. A `MaskReader` does
+that for each step. A late mask is one that an env's steps give and its first reset does not. For such an env, a step
+without a mask allows every action.
 """
 
 import dataclasses
-import decimal
 import functools
-import numbers
+import inspect
 import operator
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -14,79 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oribi.envs.values import as_numbers
+from oribi.envs.wrappers import owner_of
 from oribi.errors import OribiError
 from oribi.specs import Leaf, Spec
 from oribi.types import Tree, leaves
-
-LARGEST_FLOAT = np.finfo(np.float32).max
-_CHANNELS = (1, 3, 4)
-_ROUNDING = 0.01  # by which a float picture may stray from its range
-
-
-def as_numbers(value: Any, path: str) -> np.ndarray:
-    """An array of booleans, integers or floats. `path` names the value in a refusal."""
-    try:
-        array = np.asarray(_off_its_device(value))
-        if array.dtype == object:  # as in a row of a table whose other columns hold text
-            array = np.array(_plain(array.tolist()))
-    except ValueError:
-        raise OribiError(f"{path} is ragged: {reprlib.repr(value)}.") from None
-    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
-        return array.astype(np.float32)
-    if array.dtype.kind not in "biuf":
-        raise OribiError(f"{path} is {reprlib.repr(value)}, but it must be made of numbers.")
-    return array
-
-
-def _off_its_device(value: Any) -> Any:
-    """NumPy cannot read a PyTorch tensor that tracks gradients or lies on a GPU."""
-    return value.detach().cpu() if hasattr(value, "detach") else value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
-    is_real = isinstance(value, numbers.Real | decimal.Decimal)
-    return float(value) if is_real else value
-
-
-def encode_scalar(value: Any, name: str) -> float:
-    """A reward or a flag, given as a number or as an array of one."""
-    if not isinstance(value, float | int):
-        array = as_numbers(list(value.values()) if isinstance(value, Mapping) else value, name)
-        if array.size != 1 or isinstance(value, Mapping):
-            raise OribiError(
-                f"{name} is {reprlib.repr(value)}, but it must be a single number. Several objectives need a wrapper "
-                "that sums them, and several players need PettingZoo's parallel API."
-            )
-        value = array.item()
-    if not abs(value) <= float(LARGEST_FLOAT):  # This also catches NaN.
-        raise OribiError(f"{name} is {value}, but it must be finite.")
-    return value
-
-
-def as_picture(value: Any) -> np.ndarray:
-    """A uint8 array `[H, W, 3]`, from grey or colour pixels in 0..255 or 0..1, with channels at either end."""
-    if isinstance(value, list | tuple) and value and np.ndim(value[-1]) == 3:
-        value = value[-1]  # the newest of several frames
-    if hasattr(value, "convert"):  # One of Pillow's images may hold indices into a palette.
-        value = value.convert("RGB")
-    pixels = as_numbers(value, "the picture")
-    if pixels.ndim == 4 and len(pixels) == 1:
-        pixels = pixels[0]
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS and len(pixels) in _CHANNELS:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
-        raise OribiError(f"the picture has shape {pixels.shape}.")
-    if pixels.dtype != np.uint8:
-        if not (pixels.min() >= -_ROUNDING and pixels.max() <= 255 + _ROUNDING):
-            raise OribiError(f"the picture has values from {pixels.min():g} to {pixels.max():g}.")
-        are_shares = pixels.dtype.kind in "bf" and pixels.max() <= 1 + _ROUNDING
-        pixels = np.rint(pixels * (255.0 if are_shares else 1.0)).clip(0, 255).astype(np.uint8)
-    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
-
 
 MASK_KEY = "action_mask"
 MASK_NAMES = (
@@ -99,21 +32,126 @@ MASK_NAMES = (
     "valid_action_mask",
     "valid_actions_mask",
 )
-# These may hold a mask too, but more often list the legal actions themselves.
-LIST_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions", "avail_actions")
-_NAMES = frozenset(MASK_NAMES + LIST_NAMES)
+# These names may hold a mask too, but more often list the legal actions themselves.
+_LIST_NAMES = ("legal_actions", "legal_moves", "valid_actions", "available_actions", "avail_actions")
+_NAMES = frozenset(MASK_NAMES + _LIST_NAMES)
+_SORTED_NAMES = sorted(_NAMES)
 MISSING = "the action mask is missing. An env that gives a mask on reset must give one on every step."
 MISFIT = (
     "A mask has one entry for each choice. To mask combinations of choices, make them one Discrete. If it is no mask, "
     "rename it."
 )
 ALLOWS_NOTHING = "the action mask allows nothing, but the episode has not ended."
+APPEARS_LATE = (
+    "{} is an action mask, but the first reset had none, so the policy was built without one. "
+    "Offer it on every reset and step, with all ones where every action is legal, or from a method "
+    "action_masks(), and start a new run. If it is no mask, rename it."
+)
+_LATE = " of the steps that have it"  # This ends the `Spec.mask_origin` of a late mask, and so is stored with a run.
 
 Keys = tuple[str | int, ...]
 
 
+class MaskCandidate(NamedTuple):
+    """A value that an env has given under the name of a mask, and that may or may not be one."""
+
+    place: str  # where it was found, in words
+    name: str
+    value: Any
+
+
+class StepMasks(NamedTuple):
+    """The action masks of one step."""
+
+    legal: np.ndarray  # [rows, choices], all true in a row that has no mask
+    is_given: np.ndarray  # [rows]
+
+
+class MaskReader:
+    """Finds the masks in the steps of a vector env of `num_envs`, or of a single env if that is None.
+
+    `ask` gets a mask from the env itself, and is called only on steps that carry none.
+    """
+
+    def __init__(
+        self, spec: Spec, warn: Callable[[str], None], ask: Callable[[], MaskCandidate] | None, num_envs: int | None
+    ) -> None:
+        self._spec, self._warn, self._num_envs = spec, warn, num_envs
+        self._ask = ask if spec.choices else None
+        self._keys = mask_keys(spec)
+        self._observed_place = describe_place("observation", self._keys)
+        self._all_rows = np.ones(num_envs or 1, bool)
+        self.origin = ""  # where the first mask was found, once one has been
+
+    def all_legal(self) -> np.ndarray:
+        """A mask `[rows, choices]` that allows everything."""
+        return np.ones((self._num_envs or 1, sum(self._spec.choices)), bool)
+
+    def read(self, observation: Any, info: Mapping[str, Any]) -> StepMasks | None:
+        """The choices that all masks of this step allow, or None if the step has no mask."""
+        candidates = self._candidates(observation, info)
+        if not (candidates or self._ask):
+            return None
+        if self._num_envs is not None:
+            return self._read_batch(candidates, info, self._num_envs)
+        masks = [mask for candidate in candidates if (mask := self._convert(candidate)) is not None]
+        if not masks and self._ask and (mask := self._convert(self._ask())) is not None:
+            masks = [mask]
+        return StepMasks(functools.reduce(operator.and_, masks)[None], self._all_rows) if masks else None
+
+    def _read_batch(self, candidates: list[MaskCandidate], info: Mapping[str, Any], rows: int) -> StepMasks | None:
+        legal, is_given = self.all_legal(), np.zeros(rows, bool)
+        for candidate in [self._ask()] if self._ask and not candidates else candidates:
+            place, name, value = candidate
+            is_observed = place == self._observed_place
+            present = np.asarray(is_observed or rows_with(info, name)) & self._all_rows
+            is_regular = all(isinstance(part, np.ndarray) and part.dtype != object for part in leaves(value))
+            if is_observed or (name in MASK_NAMES and is_regular and not isinstance(value, tuple)):
+                if (mask := self._convert(candidate, (rows,))) is not None:
+                    legal &= mask | ~present[:, None]
+                    is_given |= present
+                continue
+            for row in np.flatnonzero(present):
+                if (mask := self._convert(MaskCandidate(place, name, value[row]))) is not None:
+                    legal[row] &= mask
+                    is_given[row] = True
+        return StepMasks(legal, is_given) if is_given.any() else None
+
+    def _candidates(self, observation: Any, info: Mapping[str, Any]) -> list[MaskCandidate]:
+        candidates = []
+        if self._keys:
+            observed = functools.reduce(operator.getitem, self._keys, observation)
+            candidates.append(MaskCandidate(self._observed_place, MASK_KEY, observed))
+        if not _NAMES.isdisjoint(info):
+            candidates += [MaskCandidate(f"info[{name!r}]", name, info[name]) for name in _SORTED_NAMES if name in info]
+        return candidates
+
+    def _convert(self, candidate: MaskCandidate, leading: tuple[int, ...] = ()) -> np.ndarray | None:
+        """The candidate as a mask, or None for a flag or for a value under a list's name that does not fit."""
+        if candidate.value is None:
+            return None
+        if not self._spec.choices:
+            self._warn(f"{candidate.place} is not used as a mask, because the action has no discrete part.")
+            return None
+        try:
+            if candidate.name in MASK_NAMES:
+                mask = as_mask(self._spec, candidate.value, candidate.place, leading)
+            else:
+                mask = _from_list(self._spec, candidate.value, candidate.place)
+        except OribiError as error:
+            if candidate.name in MASK_NAMES and not isinstance(candidate.value, bool | str):
+                raise OribiError(f"{error} {MISFIT}") from None
+            choices = sum(self._spec.choices)
+            self._warn(
+                f"{candidate.place} is not used as a mask, which would need a 0 or 1 for each of {choices} choices."
+            )
+            return None
+        self.origin = self.origin or candidate.place
+        return mask
+
+
 def mask_keys(spec: Spec) -> Keys:
-    """The way from the observation to the mask in it, which is empty if it holds none."""
+    """The keys that lead from the observation to the mask in it, or none if it holds no mask."""
 
     def fits(keys: Keys, tree: Tree) -> bool:
         is_binary = all(leaf.low.min() >= 0 and leaf.high.max() <= 1 for leaf in leaves(tree))
@@ -124,7 +162,7 @@ def mask_keys(spec: Spec) -> Keys:
 
 
 def named_like_masks(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, Tree]]:
-    """Each part of an observation that has the name of a mask or of a list of actions, with the way to it."""
+    """Yields the keys and the spec of each part of an observation that is named like a mask or a list of actions."""
     if keys and keys[-1] in _NAMES:
         yield keys, tree
     if not isinstance(tree, Leaf):
@@ -139,15 +177,18 @@ def rows_with(info: Mapping[str, Any], key: str) -> Any:
 
 
 def describe_place(holder: str, keys: Keys) -> str:
-    """As a user would index it."""
+    """A place as a user would index it, such as `info['action_mask']`."""
     return holder + "".join(f"[{key!r}]" for key in keys)
 
 
 def as_mask(spec: Spec, given: Any, place: str, leading: tuple[int, ...] = ()) -> np.ndarray:
-    """One row of booleans, from a flat mask or from one mask for each part of the action."""
+    """A boolean mask `[*leading, choices]`, from a flat mask or from one mask for each part of the action."""
     if isinstance(given, list) and not leading and not np.isscalar(next(iter(given), 0)):
         given = tuple(given)
-    mask = np.concatenate([as_numbers(part, place).reshape(*leading, -1) for part in leaves(given)], axis=-1)
+    if isinstance(given, np.ndarray):
+        mask = as_numbers(given, place).reshape(*leading, -1)
+    else:
+        mask = np.concatenate([as_numbers(part, place).reshape(*leading, -1) for part in leaves(given)], axis=-1)
     if mask.shape[-1] != sum(spec.choices):
         raise OribiError(f"{place} has {mask.shape[-1]} entries, but the action has {sum(spec.choices)} choices.")
     if mask.dtype != bool and ((mask != 0) & (mask != 1)).any():
@@ -173,92 +214,40 @@ def _from_list(spec: Spec, given: Any, place: str) -> np.ndarray:
     return np.isin(actions, values)
 
 
-class Offer(NamedTuple):
-    """Something that an env has shown under a mask's name."""
+def find_mask_method(env: Any) -> Callable[[], MaskCandidate] | None:
+    """A function that asks the env for its mask, if it has an attribute or a method such as `action_masks`."""
+    for name in (*MASK_NAMES, *_LIST_NAMES):
+        owner = owner_of(env, name)
+        if owner is None:
+            continue
+        found = getattr(owner, name)
+        if callable(found) and _works_without_arguments(found):
+            return lambda: MaskCandidate(f"{name}()", name, found())
+        # An attribute with a list's name is more often the fixed meaning of each action than a choice among them.
+        if not callable(found) and name in MASK_NAMES:
+            return lambda: MaskCandidate(f"the attribute {name}", name, getattr(owner, name))
+    return None
 
-    place: str
-    name: str
-    value: Any
+
+def _works_without_arguments(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code may have no signature.
+        pass
+    try:
+        method()
+    except NotImplementedError:
+        return False
+    return True
 
 
-class MaskReader:
-    """For one env or one vector env. `ask` gets a mask from the env itself, on steps that carry none."""
+def with_late_mask(spec: Spec, place: str) -> Spec:
+    """The spec with a late mask, which steps give in that place."""
+    return dataclasses.replace(spec, mask_source="info", mask_origin=place + _LATE)
 
-    def __init__(self, spec: Spec, warn: Callable[[str], None], ask: Callable[[], Offer] | None = None) -> None:
-        self._spec, self._warn, self._ask = spec, warn, ask
-        self._keys = mask_keys(spec)
-        self._observed_place = describe_place("observation", self._keys)
-        self._origin = ""
 
-    def complete_spec(self) -> Spec:
-        """The spec with the mask that has been read so far, if any."""
-        if not self._origin:
-            return self._spec
-        return dataclasses.replace(self._spec, mask_source=self._spec.mask_source or "info", mask_origin=self._origin)
-
-    def describe_late_mask(self) -> str:
-        """The refusal of a mask that the first reset did not offer."""
-        return (
-            f"{self._origin} is an action mask, but the first reset had none, so the policy was built without one. "
-            "Offer it on every reset and step, with all ones where every action is legal, or from a method "
-            "action_masks(), and start a new run. If it is no mask, rename it."
-        )
-
-    def read(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:
-        """What every mask of this step allows, or None if it has none."""
-        masks = [mask for offer in self._offers(observation, info) if (mask := self._convert(offer)) is not None]
-        if not masks and self._ask:
-            return self._convert(self._ask())
-        return functools.reduce(operator.and_, masks) if masks else None
-
-    def read_batch(self, observation: Any, info: Mapping[str, Any], rows: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """The same for a vector env: `[rows, choices]`, and which rows have a mask. The others allow everything."""
-        offers = self._offers(observation, info) or ([self._ask()] if self._ask else [])
-        if not offers:
-            return None
-        masks, given = np.ones((rows, sum(self._spec.choices)), bool), np.zeros(rows, bool)
-        for offer in offers:
-            is_observed = offer.place == self._observed_place
-            present = np.asarray(is_observed or rows_with(info, offer.name)) & np.ones(rows, bool)
-            is_regular = all(isinstance(part, np.ndarray) and part.dtype != object for part in leaves(offer.value))
-            if is_observed or (offer.name in MASK_NAMES and is_regular and not isinstance(offer.value, tuple)):
-                if (mask := self._convert(offer, (rows,))) is not None:
-                    masks &= mask | ~present[:, None]
-                    given |= present
-                continue
-            for row in np.flatnonzero(present):
-                if (mask := self._convert(offer._replace(value=offer.value[row]))) is not None:
-                    masks[row] &= mask
-                    given[row] = True
-        return (masks, given) if given.any() else None
-
-    def _offers(self, observation: Any, info: Mapping[str, Any]) -> list[Offer]:
-        offers = []
-        if self._keys:
-            offers.append(
-                Offer(self._observed_place, MASK_KEY, functools.reduce(operator.getitem, self._keys, observation))
-            )
-        if not _NAMES.isdisjoint(info):
-            offers += [Offer(f"info[{name!r}]", name, info[name]) for name in sorted(_NAMES) if name in info]
-        return offers
-
-    def _convert(self, offer: Offer, leading: tuple[int, ...] = ()) -> np.ndarray | None:
-        """The offer as a mask. A flag, or something under a list's name that does not fit, is taken to be no mask."""
-        if offer.value is None:
-            return None
-        if not self._spec.choices:
-            self._warn(f"{offer.place} is not used as a mask, because the action has no discrete part.")
-            return None
-        try:
-            if offer.name in MASK_NAMES:
-                mask = as_mask(self._spec, offer.value, offer.place, leading)
-            else:
-                mask = _from_list(self._spec, offer.value, offer.place)
-        except OribiError as error:
-            if offer.name in MASK_NAMES and not isinstance(offer.value, bool | str):
-                raise OribiError(f"{error} {MISFIT}") from None
-            choices = sum(self._spec.choices)
-            self._warn(f"{offer.place} is not used as a mask, which would need a 0 or 1 for each of {choices} choices.")
-            return None
-        self._origin = self._origin or offer.place
-        return mask
+def has_late_mask(spec: Spec) -> bool:
+    """Whether the spec has come from `with_late_mask`, also by way of a stored run."""
+    return spec.mask_origin.endswith(_LATE)

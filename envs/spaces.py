@@ -1,10 +1,7 @@
-"""Text as tokens that are the same in every process, with no vocabulary to learn or store.
+"""Gymnasium's spaces as a `Spec`, and observations as the arrays that the network gets.
 
-From gymnasium spaces to specs.
-
-The user's word on what the parts of an observation are, in place of a guess.
-
-From what an env returns to arrays. Harmless differences are cast and real faults are named.
+`describe_spaces` makes the spec, with a guess of what each Box holds, which `with_roles` lets the user override.
+`encode_observation` casts the harmless differences between an observation and its space, and names the real faults.
 """
 
 import dataclasses
@@ -19,37 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from oribi.envs.masks import (
-    LARGEST_FLOAT,
-    MASK_KEY,
-    MASK_NAMES,
-    MISFIT,
-    as_mask,
-    as_numbers,
-    describe_place,
-    mask_keys,
-    named_like_masks,
-)
+from oribi.envs.masks import MASK_KEY, MASK_NAMES, MISFIT, as_mask, describe_place, mask_keys, named_like_masks
+from oribi.envs.values import LARGEST_FLOAT, as_numbers
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Role, Spec
 from oribi.types import Tree, leaves
 
 VOCABULARY_SIZE = 2**16
 _WORD_OR_MARK = re.compile(r"\w+|[^\w\s]")
-
-
-@functools.lru_cache(maxsize=4096)
-def tokenize(text: str | bytes, length: int) -> np.ndarray:
-    """Hashes each word and punctuation mark to 1..65535, and pads with 0. Bytes are zero-padded UTF-8."""
-    words = _WORD_OR_MARK.findall(text.rstrip(b"\0").decode() if isinstance(text, bytes) else text)
-    if len(words) > length:
-        raise ValueError(f"it has {len(words)} words and the limit is {length}")
-    tokens = np.zeros(length, np.int32)
-    tokens[: len(words)] = [zlib.crc32(word.encode()) % (VOCABULARY_SIZE - 1) + 1 for word in words]
-    tokens.flags.writeable = False
-    return tokens
-
-
 MISSION_WORDS, BABYAI_MISSION_WORDS, MOST_TEXT_WORDS = 32, 96, 256
 _MOST_INTEGER_CHOICES = 256  # A wider integer Box is acted on as a continuous one, and rounded.
 _USUAL_FRAME = 64  # the least side of the square frames that envs commonly give
@@ -59,12 +33,14 @@ _REMEDIES = {
     "OneOf": "Declare a Dict with a Discrete selector and one entry for each alternative.",
     "Text": "Text can be observed but not produced. Choose among phrases with a Discrete.",
 }
+WHOLE = "observation"  # what `observe_as` calls an observation that has no parts
 
 
 def describe_spaces(observation_space: Any, action_space: Any, info: Mapping[str, Any], frames: int = 1) -> Spec:
     """The spec of an env whose first `info` is given, and whose observation may stack `frames` frames.
 
-    It shows a mask in the observation or under the usual key of `info`. `MaskReader` finds the others.
+    The spec has an action mask if there is one in the observation or in `info["action_mask"]`. A `MaskReader` finds
+    masks in other places.
     """
     observation = _describe(observation_space, "observation", acting=False)
     if isinstance(observation, Leaf) and observation.role == "image" and observation.shape[0] % frames == 0:
@@ -78,39 +54,6 @@ def describe_spaces(observation_space: Any, action_space: Any, info: Mapping[str
     if mask_keys(spec):
         return dataclasses.replace(spec, mask_source="observation")
     return dataclasses.replace(spec, mask_source="info") if spec.choices and info.get(MASK_KEY) is not None else spec
-
-
-def text_leaf(words: int) -> Leaf:
-    """The leaf for a text of up to so many words."""
-    return _leaf("text", (words,), np.int32, 0, VOCABULARY_SIZE - 1)
-
-
-def _leaf(kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> Leaf:
-    shape = tuple(int(n) for n in shape)
-    bound_type = np.int64 if kind == "discrete" else np.float64
-    low, high = (np.broadcast_to(bound, shape).astype(bound_type) for bound in (low, high))
-    return Leaf(kind, shape, np.dtype(dtype), low, high)
-
-
-def _is_table(box: Leaf) -> bool:
-    """Whether it has the shape of an image but not the values. Pixels share their bounds, and those are narrow."""
-    low, high = box.low.min(), box.high.max()
-    if box.encoded_dtype == np.float32:
-        like_pixels = low >= -1 and high <= 255 and (box.low == low).all() and (box.high == high).all()
-    else:
-        like_pixels = high - low < 2**16
-    sides = sorted(box.shape)[-2:]
-    like_frames = len(box.shape) > 2 and sides[0] == sides[1] >= _USUAL_FRAME  # as after standardising pixels
-    return box.role == "image" and not (like_pixels or like_frames)
-
-
-def _plain_keys(keys: list[Any], path: str) -> list[Any]:
-    """The keys of a Dict as plain strings or integers, which equal them and can be stored without their class."""
-    if all(isinstance(key, str) for key in keys):
-        return [str.__str__(key) for key in keys]
-    if all(isinstance(key, numbers.Integral) for key in keys):
-        return [int(key) for key in keys]
-    raise OribiError(f"The keys of {path} are {keys}. Use strings for all of them, or the members of an enum.StrEnum.")
 
 
 def _describe(space: Any, path: str, acting: bool) -> Tree:
@@ -146,11 +89,41 @@ def _describe(space: Any, path: str, acting: bool) -> Tree:
     raise OribiError(f"{path} is a {type(space).__name__}, which has no fixed array form. {remedy}")
 
 
-WHOLE = "observation"
+def text_leaf(words: int) -> Leaf:
+    """The spec of a text of up to so many words."""
+    return _leaf("text", (words,), np.int32, 0, VOCABULARY_SIZE - 1)
+
+
+def _leaf(kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> Leaf:
+    shape = tuple(int(n) for n in shape)
+    bound_type = np.int64 if kind == "discrete" else np.float64
+    low, high = (np.broadcast_to(bound, shape).astype(bound_type) for bound in (low, high))
+    return Leaf(kind, shape, np.dtype(dtype), low, high)
+
+
+def _is_table(box: Leaf) -> bool:
+    """Whether a Box has the shape of an image but not its values. All pixels share the same narrow bounds."""
+    low, high = box.low.min(), box.high.max()
+    if box.encoded_dtype == np.float32:
+        like_pixels = low >= -1 and high <= 255 and (box.low == low).all() and (box.high == high).all()
+    else:
+        like_pixels = high - low < 2**16
+    sides = sorted(box.shape)[-2:]
+    like_frames = len(box.shape) > 2 and sides[0] == sides[1] >= _USUAL_FRAME  # as after standardising pixels
+    return box.role == "image" and not (like_pixels or like_frames)
+
+
+def _plain_keys(keys: list[Any], path: str) -> list[Any]:
+    """The keys of a Dict as plain strings or integers, which equal them and can be stored without their class."""
+    if all(isinstance(key, str) for key in keys):
+        return [str.__str__(key) for key in keys]
+    if all(isinstance(key, numbers.Integral) for key in keys):
+        return [int(key) for key in keys]
+    raise OribiError(f"The keys of {path} are {keys}. Use strings for all of them, or the members of an enum.StrEnum.")
 
 
 def with_roles(spec: Spec, roles: Mapping[str, Role]) -> Spec:
-    """A part is named by its key, with dots between nested keys. An observation that has no parts is `WHOLE`."""
+    """The spec with the roles that `observe_as` gives. It names a part by its key, with dots between nested keys."""
     known: list[str] = []
 
     def visit(tree: Tree, name: str) -> Tree:
@@ -197,7 +170,7 @@ def encode_observation(spec: Tree, value: Any, leading: tuple[int, ...] = (), pa
 
 
 def encode_mask(spec: Spec, observation: Any, info: Any, leading: tuple[int, ...] = ()) -> np.ndarray | None:
-    """The legal choices, from where the spec says that they are."""
+    """The action mask of an observation and its info, read from the place that the spec names."""
     if spec.mask_source is None:
         return None
     keys = mask_keys(spec) if spec.mask_source == "observation" else (MASK_KEY,)
@@ -212,8 +185,10 @@ def _encode_numbers(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str)
         if not same_but_for_unit_axes:
             raise OribiError(f"{path} has shape {array.shape}, but its space says {shape}.")
         array = array.reshape(shape)
-    if array.dtype.kind == "f" and not (fits := np.abs(array) <= LARGEST_FLOAT).all():
-        raise OribiError(f"{path} contains {array[~fits][0]}, but it must be finite in float32.")
+    if array.dtype.kind == "f":
+        fits = np.isfinite(array) if array.itemsize <= 4 else np.abs(array) <= LARGEST_FLOAT
+        if np.count_nonzero(fits) < array.size:  # On a small array, `all` takes several times as long.
+            raise OribiError(f"{path} contains {array[~fits][0]}, but it must be finite in float32.")
     if leaf.kind == "discrete":
         if ((array < leaf.low) | (array > leaf.high)).any():
             raise OribiError(f"{path} is {reprlib.repr(array.tolist())}, outside its space of {leaf}.")
@@ -244,3 +219,18 @@ def _encode_text(leaf: Leaf, value: Any, leading: tuple[int, ...], path: str) ->
         return tokenize(value, leaf.size)
     except ValueError as error:
         raise OribiError(f"{path} cannot be read as text: {error}.") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def tokenize(text: str | bytes, length: int) -> np.ndarray:
+    """Hashes each word and punctuation mark to a token from 1 to 65535, and pads with 0. Bytes are zero-padded UTF-8.
+
+    The tokens are the same in every process, and there is no vocabulary to learn or store.
+    """
+    words = _WORD_OR_MARK.findall(text.rstrip(b"\0").decode() if isinstance(text, bytes) else text)
+    if len(words) > length:
+        raise ValueError(f"it has {len(words)} words and the limit is {length}")
+    tokens = np.zeros(length, np.int32)
+    tokens[: len(words)] = [zlib.crc32(word.encode()) % (VOCABULARY_SIZE - 1) + 1 for word in words]
+    tokens.flags.writeable = False
+    return tokens

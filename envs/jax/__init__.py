@@ -1,1 +1,1 @@
-"""Envs that are written in JAX. Only the files that step them import it."""
+"""The backend for envs written in JAX. `env.py` and `source.py` do not import JAX until an env is made."""

@@ -1,95 +1,28 @@
-"""The random keys of compiled loops.
-
-On a CPU, JAX computes each draw in a loop of its own, which costs more than a cheap env's step. These keys use the same
-generator without the loop: Threefry-2x32, with the 13 rounds that pass BigCrush (Salmon et al. 2011). JAX's own Philox
-has no loop either, but under jax 0.10 it does not compile for several CPU devices.
-
-Tracing a JAX env before it runs, so that what would fail inside compiled code is refused by name.
-"""
+"""Tracing a JAX env before it runs, so that what would fail inside compiled code is refused with a clear message."""
 
 import contextlib
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
 from oribi.envs.batched import blame
 from oribi.envs.jax.env import JaxEnv
+from oribi.envs.jax.keys import quick_key
 from oribi.envs.masks import MASK_KEY, describe_place, mask_keys
 from oribi.envs.spaces import describe_spaces
 from oribi.errors import OribiError
 from oribi.specs import Spec
 from oribi.types import Array, Tree, map_tree
 
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_ROUNDS, _PARITY = 13, np.uint32(0x1BD11BDA)
-_DRAWING, _SPLITTING, _FOLDING = range(3)  # The counter's first word keeps these uses of a key apart.
-
-
-def threefry(key: Array, first: Array, second: Array, rounds: int = _ROUNDS) -> tuple[Array, Array]:
-    """Two random words for each counter of two words."""
-    schedule = key[0], key[1], key[0] ^ key[1] ^ _PARITY
-    first, second = first + schedule[0], second + schedule[1]
-    for done in range(1, rounds + 1):
-        bits = _ROTATIONS[(done - 1) % len(_ROTATIONS)]
-        first += second
-        second = (second << bits | second >> 32 - bits) ^ first
-        if done % 4 == 0:
-            first, second = first + schedule[done // 4 % 3], second + schedule[(done // 4 + 1) % 3] + done // 4
-    return first, second
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _words(key: Array, use: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    return threefry(key, np.uint32(use), jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape))
-
-
-def _random_bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
-    first, second = _words(key, _DRAWING, shape)
-    return first.astype(jnp.uint64) << 32 | second if width == 64 else (first ^ second).astype(f"uint{width}")
-
-
-_QUICK = jax.extend.random.define_prng_impl(
-    key_shape=(2,),
-    seed=lambda seed: jnp.array([0, seed], jnp.uint32),
-    split=lambda key, shape: jnp.stack(_words(key, _SPLITTING, tuple(shape)), axis=-1),
-    random_bits=_random_bits,
-    fold_in=jax.jit(lambda key, number: jnp.stack(threefry(key, np.uint32(_FOLDING), jnp.uint32(number)))),
-    name="oribi_threefry",
-    tag="quick",
-)
-
-
-def quick_key(key_data: Array) -> jax.Array:
-    """Such a key from its raw data."""
-    return jax.random.wrap_key_data(key_data, impl=_QUICK)
-
-
-def without_key_type(array: Array) -> Array:
-    """A key as its raw data, which NumPy can hold. Any other array stays as it is."""
-    return jax.random.key_data(array) if _is_key(array) else array
-
-
-def with_key_type(array: Array, like: jax.ShapeDtypeStruct) -> Array:
-    """The inverse of `without_key_type`."""
-    return jax.random.wrap_key_data(array, dtype=like.dtype) if _is_key(like) else array
-
-
-def _is_key(array: Array) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 _PRECISION = "highest"  # A GPU multiplies matrices in TF32 by default, which would change an env's physics.
 
 
 class Outcome(NamedTuple):
-    """What `reset` or `step` returns, in one form."""
+    """The results of a `JaxEnv`'s `reset` or `step`, in one form for both."""
 
     state: Tree
     observation: Tree
@@ -100,7 +33,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CheckedEnv:
-    """An env whose state keeps its shapes and types from step to step."""
+    """A `JaxEnv` that has been traced, and whose state keeps its shapes and types from step to step."""
 
     env: JaxEnv
     name: str
@@ -110,21 +43,21 @@ class CheckedEnv:
     make_key: Callable[[Array], Array]  # from raw data, in a form that the env takes
 
     def reset(self, key_data: Array) -> Outcome:
-        """`JaxEnv.reset`."""
-        return self._settled(_reset(self.env, self.make_key(key_data)))
+        """Calls `JaxEnv.reset` with the key that has this raw data."""
+        return self._with_state_types(_reset(self.env, self.make_key(key_data)))
 
     def step(self, key_data: Array, state: Tree, action: Tree) -> Outcome:
-        """`JaxEnv.step`."""
-        return self._settled(_step(self.env, self.make_key(key_data), state, action))
+        """Calls `JaxEnv.step` with the key that has this raw data."""
+        return self._with_state_types(_step(self.env, self.make_key(key_data), state, action))
 
-    def _settled(self, outcome: Outcome) -> Outcome:
-        """A Python number in the state takes the type that stepping gives it."""
+    def _with_state_types(self, outcome: Outcome) -> Outcome:
+        """Casts each Python number in the state to the type that stepping gives it."""
         state = jax.tree.map(lambda x, like: jnp.asarray(x).astype(like.dtype), outcome.state, self.state_shapes)
         return outcome._replace(state=state)
 
 
 def check_env(env: JaxEnv, name: str) -> CheckedEnv:
-    """Traces a reset and the steps after it. An env that cannot take quick keys gets raw ones."""
+    """Traces a reset and the steps after it, and raises for any fault. An env that rejects typed keys gets raw ones."""
     with contextlib.suppress(OribiError):
         return _check_with(quick_key, env, name)
     return _check_with(jnp.asarray, env, name)

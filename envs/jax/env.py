@@ -1,6 +1,7 @@
-"""An env as two pure functions. Every suite's envs are brought into this form.
+"""`JaxEnv`, an env as two pure functions, and the recognising and unwrapping of the JAX suites' envs.
 
-JAX envs under their suite's wrappers. Layers are changed in copies, so the user's objects stay as they are.
+Every suite's envs are converted to a `JaxEnv`. Their wrappers are changed only in copies, so the user's objects stay as
+they are.
 """
 
 import dataclasses
@@ -9,7 +10,19 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium
+
 from oribi.errors import OribiError
+
+# The attributes that each suite's envs have, in the order in which they are tried. `suites.py` converts the envs.
+SUITE_MEMBERS = {
+    "craftax": ("step_env", "reset_env", "default_static_params"),
+    "gymnax": ("step_env", "reset_env"),
+    "jumanji": ("step", "observation_spec", "discount_spec", "animate"),
+    "xminigrid": ("step", "observation_shape", "default_params"),
+    "brax": ("step", "observation_size", "action_size", "backend"),
+}
+_LINKS = ("_env", "env")  # the attributes in which the suites' wrappers hold their env
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,11 +56,22 @@ class JaxEnv:
             raise OribiError(f"JaxEnv(max_steps={self.max_steps!r}) is not valid: it should be 1 or more, or None.")
 
 
-_LINKS = ("_env", "env")  # the attributes in which the suites' wrappers hold their env
+def suite_of(env: Any) -> str | None:
+    """The suite whose interface an env or its class follows, whether or not that suite is installed."""
+    for layer in jax_layers(env):
+        kind = layer if isinstance(layer, type) else type(layer)
+        if issubclass(kind, gymnasium.Env | gymnasium.vector.VectorEnv):
+            break
+        members = set(dir(layer))
+        if suite := next((name for name, needed in SUITE_MEMBERS.items() if members.issuperset(needed)), None):
+            return suite
+        if not hasattr(kind, "__getattr__"):  # gymnax's wrappers have the members only by passing them on.
+            break
+    return None
 
 
 def jax_layers(env: Any) -> Iterator[Any]:
-    """The env, and each env that it wraps, from the outside in."""
+    """Yields the env and each env that it wraps, from the outside in."""
     yield env
     if link := _link(env):
         yield from jax_layers(vars(env)[link])
@@ -73,7 +97,7 @@ def is_from(layer: Any, package: str, *names: str) -> bool:
 
 
 def without_resets_and_batches(env: Any, package: str, *wrappers: str) -> Any:
-    """The env without those wrappers of its suite. They reset or batch it, which Oribi does itself."""
+    """The env without the named wrappers of its suite, which reset or batch it. Oribi does both itself."""
 
     def remove(layer: Any) -> Any:
         if is_from(layer, package, *wrappers):

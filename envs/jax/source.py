@@ -1,12 +1,12 @@
-"""JAX envs, by a suite's id or as an object."""
+"""The `EnvSource` of JAX envs, which are named by a suite's id or given as an object."""
 
 import dataclasses
 import functools
+import importlib.util
 from typing import TYPE_CHECKING, Any, Self
 
 from oribi.envs.batched import BatchedEnv, EnvOptions, EnvSource, blame
-from oribi.envs.jax import suites
-from oribi.envs.jax.env import JaxEnv, jax_layers
+from oribi.envs.jax.env import SUITE_MEMBERS, JaxEnv, jax_layers, suite_of
 from oribi.envs.wrappers import name_of
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Spec
@@ -15,13 +15,12 @@ if TYPE_CHECKING:
     from oribi.envs.jax.checks import CheckedEnv
     from oribi.envs.jax.stepping import Stepper
 
-
-BACKENDS = ("jax", *suites.SUITES)
+JAX_BACKENDS = ("jax", *SUITE_MEMBERS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JaxSource(EnvSource):
-    """The env is made on first use, because that starts JAX, which fixes its devices."""
+    """An env written in JAX. It is made on first use, because making it starts JAX, which fixes the devices."""
 
     jittable = True
     most_evaluation_envs = 100
@@ -30,15 +29,18 @@ class JaxSource(EnvSource):
 
     @classmethod
     def from_id(cls, env_id: str, kwargs: dict[str, Any], suite: str) -> Self:
-        """From an id of that suite."""
-        if suite not in suites.SUITES:
-            raise OribiError(f"For the id {env_id!r}, set backend to its suite: {', '.join(suites.SUITES)}.")
-        suites.require(suite)
+        """The source for an id of a suite."""
+        if suite not in SUITE_MEMBERS:
+            raise OribiError(f"For the id {env_id!r}, set backend to its suite: {', '.join(SUITE_MEMBERS)}.")
+        if importlib.util.find_spec(suite) is None:  # It is not imported yet, since some suites start JAX as they load.
+            raise OribiError(
+                f"backend={suite!r} needs a package that is not installed. Install Oribi's extra `{suite}`."
+            )
         return cls(name=env_id, kwargs=kwargs, suite=suite)
 
     @classmethod
     def from_object(cls, env: Any, kwargs: dict[str, Any], name: str | None = None) -> Self:
-        """From what `is_jax_env` accepts, or from a function that returns it."""
+        """The source for an env that `is_jax_env` accepts, or for a function that returns one."""
         return cls(name=name or name_of(_code_of(env)[0]), kwargs=kwargs, maker=env)
 
     @property
@@ -50,18 +52,22 @@ class JaxSource(EnvSource):
 
         return Stepper(self._checked, info_keys)
 
+    def for_policy(self, spec: Spec) -> Self:
+        return self  # A copy would trace the env again.
+
     def examine(self, in_process: bool) -> tuple[Self, Spec]:
         return self, self._checked.spec
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
         from oribi.envs.jax.stepping import JaxEnvs
 
+        if options and options.render:
+            raise OribiError(
+                f"{self.name} is a JAX env, which cannot be filmed. If it has a twin, set backend to that."
+            )
         return JaxEnvs(self.name, self.stepper(options.info_keys if options else ()), seeds)
 
-    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        raise OribiError(f"{self.name} is a JAX env, which cannot be filmed. If it has a twin, set backend to that.")
-
-    def default_workers(self, cores: int) -> int:
+    def default_workers(self, cores: int, processes: bool = True) -> int:
         return 0
 
     def describe(self, workers: int) -> str:
@@ -89,25 +95,29 @@ class JaxSource(EnvSource):
         return check_env(env, self.name)
 
     def _from_suite(self) -> JaxEnv:
-        suite = suites.load(self.suite)
+        from oribi.envs.jax.suites import SUITES
+
+        suite = SUITES[self.suite]
         if self.name not in suite.ids():
             raise OribiError(f"there is no such env in {self.suite}.{suggestion(self.name, suite.ids())}")
         return suite.make(self.name, self.kwargs)
 
 
 def is_jax_env(env: Any) -> bool:
-    """Whether it is a `JaxEnv`, an env of a suite or its class, or such an env paired with its parameters."""
+    """Whether the env is a `JaxEnv`, an env of a suite or its class, or such an env paired with its parameters."""
     if isinstance(env, tuple):
         return len(env) == 2 and is_jax_env(env[0]) and dataclasses.is_dataclass(env[1]) and not is_jax_env(env[1])
-    return isinstance(env, JaxEnv) or (not isinstance(env, str) and suites.suite_of(env) is not None)
+    return isinstance(env, JaxEnv) or (not isinstance(env, str) and suite_of(env) is not None)
 
 
 def _adapt(given: Any, kwargs: dict[str, Any]) -> JaxEnv:
     if isinstance(given, type) or (callable(given) and not is_jax_env(given)):
         given, kwargs = given(**kwargs), {}
     env, params = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-    if suite := suites.suite_of(env):
-        return suites.load(suite).adapt(env, params, kwargs)
+    if suite := suite_of(env):
+        from oribi.envs.jax.suites import SUITES
+
+        return SUITES[suite].adapt(env, params, kwargs)
     if not isinstance(env, JaxEnv):
         raise OribiError(
             f"a {type(env).__name__} follows the interface of no JAX suite. If it is written in JAX, give its two "

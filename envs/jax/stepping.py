@@ -1,6 +1,7 @@
-"""A batch of JAX envs under Oribi's step convention, as pure functions.
+"""Stepping a batch of JAX envs under Oribi's step convention.
 
-JAX envs stepped from the host, one call a step: for evaluation, for checks, and beside other tasks.
+A `Stepper` is the pure functions that the compiled loop calls. It applies the time limit, and resets an env on the step
+after its episode ends. `JaxEnvs` calls a stepper from the host: for evaluation, for checks, and beside other tasks.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ import numpy as np
 from oribi.envs import masks
 from oribi.envs.actions import ActionGuard
 from oribi.envs.batched import BatchedEnv, EnvEvents
-from oribi.envs.jax.checks import CheckedEnv, Outcome, quick_key, with_key_type, without_key_type
+from oribi.envs.jax.checks import CheckedEnv, Outcome
+from oribi.envs.jax.keys import quick_key, with_key_type, without_key_type
 from oribi.errors import OribiError, suggestion
 from oribi.specs import Leaf, Spec
 from oribi.types import Array, TimeStep, Tree, leaves, map_tree, named_leaves
@@ -25,23 +27,26 @@ _RESETS_AT_ONCE = 1 / 16  # of the envs, where resets are costly
 
 
 class EnvsState(NamedTuple):
-    """Arrays `[N, ...]`. Each env has a random stream of its own, so it does not matter which are batched together."""
+    """The state of a batch of JAX envs, as arrays `[N, ...]`.
 
-    own: Tree  # what the env's functions pass on, with any keys as their raw data
+    Each env has a random stream of its own, so it does not matter which envs are batched together.
+    """
+
+    own: Tree  # the env's own state, with any keys as their raw data
     key: Array  # raw key data. It never changes: each step folds its own number into it.
     steps: Array  # since the env was made, resets included
     episode_steps: Array
     info_sums: Array  # [N, info_keys], for whoever reads them to clear
 
 
-class _Shown(NamedTuple):
+class _Observed(NamedTuple):
     own: Tree
     observation: Tree
     mask: Array | None
 
 
 class Stepper:
-    """`info_keys` are the entries of `info` to add up."""
+    """Resets and steps a batch of one JAX env, as pure functions. `info_keys` are the entries of `info` to add up."""
 
     def __init__(self, env: CheckedEnv, info_keys: tuple[str, ...]) -> None:
         self._env, self.spec, self.info_keys = env, env.spec, info_keys
@@ -50,42 +55,42 @@ class Stepper:
                 raise OribiError(f"The info of {env.name} has no number {key!r}.{suggestion(key, env.info_shapes)}")
 
     def conformed_to(self, spec: Spec) -> "Stepper":
-        """The same envs as a run sees them, which may be without their mask."""
+        """A stepper of the same env for a policy with that spec, which may lack the env's mask."""
         return Stepper(dataclasses.replace(self._env, spec=spec), self.info_keys)
 
     def start(self, keys: Array) -> tuple[EnvsState, TimeStep]:
-        """An env for each row of raw key data, at the first step of an episode."""
+        """Resets one env for each row of raw key data, and returns their state and first step."""
         zeros = jnp.zeros(len(keys), jnp.int32)
-        shown = jax.vmap(self._reset)(_step_keys(keys, zeros))
-        step = self.spec.dummy_step(len(keys))._replace(observation=shown.observation, action_mask=shown.mask)
-        return EnvsState(shown.own, keys, zeros, zeros, jnp.zeros((len(keys), len(self.info_keys)))), step
+        observed = jax.vmap(self._reset)(_step_keys(keys, zeros))
+        step = self.spec.dummy_step(len(keys))._replace(observation=observed.observation, action_mask=observed.mask)
+        return EnvsState(observed.own, keys, zeros, zeros, jnp.zeros((len(keys), len(self.info_keys)))), step
 
     def step(self, state: EnvsState, previous: TimeStep, actions: Tree) -> tuple[EnvsState, TimeStep]:
-        """As `TracedEnvs.step`. An env whose episode has just ended ignores its action and resets."""
+        """Steps every env. An env whose episode has just ended ignores its action and resets."""
         first, steps = previous.terminated | previous.truncated, state.steps + 1
         keys = _step_keys(state.key, steps)
         stepped, reward, terminated, truncated, info = jax.vmap(self._step)(keys, state.own, actions)
-        shown = (self._reset_only if self._env.env.costly_reset else self._reset_all)(first, keys, stepped)
+        observed = (self._reset_only if self._env.env.costly_reset else self._reset_all)(first, keys, stepped)
         episode_steps = jnp.where(first, 0, state.episode_steps + 1)
         if self._env.env.max_steps is not None:
             truncated |= episode_steps >= self._env.env.max_steps
         terminated &= ~first
         truncated &= ~(terminated | first)
         step = TimeStep(
-            observation=shown.observation,
+            observation=observed.observation,
             reward=jnp.where(first, 0.0, reward),
             first=first,
             terminated=terminated,
             truncated=truncated,
             game_over=terminated | truncated,
-            action_mask=None if shown.mask is None else shown.mask | terminated[:, None],
+            action_mask=None if observed.mask is None else observed.mask | terminated[:, None],
             previous_action=None,
         )
         info_sums = state.info_sums + jnp.where(first[:, None], 0.0, info)
-        return EnvsState(shown.own, state.key, steps, episode_steps, info_sums), step
+        return EnvsState(observed.own, state.key, steps, episode_steps, info_sums), step
 
     def faults(self, steps: TimeStep) -> dict[str, Array]:
-        """Where each thing is wrong with some steps, by its description. Compiled code cannot raise."""
+        """For each possible fault's message, which of the steps have that fault. Compiled code cannot raise."""
         found = {}
         named = zip(named_leaves(steps.observation, "observation"), leaves(self.spec.observation), strict=True)
         for (path, x), leaf in named:
@@ -100,39 +105,39 @@ class Stepper:
             found[masks.ALLOWS_NOTHING] = ~(steps.action_mask.any(-1) | steps.game_over)
         return found
 
-    def _reset(self, key: Array) -> _Shown:
-        return self._show(self._env.reset(key))
+    def _reset(self, key: Array) -> _Observed:
+        return self._observe(self._env.reset(key))
 
-    def _step(self, key: Array, own: Tree, action: Tree) -> tuple[_Shown, Array, Array, Array, Array]:
+    def _step(self, key: Array, own: Tree, action: Tree) -> tuple[_Observed, Array, Array, Array, Array]:
         outcome = self._env.step(key, jax.tree.map(with_key_type, own, self._env.state_shapes), action)
         truncated = outcome.info.get("truncated", False)
         flags = [jnp.reshape(flag, ()).astype(bool) for flag in (outcome.terminated, truncated)]
         info = jnp.array([jnp.reshape(outcome.info[key], ()) for key in self.info_keys], jnp.float32)
-        return self._show(outcome), jnp.reshape(outcome.reward, ()).astype(jnp.float32), flags[0], flags[1], info
+        return self._observe(outcome), jnp.reshape(outcome.reward, ()).astype(jnp.float32), flags[0], flags[1], info
 
-    def _show(self, outcome: Outcome) -> _Shown:
+    def _observe(self, outcome: Outcome) -> _Observed:
         mask = None
         if self.spec.mask_source:
-            observed = masks.mask_keys(self.spec)
-            given = functools.reduce(operator.getitem, observed, outcome.observation) if observed else None
+            keys = masks.mask_keys(self.spec)
+            given = functools.reduce(operator.getitem, keys, outcome.observation) if keys else None
             parts = leaves(outcome.info[masks.MASK_KEY] if given is None else given)
             mask = jnp.concatenate([jnp.ravel(part) for part in parts]).astype(bool)
         observation = map_tree(_encode, self.spec.observation, outcome.observation)
-        return _Shown(jax.tree.map(without_key_type, outcome.state), observation, mask)
+        return _Observed(jax.tree.map(without_key_type, outcome.state), observation, mask)
 
-    def _reset_all(self, due: Array, keys: Array, stepped: _Shown) -> _Shown:
+    def _reset_all(self, due: Array, keys: Array, stepped: _Observed) -> _Observed:
         """Computes a reset for every env, and keeps those that are due."""
         return jax.vmap(lambda due, key, old: _choose(due, self._reset(key), old))(due, keys, stepped)
 
-    def _reset_only(self, due: Array, keys: Array, stepped: _Shown) -> _Shown:
-        """The same, by resetting a few at a time until none is due."""
+    def _reset_only(self, due: Array, keys: Array, stepped: _Observed) -> _Observed:
+        """Computes only the resets that are due, a few at a time."""
 
-        def reset_some(remaining: tuple[Array, _Shown]) -> tuple[Array, _Shown]:
-            due, shown = remaining
+        def reset_some(remaining: tuple[Array, _Observed]) -> tuple[Array, _Observed]:
+            due, observed = remaining
             # A row out of range is dropped.
             (rows,) = jnp.nonzero(due, size=math.ceil(len(due) * _RESETS_AT_ONCE), fill_value=len(due))
             fresh = jax.vmap(self._reset)(keys.take(rows, axis=0, mode="clip"))
-            return due.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), shown, fresh)
+            return due.at[rows].set(False), jax.tree.map(lambda old, new: old.at[rows].set(new), observed, fresh)
 
         return jax.lax.while_loop(lambda remaining: remaining[0].any(), reset_some, (due, stepped))[1]
 
@@ -153,7 +158,7 @@ def _encode(leaf: Leaf, value: Array) -> Array:
 
 
 class JaxEnvs(BatchedEnv):
-    """An env for each index and seed in `seeds`."""
+    """JAX envs stepped from the host, with one call for each step. There is one for each index and seed in `seeds`."""
 
     def __init__(self, name: str, stepper: Stepper, seeds: dict[int, int]) -> None:
         self.spec, self.num_envs, self.events = stepper.spec, len(seeds), EnvEvents()
@@ -180,7 +185,7 @@ class JaxEnvs(BatchedEnv):
         return step
 
     def close(self) -> None:
-        """They hold nothing open."""
+        """Does nothing, since JAX envs hold nothing open."""
 
     def _checked_start(self, keys: Array) -> tuple[EnvsState, TimeStep, dict[str, Array]]:
         state, step = self._stepper.start(keys)
@@ -189,7 +194,7 @@ class JaxEnvs(BatchedEnv):
     def _checked_step(
         self, state: EnvsState, previous: TimeStep, actions: Tree
     ) -> tuple[EnvsState, TimeStep, dict[str, Array]]:
-        state = state._replace(info_sums=jax.numpy.zeros_like(state.info_sums))
+        state = state._replace(info_sums=jnp.zeros_like(state.info_sums))
         state, step = self._stepper.step(state, previous, actions)
         return state, step, self._stepper.faults(step)
 
@@ -205,5 +210,5 @@ class JaxEnvs(BatchedEnv):
 
 
 def env_keys(seeds: dict[int, int], generation: int = 0) -> np.ndarray:
-    """Raw key data for each env. Each generation has other games."""
+    """Raw key data for each env. Each generation gives other episodes."""
     return np.array([(generation, seed) for seed in seeds.values()], np.uint32)

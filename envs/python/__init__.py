@@ -1,1 +1,1 @@
-"""Python envs, stepped in this process or in worker processes."""
+"""The backend for envs written in Python, which step in the trainer's process or in worker processes."""

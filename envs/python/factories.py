@@ -1,11 +1,10 @@
-"""Calling a user's class or factory, once for each copy of the env.
+"""Making one copy of a Python env, from the user's class or function or from gymnasium's registry.
 
-Envs from gymnasium's registry.
+Each copy gets its index if it asks for one, and its own copy of the arguments, so that no two envs share state.
 """
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -17,26 +16,34 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from oribi.envs.introspection import takes_keyword
+from oribi.envs.wrappers import takes_keyword
 from oribi.errors import OribiError
 
 _CONFIG_NAMES = ("config", "env_config", "cfg")
 _INDEX_NAMES = ("index", "env_index")
 _LARGEST_COPIED_ARRAY = 2**24  # in bytes. Copies share a larger one, such as a data set, and cannot write to it.
+# Packages that register their ids when imported, by the prefix of those ids.
+_PACKAGES = {
+    "ALE/": "ale_py",
+    "MiniGrid-": "minigrid",
+    "BabyAI-": "minigrid",
+    "popgym-": "popgym",
+    "dm_control/": "shimmy",
+    "bsuite/": "shimmy",
+}
+# Packages whose envs envpool has rewritten under the same ids.
+_PORTED = (
+    "ale_py", "gym", "gymnasium", "gymnasium_robotics", "highway_env", "marlgrid", "metaworld", "minigrid", "myosuite",
+    "shimmy", "vizdoom",
+)  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """What is known of the copy that is to be made."""
+def construct(factory: Callable[..., Any], kwargs: dict[str, Any], index: int, rows: int, render: bool = False) -> Any:
+    """Makes the env with that index by calling a class or a function in the way that its signature asks for.
 
-    index: int  # its number in the run
-    rows: int = 1  # those that are still to be filled, for a vector env of any size
-    to_film: bool = False
-
-
-def construct(factory: Callable[..., Any], kwargs: dict[str, Any], order: Order) -> Any:
-    """Calls a class or factory in the way its signature asks for."""
-    factory, kwargs = own_arguments(factory, order.index), own_copy(kwargs, order.index)
+    `rows` is the number of rows that are still to be filled, which becomes the size of a vector env that takes one.
+    """
+    factory, kwargs = own_arguments(factory, index), own_copy(kwargs, index)
     signature = inspect.signature(factory)
     parameters = signature.parameters
     config_name = next((name for name in _CONFIG_NAMES if name in parameters), None)
@@ -45,11 +52,11 @@ def construct(factory: Callable[..., Any], kwargs: dict[str, Any], order: Order)
         config = {name: value for name, value in kwargs.items() if name not in parameters}
         default = parameters[config_name].default
         has_own_default = default is not inspect.Parameter.empty and default is not None
-        kwargs = named | {config_name: own_copy(default, order.index) if has_own_default and not config else config}
-    kwargs = index_arguments(factory, order.index) | kwargs
+        kwargs = named | {config_name: own_copy(default, index) if has_own_default and not config else config}
+    kwargs = _index_arguments(factory, index) | kwargs
     if _leaves_size_open(factory):
-        kwargs = {"num_envs": order.rows} | kwargs
-    if order.to_film and takes_keyword(factory, "render_mode"):
+        kwargs = {"num_envs": rows} | kwargs
+    if render and takes_keyword(factory, "render_mode"):
         kwargs |= {"render_mode": "rgb_array"}
     try:
         signature.bind(**kwargs)
@@ -58,31 +65,31 @@ def construct(factory: Callable[..., Any], kwargs: dict[str, Any], order: Order)
     return factory(**kwargs)
 
 
-def index_arguments(factory: Callable[..., Any], index: int) -> dict[str, int]:
-    """The keywords by which it asks for its number."""
+def _index_arguments(factory: Callable[..., Any], index: int) -> dict[str, int]:
+    """The keywords by which a factory asks for the env's index."""
     return {name: index for name in _INDEX_NAMES if name in inspect.signature(factory).parameters}
 
 
 def _leaves_size_open(factory: Callable[..., Any]) -> bool:
-    """A function's default for `num_envs` is the user's choice. That of a vector env's class is a placeholder."""
+    """Whether Oribi sets `num_envs`. A function's default is the user's choice, but a vector env class's is not."""
     size = inspect.signature(factory).parameters.get("num_envs")
     is_vector_class = isinstance(factory, type) and issubclass(factory, gymnasium.vector.VectorEnv)
     return size is not None and (size.default is inspect.Parameter.empty or is_vector_class)
 
 
 def own_arguments(function: Callable[..., Any], index: int) -> Callable[..., Any]:
-    """The same function. If it is a partial, it gets its own copy of the arguments in it."""
+    """A partial with its own copy of its arguments, for the env with that index. Other functions stay as they are."""
     if not isinstance(function, functools.partial):
         return function
     return functools.partial(function.func, *own_copy(function.args, index), **own_copy(function.keywords, index))
 
 
 def own_copy(value: Any, index: int) -> Any:
-    """A deep copy for the env with that index. What is too large for that, or is there to be shared, is not copied."""
+    """A deep copy for the env with that index. Large arrays and objects that are meant to be shared are not copied."""
     copies: dict[int, Any] = {}  # as `deepcopy` keeps them, so that an object that occurs twice is copied once
     result = _copy(value, copies)
     for part in copies.values():
-        _branch_off(part, index)
+        _reseed(part, index)
     return result
 
 
@@ -108,14 +115,14 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     known = len(copies)
     try:
         return copy.deepcopy(value, copies)
-    except Exception:  # It is, or holds, a lock, a queue or a connection.
+    except Exception:  # The value is, or holds, a lock, a queue or a connection.
         for half_made in list(copies)[known:]:
             del copies[half_made]
         return value
 
 
-def _branch_off(generator: Any, index: int) -> None:
-    """Copies of one random generator would all draw the same numbers."""
+def _reseed(generator: Any, index: int) -> None:
+    """Gives a copied random generator a stream of its own, since all copies would draw the same numbers."""
     if isinstance(generator, np.random.Generator):
         kind = type(generator.bit_generator)
         generator.bit_generator.state = kind([int(generator.integers(2**32)), index]).state
@@ -125,24 +132,8 @@ def _branch_off(generator: Any, index: int) -> None:
         generator.seed(f"{generator.random()} {index}")
 
 
-# Packages that register their ids when imported, by the prefix of those ids.
-_PACKAGES = {
-    "ALE/": "ale_py",
-    "MiniGrid-": "minigrid",
-    "BabyAI-": "minigrid",
-    "popgym-": "popgym",
-    "dm_control/": "shimmy",
-    "bsuite/": "shimmy",
-}
-# Packages whose envs envpool has rewritten under the same ids.
-_PORTED = (
-    "ale_py", "gym", "gymnasium", "gymnasium_robotics", "highway_env", "marlgrid", "metaworld", "minigrid", "myosuite",
-    "shimmy", "vizdoom",
-)  # fmt: skip
-
-
 def is_users_own(env_id: str) -> bool:
-    """Whether gymnasium's registry has an env under that id which envpool's env of the same id is no version of."""
+    """Whether gymnasium's registry has an env under that id, other than one that envpool has ported."""
     if env_id not in gymnasium.registry:
         return False
     entry = gymnasium.registry[env_id].entry_point or gymnasium.registry[env_id].vector_entry_point
@@ -161,17 +152,17 @@ def import_owner(env_id: str) -> str | None:
     return package
 
 
-def make_registered(env_spec: Any, kwargs: dict[str, Any], order: Order, **more: Any) -> gymnasium.Env:
-    """Makes an env from its registry entry, which reaches workers even if a script registered it."""
+def make_registered(
+    env_spec: Any, kwargs: dict[str, Any], index: int, rows: int, render: bool = False, **more: Any
+) -> gymnasium.Env:
+    """Makes an env as `construct` does, from a registry entry. An entry reaches workers even if a script made it."""
     creator = _creator(env_spec)
-    indices = {
-        name: index for name, index in index_arguments(creator, order.index).items() if name not in env_spec.kwargs
-    }
+    indices = {name: index for name in _index_arguments(creator, index) if name not in env_spec.kwargs}
     atari_screen = is_ale(env_spec) and "obs_type" not in kwargs
-    kwargs = indices | more | own_copy(kwargs, order.index)
+    kwargs = indices | more | own_copy(kwargs, index)
     if atari_screen:
         kwargs = kwargs | {"obs_type": "grayscale"}
-    if order.to_film and takes_keyword(creator, "render_mode"):
+    if render and takes_keyword(creator, "render_mode"):
         kwargs = kwargs | {"render_mode": "rgb_array"}
     try:
         env = gymnasium.make(env_spec, disable_env_checker=True, **kwargs)

@@ -1,9 +1,5 @@
-"""Python envs from a class, a factory or gymnasium's registry.
+"""The `EnvSource` of Python envs: a class, a function, an id of gymnasium's, or a vector env that is made already."""
 
-A vector env that the user has made already.
-"""
-
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,13 +11,11 @@ import cloudpickle
 import gymnasium
 
 from oribi.envs.batched import BatchedEnv, EnvOptions, EnvSource
-from oribi.envs.introspection import vector_core
-from oribi.envs.python import factories as registered
-from oribi.envs.python.adapters import refuse_other_apis
-from oribi.envs.python.factories import Order, construct
+from oribi.envs.python.apis import refuse_other_apis
+from oribi.envs.python.factories import construct, is_ale, make_registered
 from oribi.envs.python.serial import EnvGroup, LocalEnvs
 from oribi.envs.python.workers import WorkerEnvs
-from oribi.envs.wrappers import name_of
+from oribi.envs.wrappers import name_of, vector_core
 from oribi.errors import OribiError
 from oribi.specs import Spec
 
@@ -30,22 +24,22 @@ _log = logging.getLogger("oribi")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PythonSource(EnvSource):
-    """Its workers are processes. With none, the envs step in this one."""
+    """A Python env that can be made many times. The workers are processes, and with none the envs step in this one."""
 
     backend = "gymnasium"
 
-    make: Callable[..., Any]  # one env, from an `Order`
+    make: Callable[..., Any]  # `construct` or `make_registered`, with its first two arguments
     creator: Any  # the class or function behind `make`, or its import path
     import_folders: tuple[str, ...] = ()  # where the env's code may look for modules, besides `sys.path`
-    # These two are known once the source has been examined.
-    first_copy: Spec | None = None  # the spaces that a run takes from the first env, which all others must fit
+    # `examine` finds these out.
+    first_spec: Spec | None = None  # as in `EnvOptions`
     needs_worker: bool = False  # whether the env changes its process, and so cannot run beside the user's code
 
     @classmethod
     def from_factory(
         cls, factory: Any, kwargs: dict[str, Any], name: str | None = None, import_folders: tuple[str, ...] = ()
     ) -> Self:
-        """From a class or a function. Without a `name`, it goes by its import path."""
+        """The source for a class or a function. Without a `name`, it is named by the import path."""
         if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
             refuse_other_apis(factory, f"The {type(factory).__name__} cannot be the env: ")
             raise OribiError(
@@ -66,10 +60,10 @@ class PythonSource(EnvSource):
     def from_registry(
         cls, env_id: str, kwargs: dict[str, Any], name: str, import_folders: tuple[str, ...] = ()
     ) -> Self:
-        """From an id that gymnasium knows."""
+        """The source for an id that gymnasium knows."""
         env_spec = gymnasium.spec(env_id)
-        make = functools.partial(registered.make_registered, env_spec, kwargs)
-        protocol = "ale" if registered.is_ale(env_spec) else None
+        make = functools.partial(make_registered, env_spec, kwargs)
+        protocol = "ale" if is_ale(env_spec) else None
         return cls(
             name=name,
             kwargs=kwargs,
@@ -81,19 +75,22 @@ class PythonSource(EnvSource):
         )
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        options = options or EnvOptions()
-        group = EnvGroup(
-            self.name, self.make, seeds, options, self.import_folders, self.wrappers, self.width, self.first_copy
-        )
+        options = dataclasses.replace(options or EnvOptions(), first_spec=self.first_spec, late_mask=self.late_mask)
+        make = self.make
+        if self.shares_policy and self.atari_protocol == "ale" and "full_action_space" not in self.kwargs:
+            make = functools.partial(make, full_action_space=True)
+        group = EnvGroup(self.name, make, seeds, options, self.import_folders, self.wrappers, self.width)
+        if options.render:  # Pictures are taken in this process.
+            first = next(iter(seeds)) // self.width
+            return LocalEnvs(dataclasses.replace(group, make=lambda index, rows: make(index, rows, index == first)))
         return WorkerEnvs(group, max(workers, 1)) if workers or self.needs_worker else LocalEnvs(group)
 
-    def examine(self, in_process: bool) -> tuple[Self, Spec]:
-        with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, EnvOptions(from_any_thread=False))) as envs:
-            source = dataclasses.replace(self, width=envs.width, are_players=envs.are_players, first_copy=envs.spec)
+    def _with_findings(self, envs: BatchedEnv, spec: Spec) -> Self:
+        source = dataclasses.replace(super()._with_findings(envs, spec), first_spec=spec)
         if isinstance(envs, LocalEnvs) and envs.process_state.has_changed_process and not self.is_one_object:
             self._announce_worker()
-            source = dataclasses.replace(source, needs_worker=True)
-        return source, envs.spec
+            return dataclasses.replace(source, needs_worker=True)
+        return source
 
     def _announce_worker(self) -> None:
         cause = f"{self.name} changes the working directory or a signal handler, so it needs a worker process"
@@ -105,22 +102,6 @@ class PythonSource(EnvSource):
             ) from None
         _log.warning(f"{cause}. It gets one in spite of workers=0.")
 
-    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        first = next(iter(seeds)) // self.width
-
-        def make(order: Order) -> Any:
-            return self.make(dataclasses.replace(order, to_film=order.index == first))
-
-        return dataclasses.replace(self, make=make, needs_worker=False).open(seeds, 0, options)
-
-    def as_one_of_several(self) -> Self:
-        if self.atari_protocol != "ale" or "full_action_space" in self.kwargs:
-            return self
-        return dataclasses.replace(self, make=functools.partial(self.make, full_action_space=True))
-
-    def for_policy(self, spec: Spec) -> Self:
-        return self.as_one_of_several() if spec.tasks else self
-
     def code(self) -> list[Any]:
         if not isinstance(self.creator, str):
             return [self.creator]
@@ -129,11 +110,8 @@ class PythonSource(EnvSource):
         found = getattr(sys.modules.get(module_name), attribute, None)
         return [] if found is None else [found]
 
-    def default_workers(self, cores: int) -> int:
-        return cores
-
-    def evaluation_workers(self, cores: int) -> int:
-        return 0
+    def default_workers(self, cores: int, processes: bool = True) -> int:
+        return cores if processes else 0
 
     def describe(self, workers: int) -> str:
         return f"in {max(workers, 1)} worker process(es)" if workers or self.needs_worker else "in this process"
@@ -144,7 +122,7 @@ class PythonSource(EnvSource):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VectorObjectSource(PythonSource):
-    """There is only the one object. It steps in this process, is never replaced, and is left open."""
+    """A vector env that the user has made already. It steps in this process, is never replaced, and is left open."""
 
     is_one_object = True
 
@@ -152,7 +130,7 @@ class VectorObjectSource(PythonSource):
 
     @classmethod
     def from_object(cls, env: Any, kwargs: dict[str, Any]) -> Self:
-        """It goes by its class, and by its id if it has one."""
+        """The source for a vector env, which is named by its class and by its id if it has one."""
         if kwargs:
             raise OribiError("env_kwargs cannot change a vector env that is made already. Leave them out.")
         core = vector_core(env)
@@ -161,14 +139,14 @@ class VectorObjectSource(PythonSource):
         env_id = getattr(getattr(core, "spec", None), "id", "")
         name = f"<{type(core).__name__}{f' {env_id}' if env_id else ''}>"
         size = getattr(env, "num_envs", 1)
-        return cls(name=name, kwargs={}, maker=env, make=lambda order: env, creator=type(core), size=size)
+        return cls(name=name, kwargs={}, maker=env, make=lambda index, rows: env, creator=type(core), size=size)
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        options = dataclasses.replace(options or EnvOptions(), restart=False)
+        options = dataclasses.replace(options or EnvOptions(), restart=False, late_mask=self.late_mask)
         seeds = dict(list(seeds.items())[: self.size])
         return LocalEnvs(EnvGroup(self.name, self.make, seeds, options, wrappers=self.wrappers, is_borrowed=True))
 
-    def default_workers(self, cores: int) -> int:
+    def default_workers(self, cores: int, processes: bool = True) -> int:
         return 0
 
     def describe(self, workers: int) -> str:

@@ -1,4 +1,4 @@
-"""An env worker process. It is started as a module, so the user's script is never imported again."""
+"""The program of an env worker process. It is started as a module, so the user's script is never imported again."""
 
 import contextlib
 import math
@@ -15,26 +15,27 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from oribi.envs.python.serial import STOP_SIGNALS, Patience, SerialEnvs
+from oribi.envs.batched import EnvEvents
+from oribi.envs.python.serial import STOP_SIGNALS, CloseDeadline, SerialEnvs
 from oribi.errors import OribiError
 
-CLOSING, CLOSED = b"closing", b"closed"  # what a worker says before it closes each env, and after the last
+_CLOSING, _CLOSED = b"closing", b"closed"  # what a worker sends before it closes each env, and after the last
 
 
-def hear(message: bytes, patience: Patience) -> None:
-    """Both ends of the connection time the closing, since either may have to end the worker."""
-    if message == CLOSING:
-        patience.note_progress()
-    elif message == CLOSED:
-        patience.note_end()
+def note_closing(message: bytes, deadline: CloseDeadline) -> None:
+    """Moves the deadline for a closing worker's message. Both ends keep one, as either may have to end the worker."""
+    if message == _CLOSING:
+        deadline.note_progress()
+    elif message == _CLOSED:
+        deadline.note_end()
 
 
-def _leave_with(parent: int, patience: Patience) -> None:
-    """Ends this process after its trainer, even if an env is stuck."""
+def _exit_after(parent: int, deadline: CloseDeadline) -> None:
+    """Ends this process once the trainer has gone, even if an env is stuck."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    patience.begin()
-    while not patience.has_run_out:
+    deadline.begin()
+    while not deadline.has_passed:
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)
 
@@ -65,30 +66,33 @@ def _call(envs: SerialEnvs, name: str, pickled_arguments: bytes) -> bytes:
 
 
 def _serve(connection: Connection, envs: SerialEnvs) -> None:
-    """A request is the name of a method of the envs with its arguments, or None at the end."""
+    """Answers requests until it gets None.
+
+    A request is the name of a method of the envs with its arguments. An answer is its result or its error, together
+    with the envs' events.
+    """
     connection.send(((envs.spec, envs.num_envs, envs.width, envs.are_players), envs.take_events()))
     for method, *arguments in iter(connection.recv, None):
         try:
             result = _call(envs, *arguments) if method == "call" else getattr(envs, method)(*arguments)
         except OribiError as error:
-            connection.send(OribiError(str(error)))
-        else:
-            connection.send((result, envs.take_events()))
+            result = OribiError(str(error))
+        connection.send((result, envs.take_events()))
 
 
 def main() -> None:
-    """Its arguments are the connection's file descriptor and the trainer's process id."""
+    """Runs a worker. Its arguments are the connection's file descriptor and the trainer's process id."""
     # Schedulers signal every process of a job. The trainer saves, and then asks this one to close.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
-    connection, patience = Connection(int(sys.argv[1])), Patience(math.inf)
+    connection, deadline = Connection(int(sys.argv[1])), CloseDeadline(math.inf)
     os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_leave_with, args=(int(sys.argv[2]), patience), daemon=True).start()
+    threading.Thread(target=_exit_after, args=(int(sys.argv[2]), deadline), daemon=True).start()
 
-    def tell(news: bytes) -> None:
-        hear(news, patience)
+    def report(message: bytes) -> None:
+        note_closing(message, deadline)
         with contextlib.suppress(OSError):
-            connection.send_bytes(news)
+            connection.send_bytes(message)
 
     with contextlib.suppress(EOFError, ConnectionError):
         try:
@@ -96,10 +100,10 @@ def main() -> None:
             try:
                 _serve(connection, envs)
             finally:
-                envs.close(lambda: tell(CLOSING))
-                tell(CLOSED)
+                envs.close(lambda: report(_CLOSING))
+                report(_CLOSED)
         except OribiError as error:
-            connection.send(OribiError(str(error)))
+            connection.send((OribiError(str(error)), EnvEvents()))
         except KeyboardInterrupt:  # Signals do not raise here, so an env did.
             sys.exit("An env raised KeyboardInterrupt.")
 

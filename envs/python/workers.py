@@ -1,12 +1,11 @@
-"""The trainer's end of one env worker process.
+"""Python envs spread over worker processes, which are replaced when they die or hang.
 
-Python envs spread over worker processes, which are replaced when they die or hang.
+A `_Worker` is the trainer's end of one process, as a `BatchedEnv`, and `WorkerEnvs` concatenates them. The other end is
+in `worker_main.py`.
 """
 
 import contextlib
 import dataclasses
-import functools
-import itertools
 import math
 import multiprocessing
 import os
@@ -22,39 +21,156 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from oribi.envs.batched import BatchedEnv, EnvEvents
-from oribi.envs.python.serial import EnvGroup, Patience, keep_replacing
-from oribi.envs.python.worker_main import hear
+from oribi.envs.batched import BatchedEnv, Concatenated, EnvEvents
+from oribi.envs.python.serial import POLL_SECONDS, CloseDeadline, EnvGroup, keep_replacing
+from oribi.envs.python.worker_main import note_closing
 from oribi.errors import OribiError
 from oribi.specs import Spec
-from oribi.types import TimeStep, Tree, map_tree
+from oribi.types import TimeStep, Tree
 
-_POLL_SECONDS = 0.1
 # An env that uses JAX would otherwise take three quarters of a GPU's memory, in every worker.
 _OFF_THE_GPU = {"JAX_PLATFORMS": "cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-class WorkerLost(OribiError):
-    """The process died or hung, which a new one may cure."""
+class WorkerEnvs(Concatenated):
+    """The objects of a group, divided evenly among up to `workers` processes."""
+
+    def __init__(self, group: EnvGroup, workers: int) -> None:
+        self._workers: list[_Worker] = []
+        began, seeds = time.monotonic(), list(group.seeds.items())
+        objects = math.ceil(len(seeds) / group.width)
+        try:
+            for share in np.array_split(np.arange(objects), min(workers, objects)):
+                own_seeds = dict(seeds[share[0] * group.width : (share[-1] + 1) * group.width])
+                self._workers.append(_Worker(dataclasses.replace(group, seeds=own_seeds)))
+            for worker in self._workers:
+                worker.spec, worker.num_envs, worker.width, worker.are_players = worker.receive()
+            for worker in self._workers:  # A replacement may take ten times as long to start as these did.
+                worker.start_timeout = group.options.timeout + 10 * (time.monotonic() - began)
+            super().__init__(self._workers)
+            self.conform_to(self.spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self) -> TimeStep:
+        pending = [worker.begin_reset() for worker in self._workers]
+        return self._join([finish() for finish in pending])
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        name = str.__str__(name)  # A member of an enum would reach the workers as a reference to its class.
+        arguments = _pickle_for_worker((args, kwargs), f"An argument of {name}")
+        for worker in self._workers:
+            worker.send(("call", name, arguments))
+        answers, errors = [], []
+        for worker in self._workers:  # An answer that was left unread would be taken for that of the next request.
+            try:
+                answers.append(worker.receive())
+            except OribiError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        for worker in self._workers:  # The arguments are kept as they were sent, whatever the caller does to them.
+            worker.group = worker.group.after_call(name, *pickle.loads(arguments))
+        return [result for answer in answers for result in pickle.loads(answer)]
+
+    def close(self) -> None:
+        _close_workers(self._workers)
 
 
-def pickle_for_worker(value: Any, what: str) -> bytes:
-    """`what` names the value in a refusal."""
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise OribiError(
-            f"{what} cannot be sent to a worker process: {error}. Create such objects inside the env, or set workers=0."
-        ) from None
+class _WorkerLost(OribiError):
+    """A worker process has died or hung, which a new one may cure."""
 
 
-class Worker:
-    """One process and the connection to it. Its first answer describes its envs, and each later one is to a request."""
+class _Worker(BatchedEnv):
+    """One worker process, or its replacement. The process first describes its envs, and then answers requests."""
 
-    def __init__(self, group: EnvGroup, interrupted: threading.Event) -> None:
-        pickled_group = pickle_for_worker(group, group.name)
-        self.group, self._interrupted = group, interrupted
-        self.patience = Patience(group.options.timeout)
+    def __init__(self, group: EnvGroup) -> None:
+        self.events, self._interrupted = EnvEvents(), threading.Event()
+        self.start_timeout = math.inf  # for all requests but a step. The very first start may take any time.
+        self._launch(group)
+
+    def conform_to(self, spec: Spec) -> None:
+        self.send(("conform_to", spec))
+        self.receive()
+        self.spec = spec
+
+    def reset(self) -> TimeStep:
+        return self.begin_reset()()
+
+    def step(self, actions: Tree) -> TimeStep:
+        return self.begin_step(actions)()
+
+    def begin_reset(self) -> Callable[[], TimeStep]:
+        """Starts a reset, and returns a function that finishes it."""
+        self.send(("reset",))
+        return lambda: self._receive_step(self.start_timeout)
+
+    def begin_step(self, actions: Tree) -> Callable[[], TimeStep]:
+        self.send(("step", actions))
+        return lambda: self._receive_step(self.group.options.timeout)
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def close(self) -> None:
+        _close_workers([self])
+
+    def send(self, message: Any) -> None:
+        """Sends a request. A dead worker is noticed only when its answer is due."""
+        self._asked_at = time.monotonic()
+        with contextlib.suppress(OSError):
+            self._connection.send(message)
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Returns the next answer, or raises it if it is an error. The default timeout is `start_timeout`."""
+        timeout = self.start_timeout if timeout is None else timeout
+        try:
+            while not self._connection.poll(POLL_SECONDS):
+                if self._interrupted.is_set():
+                    raise InterruptedError
+                if self._process.poll() is not None:
+                    raise EOFError
+                if time.monotonic() - self._asked_at > timeout:
+                    self.kill()
+                    raise self._lost(f"gave no answer for {timeout:g} s (env_timeout)")
+            answer, events = self._connection.recv()
+        except InterruptedError:
+            raise
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            self.kill()
+            raise self._lost(f"died with exit code {self._process.returncode}") from None
+        self.events.merge(events)
+        if isinstance(answer, OribiError):
+            raise answer
+        return answer
+
+    def begin_to_close(self) -> None:
+        """Asks the process to close its envs and end."""
+        self.send(None)
+        self._deadline.begin()
+
+    def is_closing(self) -> bool:
+        """Whether the process is still worth waiting for. This reads its answers, which would otherwise hold it up."""
+        with contextlib.suppress(EOFError, OSError):
+            while self._connection.poll():
+                note_closing(self._connection.recv_bytes(), self._deadline)
+        return self._process.poll() is None and not self._deadline.has_passed
+
+    def kill(self) -> None:
+        """Ends the process and its children."""
+        if self._connection.closed:
+            return
+        self._connection.close()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _launch(self, group: EnvGroup) -> None:
+        pickled_group = _pickle_for_worker(group, group.name)
+        self.group, self._deadline = group, CloseDeadline(group.options.timeout)
         self._connection, theirs = multiprocessing.Pipe()
         command = [sys.executable, "-X", "faulthandler", "-P", "-m", "oribi.envs.python.worker_main"]
         self._process = subprocess.Popen(
@@ -67,62 +183,31 @@ class Worker:
         theirs.close()
         self.send(([*sys.path, *group.import_folders], sys.argv, pickled_group))
 
-    def send(self, message: Any) -> None:
-        """A dead worker is noticed only when its answer is due."""
-        self._asked_at = time.monotonic()
-        with contextlib.suppress(OSError):
-            self._connection.send(message)
-
-    def receive(self, timeout: float = math.inf) -> Any:
-        """The next answer. If that is an error, it is raised."""
+    def _receive_step(self, timeout: float) -> TimeStep:
         try:
-            while not self._connection.poll(_POLL_SECONDS):
-                if self._interrupted.is_set():
-                    raise InterruptedError
-                if self._process.poll() is not None:
-                    raise EOFError
-                if time.monotonic() - self._asked_at > timeout:
-                    self.kill()
-                    raise self._lost(f"gave no answer for {timeout:g} s (env_timeout)")
-            answer = self._connection.recv()
-        except InterruptedError:
-            raise
-        except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            self.kill()
-            raise self._lost(f"died with exit code {self._process.returncode}") from None
-        if isinstance(answer, OribiError):
-            raise answer
-        return answer
+            step = self.receive(timeout)
+        except _WorkerLost as fault:
+            return keep_replacing(self._replace, fault, self.group.options, self.events)
+        self._deadline.note_step(time.monotonic() - self._asked_at)
+        return step
 
-    def begin_to_close(self) -> None:
-        """Asks it to close its envs and end."""
-        self.send(None)
-        self.patience.begin()
+    def _replace(self) -> TimeStep:
+        """The first step of a new process. No episode's end comes before it, so the old episodes are cut."""
+        self.close()
+        self._launch(self.group.reseeded())
+        _, num_envs, *_ = self.receive()
+        if num_envs != self.num_envs:
+            raise OribiError(f"{self.group.name} had {self.num_envs} envs or players, and now has {num_envs}.")
+        self.conform_to(self.spec)
+        self.send(("reset",))
+        return self.receive()
 
-    def is_closing(self) -> bool:
-        """Whether it is still worth waiting for. This reads its answers, which would otherwise hold it up."""
-        with contextlib.suppress(EOFError, OSError):
-            while self._connection.poll():
-                hear(self._connection.recv_bytes(), self.patience)
-        return self._process.poll() is None and not self.patience.has_run_out
-
-    def kill(self) -> None:
-        """Ends it and its children."""
-        if self._connection.closed:
-            return
-        self._connection.close()
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-
-    def _lost(self, how: str) -> WorkerLost:
-        return WorkerLost(f"The worker process for {self.group.name} (envs {list(self.group.seeds)}) {how}.")
+    def _lost(self, how: str) -> _WorkerLost:
+        return _WorkerLost(f"The worker process for {self.group.name} (envs {list(self.group.seeds)}) {how}.")
 
 
-def close_workers(workers: list[Worker]) -> None:
-    """Lets them all close their envs at once, and then ends what is left of them."""
+def _close_workers(workers: list[_Worker]) -> None:
+    """Lets all the workers close their envs at once, and then kills those that are left."""
     try:
         for worker in workers:
             worker.begin_to_close()
@@ -133,105 +218,11 @@ def close_workers(workers: list[Worker]) -> None:
             worker.kill()
 
 
-class WorkerEnvs(BatchedEnv):
-    """The group's objects, divided evenly among up to `workers` processes."""
-
-    def __init__(self, group: EnvGroup, workers: int) -> None:
-        self.events, self._options = EnvEvents(), group.options
-        self._interrupted = threading.Event()
-        self._workers: list[Worker] = []
-        began, seeds = time.monotonic(), list(group.seeds.items())
-        objects = math.ceil(len(seeds) / group.width)
-        try:
-            for share in np.array_split(np.arange(objects), min(workers, objects)):
-                own_seeds = dict(seeds[share[0] * group.width : (share[-1] + 1) * group.width])
-                self._workers.append(Worker(dataclasses.replace(group, seeds=own_seeds), self._interrupted))
-            answers = [worker.receive() for worker in self._workers]  # A first start may take any time.
-            # A replacement may take ten times as long to start as these did.
-            self._start_timeout = self._options.timeout + 10 * (time.monotonic() - began)
-            (spec, _, self.width, self.are_players), _ = answers[0]
-            edges = [0, *itertools.accumulate(rows for (_, rows, *_), _ in answers)]
-            self.num_envs, self._rows = edges[-1], [range(*pair) for pair in itertools.pairwise(edges)]
-            for _, events in answers:
-                self.events.merge(events)
-            self.conform_to(spec)
-        except BaseException:
-            self.close()
-            raise
-
-    def conform_to(self, spec: Spec) -> None:
-        self._ask_all("conform_to", spec)
-        self.spec = spec
-
-    def reset(self) -> TimeStep:
-        for worker in self._workers:
-            worker.send(("reset",))
-        return self._gather(self._start_timeout)
-
-    def step(self, actions: Tree) -> TimeStep:
-        return self.begin_step(actions)()
-
-    def begin_step(self, actions: Tree) -> Callable[[], TimeStep]:
-        for worker, rows in zip(self._workers, self._rows, strict=True):
-            worker.send(("step", map_tree(lambda batch, rows=rows: batch[rows.start : rows.stop], actions)))
-        return functools.partial(self._gather, self._options.timeout)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        name = str.__str__(name)  # A member of an enum would reach the workers as a reference to its class.
-        arguments = pickle_for_worker((args, kwargs), f"An argument of {name}")
-        answers = self._ask_all("call", name, arguments)
-        for worker in self._workers:  # The arguments are kept as they were sent, whatever the caller does to them.
-            worker.group = worker.group.after_call(name, *pickle.loads(arguments))
-        return [result for answer in answers for result in pickle.loads(answer)]
-
-    def interrupt(self) -> None:
-        self._interrupted.set()
-
-    def close(self) -> None:
-        close_workers(self._workers)
-
-    def _ask_all(self, *request: Any) -> list[Any]:
-        """Every answer is read before any error is raised, so that none is taken for that of the next request."""
-        for worker in self._workers:
-            worker.send(request)
-        results, errors = [], []
-        for worker, rows in zip(self._workers, self._rows, strict=True):
-            try:
-                result, events = worker.receive(self._start_timeout)
-            except OribiError as error:
-                errors.append(error)
-            else:
-                results.append(result)
-                self.events.merge(events, rows)
-        if errors:
-            raise errors[0]
-        return results
-
-    def _gather(self, timeout: float) -> TimeStep:
-        steps, began = [], time.monotonic()
-        for position, worker in enumerate(self._workers):
-            try:
-                step, events = worker.receive(timeout)
-                worker.patience.note_step(time.monotonic() - began)
-            except WorkerLost as fault:
-                replace = functools.partial(self._replace, position)
-                step, events = keep_replacing(replace, fault, self._options, self.events)
-                began = time.monotonic()
-            steps.append(step)
-            self.events.merge(events, self._rows[position])
-        return map_tree(lambda *parts: np.concatenate(parts), *steps)
-
-    def _replace(self, position: int) -> tuple[TimeStep, EnvEvents]:
-        """Starts a new worker. Its envs show first steps with no end before them, so their episodes are cut."""
-        old = self._workers[position]
-        close_workers([old])
-        worker = self._workers[position] = Worker(old.group.reseeded(), self._interrupted)
-        (_, rows, *_), _ = worker.receive(self._start_timeout)
-        if rows != len(self._rows[position]):
-            raise OribiError(
-                f"{worker.group.name} had {len(self._rows[position])} envs or players, and now has {rows}."
-            )
-        worker.send(("conform_to", self.spec))
-        worker.receive(self._start_timeout)
-        worker.send(("reset",))
-        return worker.receive(self._start_timeout)
+def _pickle_for_worker(value: Any, what: str) -> bytes:
+    """Pickles a value, or raises an error that calls it `what`."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise OribiError(
+            f"{what} cannot be sent to a worker process: {error}. Create such objects inside the env, or set workers=0."
+        ) from None

@@ -1,1 +1,1 @@
-"""gymnasium's vector API, on which envpool's pools, ale-py's and any other batched simulator meet Oribi."""
+"""Envs on gymnasium's vector API: its own vector envs, envpool's pools, ale-py's, and any other batched simulator."""

@@ -1,9 +1,7 @@
-"""Functions that run side by side, and whose requests are answered together.
+"""Wrappers for single envs, on a vector env that steps as one.
 
-Wrappers for single envs on a batch that steps as one.
-
-A wrapper calls its env and waits for the answer, while a batch needs every action before it gives any. So each
-wrapper runs as a coroutine, which is put aside when it calls its env. Once all have called, the batch steps.
+A wrapper calls its env and waits for the answer, while a vector env needs every action before it gives any answer. So
+each wrapper runs as a coroutine, which is suspended when it calls its env. Once all have called, the vector env steps.
 """
 
 import copy
@@ -16,99 +14,33 @@ import greenlet
 import gymnasium
 import numpy as np
 
-from oribi.envs.introspection import call_method, owner_of
-from oribi.envs.vector.pool_view import PYTHON_VERSION, PoolView
-from oribi.envs.vector.rows import Layer, join_infos, row_of, split_info, stack, with_rows
+from oribi.envs.vector.views import (
+    PYTHON_VERSION,
+    Info,
+    NextStepView,
+    PoolView,
+    Step,
+    join_infos,
+    row_of,
+    split_info,
+    stack,
+    with_rows,
+)
+from oribi.envs.wrappers import call_method, owner_of
 from oribi.errors import OribiError
-
-
-class _Result(NamedTuple):
-    value: Any
-
-
-def request(wish: Any) -> Any:
-    """Puts the job that calls this aside, until `Coroutines.run` has an answer for it."""
-    scheduler = greenlet.getcurrent().parent
-    if scheduler is None:
-        raise OribiError("a wrapper may step or reset one env of a batch only from its own step or reset.")
-    return scheduler.switch(wish)
-
-
-def _do_jobs(job: Callable[[], Any]) -> None:
-    while True:
-        job = request(_Result(job()))
-
-
-class Coroutines:
-    """It keeps its greenlets from one run to the next, because making one costs more than a wrapper's step."""
-
-    def __init__(self) -> None:
-        self._idle: list[greenlet.greenlet] = []
-
-    def run(self, jobs: Sequence[Callable[[], Any]], serve: Callable[[dict[int, Any]], dict[int, Any]]) -> list[Any]:
-        """The result of each job. `serve` gets all open requests by their job's index, and answers at least one."""
-        workers, self._idle = self._idle, []  # After an error, they are in the middle of their jobs.
-        if len(workers) != len(jobs) or workers[0].parent is not greenlet.getcurrent():  # Each belongs to a thread.
-            workers = [greenlet.greenlet(_do_jobs) for _ in jobs]
-        outcomes = [worker.switch(job) for worker, job in zip(workers, jobs, strict=True)]
-        while requests := {index: wish for index, wish in enumerate(outcomes) if not isinstance(wish, _Result)}:
-            for index, answer in serve(requests).items():
-                outcomes[index] = workers[index].switch(answer)
-        self._idle = workers
-        return [outcome.value for outcome in outcomes]
-
 
 _RESET = object()  # what a wrapper asks for when it gives no action
 
 
-class _Row(gymnasium.Env):
-    """One env of the batch, as its wrappers see it. What a wrapper cannot do to the env behind it is refused."""
+class EachWrapped(NextStepView):
+    """A vector env in which `wrap` has been applied to each env by itself.
 
-    harmless_seeds: list[int | None] | None = None  # Any seed is harmless while the wrappers are being made.
-
-    def __init__(self, batch: Any, row: int) -> None:
-        remedy = PYTHON_VERSION if isinstance(batch, PoolView) else "Wrap each env inside the vector env instead."
-        vars(self).update(_batch=batch, _row=row, _remedy=remedy)
-        self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
-        self.metadata = {key: value for key, value in batch.metadata.items() if key != "autoreset_mode"}
-        self.render_mode = batch.render_mode
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{name!r} cannot be read from one env of a batch. {vars(self).get('_remedy', '')}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not (name.endswith("_space") or hasattr(self, name) or callable(value)):
-            raise OribiError(
-                f"a wrapper sets {name!r} on the env, which has no effect on one env of a batch. If that is the "
-                f"wrapper's own state, keep it on the wrapper. {self._remedy}"
-            )
-        super().__setattr__(name, value)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if self.harmless_seeds and (options or seed not in self.harmless_seeds):
-            raise OribiError(
-                "a wrapper passes its own seed or options to reset, which one env of a batch cannot take. "
-                f"{self._remedy}"
-            )
-        super().reset(seed=seed)
-        observation, *_, info = self.step(_RESET)
-        return observation, info
-
-    def step(self, action: Any) -> Any:
-        return request(action)
-
-    def render(self) -> Any:
-        return (
-            self._batch.render_one(self._row) if isinstance(self._batch, PoolView) else self._batch.render()[self._row]
-        )
-
-
-class EachWrapped(Layer):
-    """On envpool's envs, wrappers may step and reset as they like. On others, all must keep in step."""
+    On envpool's envs, wrappers may step and reset as they like. On any other vector env, all must keep in step.
+    """
 
     def __init__(self, env: Any, wrap: Callable[[Any], Any]) -> None:
         super().__init__(env)
-        self._coroutines = Coroutines()
+        self._coroutines = _Coroutines()
         self._latest: tuple[Any, list[Any]] = None, []  # the batch of observations that was handed out, and its rows
         self._ended = [False] * self.num_envs  # as the wrappers say
         self._inner_ended = np.zeros(self.num_envs, bool)
@@ -119,7 +51,7 @@ class EachWrapped(Layer):
         first = self._wrapped[0]
         self.single_observation_space, self.single_action_space = first.observation_space, first.action_space
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         self._full_reset = functools.partial(self.env.reset, seed=seed, options=options)
         seeds = seed if isinstance(seed, list) else [seed] * self.num_envs
         for row, own in zip(self._rows, seeds, strict=True):
@@ -133,9 +65,9 @@ class EachWrapped(Layer):
         observations, infos = zip(*starts, strict=True)
         return stack(self.single_observation_space, observations), join_infos(infos)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> Step:
         jobs = [
-            functools.partial(_start_anew, env)
+            functools.partial(_reset_as_step, env)
             if self._ended[row]
             else functools.partial(env.step, row_of(self.single_action_space, actions, row))
             for row, env in enumerate(self._wrapped)
@@ -164,16 +96,16 @@ class EachWrapped(Layer):
         return self._coroutines.run(jobs, self._serve)
 
     def _stack(self, observations: Sequence[Any]) -> Any:
-        """Most wrappers pass observations on as they are, and then the batch that those came from serves again."""
+        """The observations as a batch. Most wrappers pass them on unchanged, and then their own batch is reused."""
         batch, rows = self._latest
         untouched = len(rows) == len(observations) and all(map(operator.is_, rows, observations))
         return batch if untouched else stack(self.single_observation_space, observations)
 
     def _serve(self, requests: dict[int, Any]) -> dict[int, Any]:
-        """Answers some or all of the requests."""
+        """Steps or resets the envs for some or all of the requests, and returns the result for each of those rows."""
         everyone = len(requests) == self.num_envs
         full_reset, self._full_reset = self._full_reset, None
-        resetting = [row for row, wish in requests.items() if wish is _RESET]
+        resetting = [row for row, request in requests.items() if request is _RESET]
         # An env that has ended resets in its next step. Any other has to be told to.
         cut_short = resetting if full_reset else [row for row in resetting if not self._inner_ended[row]]
         if len(cut_short) == self.num_envs:
@@ -186,13 +118,13 @@ class EachWrapped(Layer):
         if cut_short:
             return self._answers(cut_short, *_as_step(self.env.reset_rows(cut_short), len(cut_short)))
         space = self.env.single_action_space
-        actions = stack(space, [self._idle_action if wish is _RESET else wish for wish in requests.values()])
+        actions = stack(space, [self._idle_action if request is _RESET else request for request in requests.values()])
         rows = list(requests)
         return self._answers(rows, *(self.env.step(actions) if everyone else self.env.step_rows(actions, rows)))
 
     @functools.cached_property
     def _idle_action(self) -> Any:
-        """For an env that will ignore it."""
+        """Any valid action, for an env that is about to reset and will ignore it."""
         return copy.deepcopy(self.env.single_action_space).sample()
 
     def _answers(
@@ -200,10 +132,8 @@ class EachWrapped(Layer):
     ) -> dict[int, Any]:
         self._inner_ended[rows] = np.logical_or(terminated, truncated)
         space, positions = self.env.single_observation_space, range(len(rows))
-        if not isinstance(self.env, PoolView):
-            observation = with_rows(
-                space, observation, {}
-            )  # Wrappers keep observations, and the env may refill its own.
+        if not isinstance(self.env, PoolView):  # Wrappers keep observations, and the env may refill its own.
+            observation = with_rows(space, observation, {})
         observations = [row_of(space, observation, position) for position in positions]
         self._latest = observation, observations if isinstance(observation, np.ndarray) and observation.ndim > 1 else []
         outcomes = (np.asarray(column).reshape(-1).tolist() for column in (reward, terminated, truncated))
@@ -211,7 +141,86 @@ class EachWrapped(Layer):
         return dict(zip(rows, answers, strict=True))
 
 
-def _start_anew(env: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+class _Row(gymnasium.Env):
+    """One env of the batch, as its wrappers see it. What a wrapper cannot do to the env behind it is refused."""
+
+    harmless_seeds: list[int | None] | None = None  # Any seed is harmless while the wrappers are being made.
+
+    def __init__(self, batch: Any, row: int) -> None:
+        remedy = PYTHON_VERSION if isinstance(batch, PoolView) else "Wrap each env inside the vector env instead."
+        vars(self).update(_batch=batch, _row=row, _remedy=remedy)
+        self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
+        self.metadata = {key: value for key, value in batch.metadata.items() if key != "autoreset_mode"}
+        self.render_mode = batch.render_mode
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name!r} cannot be read from one env of a batch. {vars(self).get('_remedy', '')}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name.endswith("_space") or hasattr(self, name) or callable(value)):
+            raise OribiError(
+                f"a wrapper sets {name!r} on the env, which has no effect on one env of a batch. If that is the "
+                f"wrapper's own state, keep it on the wrapper. {self._remedy}"
+            )
+        super().__setattr__(name, value)
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Any:
+        if self.harmless_seeds and (options or seed not in self.harmless_seeds):
+            raise OribiError(
+                "a wrapper passes its own seed or options to reset, which one env of a batch cannot take. "
+                f"{self._remedy}"
+            )
+        super().reset(seed=seed)
+        observation, *_, info = self.step(_RESET)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        return _request(action)
+
+    def render(self) -> Any:
+        batch, row = self._batch, self._row
+        return batch.render_one(row) if isinstance(batch, PoolView) else batch.render()[row]
+
+
+class _Coroutines:
+    """Runs jobs side by side in greenlets. It reuses them, because making one costs more than a wrapper's step."""
+
+    def __init__(self) -> None:
+        self._idle: list[greenlet.greenlet] = []
+
+    def run(self, jobs: Sequence[Callable[[], Any]], serve: Callable[[dict[int, Any]], dict[int, Any]]) -> list[Any]:
+        """Returns each job's result. `serve` gets all open requests by their job's index, and answers at least one."""
+        workers, self._idle = self._idle, []  # After an error, they are in the middle of their jobs.
+        if len(workers) != len(jobs) or workers[0].parent is not greenlet.getcurrent():  # Each belongs to a thread.
+            workers = [greenlet.greenlet(_do_jobs) for _ in jobs]
+        outcomes = [worker.switch(job) for worker, job in zip(workers, jobs, strict=True)]
+        while requests := {
+            index: request for index, request in enumerate(outcomes) if not isinstance(request, _Result)
+        }:
+            for index, answer in serve(requests).items():
+                outcomes[index] = workers[index].switch(answer)
+        self._idle = workers
+        return [outcome.value for outcome in outcomes]
+
+
+class _Result(NamedTuple):
+    value: Any
+
+
+def _request(value: Any) -> Any:
+    """Suspends the job that calls this, until `_Coroutines.run` has an answer for it."""
+    scheduler = greenlet.getcurrent().parent
+    if scheduler is None:
+        raise OribiError("a wrapper may step or reset one env of a batch only from its own step or reset.")
+    return scheduler.switch(value)
+
+
+def _do_jobs(job: Callable[[], Any]) -> None:
+    while True:
+        job = _request(_Result(job()))
+
+
+def _reset_as_step(env: Any) -> Step:
     observation, info = env.reset()
     return observation, 0.0, False, False, info
 

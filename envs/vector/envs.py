@@ -1,143 +1,346 @@
-"""A vector env that resets on the next step, as a batch of Oribi's."""
+"""Any vector env as a `BatchedEnv`.
 
+`standardize` gives a view of the env that resets on the step after an episode's end, which is Oribi's own convention.
+The user's wrappers go around that view, and `VectorEnvs` around the result.
+
+An env that resets on the ending step, or only when told to, needs the view `_DelayedResets`. The policy must see both
+the final observation and the first of the next episode, so an env that has ended has to sit out one step of the others.
+The vector API has no way to ask for that.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Text
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import create_empty_array
 
-from oribi.envs import masks
 from oribi.envs.actions import ActionGuard
-from oribi.envs.batched import BatchedEnv, EnvEvents, RowFault
-from oribi.envs.introspection import layers
-from oribi.envs.masks import LARGEST_FLOAT, as_numbers, encode_scalar
-from oribi.envs.spaces import describe_spaces, encode_observation
-from oribi.envs.vector.pool_view import PoolView
-from oribi.envs.vector.rows import call_each, find_mask_methods, row_of
+from oribi.envs.batched import EnvEvents, EnvOptions, env_seeds
+from oribi.envs.encoder import EnvObject, StepEncoder
+from oribi.envs.masks import MASK_NAMES, MaskCandidate, MaskReader, find_mask_method
+from oribi.envs.spaces import describe_spaces
+from oribi.envs.vector.views import (
+    Info,
+    NextStepView,
+    PoolView,
+    Step,
+    as_one_info,
+    as_step,
+    is_pool,
+    row_of,
+    split_info,
+    with_infos,
+    with_rows,
+)
+from oribi.envs.wrappers import class_names, innermost, layers, no_such_method, owner_of, vector_core
 from oribi.errors import OribiError
 from oribi.specs import Spec
-from oribi.types import TimeStep, Tree
+from oribi.types import TimeStep, Tree, leaves, map_tree
 
-_FINAL_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
+_Starts = dict[int, tuple[Any, Info]]  # the observation and info of a new episode, by row
+_FINAL_OBSERVATION_KEYS = frozenset(("final_obs", "final_observation", "terminal_observation"))
+_SAME_STEP_KEYS = ("final_obs", "final_info", "_final_obs", "_final_info")
+_NO_PARTIAL_RESET = (
+    "it cannot reset only some of its envs: {}. Oribi needs that unless an env resets on the step after its end. "
+    "Support reset(options={{'reset_mask': mask}}), or use AutoresetMode.NEXT_STEP."
+)
+_MEMBERS = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
+_UNIT_REWARDS = ("freeway", "ice_hockey", "pong", "robotank", "tennis")  # Atari games that clipping leaves as they are
 
 
-class VectorEnvs(BatchedEnv):
-    """Its steps may share arrays with the env. A fault of one env is a `RowFault`."""
+class VectorEnvs(EnvObject):
+    """A vector env that resets on the next step. Its steps may share arrays with the env."""
 
-    def __init__(self, env: Any, seeds: list[int], info_keys: tuple[str, ...]) -> None:
-        self.num_envs, self.events = env.num_envs, EnvEvents()
-        self._env, self._seed, self._info_keys = env, seeds[0], info_keys
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, env.num_envs)
         self._pool = next((layer for layer in layers(env) if isinstance(layer, PoolView)), None)
-        # Only a reset shows what `info` holds. The first call of reset() returns this one.
-        self._unused_start: Any = env.reset(seed=seeds)
-        observation, info = self._unused_start
+
+    def start(self, seeds: list[int], options: EnvOptions, events: EnvEvents) -> None:
+        env, further_seeds = self.env, env_seeds(range(len(seeds), self.num_envs), seeds[0])
+        observation, info = env.reset(seed=[*seeds[: self.num_envs], *further_seeds.values()])
+        self._unused_start: Any = observation, info or {}
         frames = env.stacked_frames if isinstance(env, PoolView) else 1  # A wrapper may have rearranged them.
         spec = describe_spaces(env.single_observation_space, env.single_action_space, info or {}, frames)
-        self._masks = masks.MaskReader(spec, self.events.warn, find_mask_methods(env) if spec.choices else None)
-        self._encode_observation(spec, observation)
-        self._masks.read_batch(observation, info or {}, self.num_envs)
-        self._own = self._masks.complete_spec()
-        self.conform_to(self._own)
-        self._ended = np.zeros(self.num_envs, bool)
-        self._unseen_mask: np.ndarray | None = None  # one that the policy was trained without
+        self._encoder = StepEncoder(
+            spec,
+            self._unused_start,
+            seeds[0],
+            options,
+            events,
+            num_envs=self.num_envs,
+            ask_for_mask=_find_mask_methods(env) if spec.choices else None,
+            may_be_stuck=self._pool is not None,  # Jumanji may wall a player in, and then plays on to its time limit.
+        )
+        self.spec, self.events = self._encoder.own_spec, events
 
     def conform_to(self, spec: Spec) -> None:
-        self._guard = ActionGuard(self._own, spec, self._seed, self.events.warn)
+        self._encoder.conform_to(spec)
         self.spec = spec
 
     def reset(self) -> TimeStep:
-        observation, info = self._unused_start or self._env.reset()
+        observation, info = self._unused_start or self.env.reset()
         self._unused_start = None
-        self._ended = np.zeros(self.num_envs, bool)
-        return self._with_observation(self.spec.dummy_step(self.num_envs), observation, info or {})
+        return self._encoder.encode_reset(observation, info or {})
 
     def step(self, actions: Tree) -> TimeStep:
-        return self._encode(self._env.step(self._guard(actions, self._unseen_mask)))
+        self.steps_taken += 1
+        own_actions = map_tree(np.array, self._encoder.guard(actions))  # The env may keep them, or write to them.
+        return self._encode(as_step(self.env.step(own_actions)))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return call_each(self._env, name, args, kwargs)
+        """Calls a method of the vector env itself once, and gives every row its result. Else calls each env inside."""
+        if owner_of(self.env, name) is not None:
+            return super().call(name, *args, **kwargs)
+        holder = _holder_of_envs_with(self.env, name)
+        if holder is None:
+            raise no_such_method(name, dir(self.env))
+        return list(holder.call(name, *args, **kwargs))
 
-    def close(self) -> None:
-        self._env.close()
-
-    def _encode(self, result: Any) -> TimeStep:
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            raise OribiError("step must return (observations, rewards, terminations, truncations, info).")
-        observation, reward, terminated, truncated, info = result
-        # After a lost life nothing in envpool's output marks the reset, so it is told from the end before it.
-        first = self._ended
-        terminated = self._column(terminated, "terminated").astype(bool) & ~first
-        truncated = self._column(truncated, "truncated").astype(bool) & ~(terminated | first)
-        self._ended = terminated | truncated
-        reward = np.where(first, 0, self._column(reward, "the reward"))  # Some simulators pay for a reset.
-        if not (finite := np.abs(reward) <= LARGEST_FLOAT).all():
-            raise RowFault(int(finite.argmin()), f"the reward is {reward[finite.argmin()]}, but it must be finite.")
-        info = info or {}
-        if not _FINAL_KEYS.isdisjoint(info):
+    def _encode(self, result: Step) -> TimeStep:
+        if not _FINAL_OBSERVATION_KEYS.isdisjoint(result[-1]):
             raise OribiError(
                 "its info has final observations, so it resets on an episode's last step. Reset on the step after "
                 "that instead. Or declare metadata['autoreset_mode'] = AutoresetMode.SAME_STEP, give them as "
                 "info['final_obs'], and support reset(options={'reset_mask': mask})."
             )
-        for key in self._info_keys:
-            self._collect(key, info, ~first)
-        step = TimeStep(
-            observation=None,
-            reward=reward.astype(np.float32, copy=False),
-            first=first,
-            terminated=terminated,
-            truncated=truncated,
-            game_over=self._ended & ~self._pool.life_lost if self._pool else self._ended.copy(),
-            action_mask=None,
-            previous_action=None,
+        step = self._encoder.encode_batch(*result)
+        return step._replace(game_over=step.game_over & ~self._pool.life_lost) if self._pool else step
+
+    def _draw(self, render: Callable[..., Any]) -> Any:
+        pictures = render()
+        return None if pictures is None else pictures[0]
+
+
+def _find_mask_methods(env: Any) -> Callable[[], MaskCandidate] | None:
+    """A function that asks for the masks of all envs, if the vector env or the envs inside it have such a method."""
+    for name in MASK_NAMES:
+        if holder := _holder_of_envs_with(env, name):
+            return lambda: MaskCandidate(f"{name}()", name, tuple(holder.call(name)))
+    return find_mask_method(env)
+
+
+def _holder_of_envs_with(env: Any, name: str) -> Any:
+    """The layer whose `call` reaches single envs with that attribute. An unknown name would end gymnasium's workers."""
+    for layer in layers(env):
+        if callable(getattr(type(layer), "call", None)):
+            try:
+                if all(layer.call("has_wrapper_attr", name)):
+                    return layer
+            except (AttributeError, NotImplementedError):
+                continue
+    return None
+
+
+def is_vector_env(env: Any) -> bool:
+    """Whether the env follows gymnasium's vector API, derives from its base class, or is an envpool pool."""
+    is_derived = not class_names(env).isdisjoint(("gymnasium.VectorEnv", "gym.VectorEnv"))
+    return is_derived or is_pool(vector_core(env)) or hasattr(env, "single_observation_space")
+
+
+def standardize(env: Any) -> NextStepView:
+    """A view of a vector env that resets on the next step. Raises for a vector env that cannot be trained on."""
+    core = vector_core(env)
+    if is_pool(core):
+        return PoolView(env)
+    if missing := [name for name in _MEMBERS if getattr(env, name, None) is None]:
+        raise OribiError(
+            f"the vector env {type(env).__name__} has no {' and no '.join(missing)}, which gymnasium's vector API "
+            "asks for. Add what is missing. If it was made from a PettingZoo game, as SuperSuit's are, give a "
+            "function that makes the parallel env instead."
         )
-        return self._with_observation(step, observation, info)
+    if "ale_py.AtariVectorEnv" in class_names(core):
+        _refuse_altered_returns(getattr(core.spec, "kwargs", None))
+    if hasattr(core, "recv") and getattr(core, "batch_size", env.num_envs) != env.num_envs:
+        raise OribiError("it steps only some of its envs at a time. Make it without batch_size.")
+    if isinstance(core, SyncVectorEnv) and len({id(innermost(each)) for each in core.envs}) < core.num_envs:
+        raise OribiError("its envs are one and the same object. Make a new one in each of its functions.")
+    if isinstance(core, AsyncVectorEnv) and core.shared_memory and _holds_text(core.single_observation_space):
+        raise OribiError("gymnasium's shared memory garbles Text. Make the vector env with shared_memory=False.")
+    mode = _autoreset_mode(env)
+    return NextStepView(env) if mode == AutoresetMode.NEXT_STEP else _DelayedResets(env, mode)
 
-    def _column(self, values: Any, name: str) -> np.ndarray:
-        array = as_numbers(values, name)
-        if array.size != self.num_envs:
-            raise OribiError(
-                f"{name} has shape {array.shape}, but it must hold a number for each of {self.num_envs} envs."
+
+def _refuse_altered_returns(options: dict[str, Any] | None) -> None:
+    """Raises if ale-py would change the returns. Only `gymnasium.make_vec` keeps a record of the `options`."""
+    if options is None:
+        return
+    clips = options.get("reward_clipping", True) and options.get("game") not in _UNIT_REWARDS
+    if clips or options.get("episodic_life"):
+        raise OribiError(
+            "it clips rewards or ends an episode at a lost life, so its returns would not be the game's scores. Make "
+            "it with reward_clipping=False and episodic_life=False, and set the agent's clip_rewards. An envpool id, "
+            "such as Breakout-v5, ends episodes at a lost life and still reports full games."
+        )
+
+
+def _holds_text(space: Any) -> bool:
+    parts = getattr(space, "spaces", ())
+    return isinstance(space, Text) or any(map(_holds_text, parts.values() if isinstance(parts, dict) else parts))
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    """The env's mode. Its attribute comes first, because gymnasium and ale-py share the metadata within a class."""
+    attribute = getattr(vector_core(env), "autoreset_mode", None)
+    declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    mode = next((mode for mode in (attribute, declared) if mode is not None), AutoresetMode.NEXT_STEP)
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise OribiError(f"its autoreset_mode is {mode!r}. Use one of gymnasium.vector.AutoresetMode.") from None
+
+
+class _DelayedResets(NextStepView):
+    """A view of a vector env whose autoreset `mode` is `SAME_STEP` or `DISABLED`, which resets on the next step.
+
+    Envs inside gymnasium's own vector envs really do sit out. Any other takes a spare step, and is then reset again.
+    """
+
+    def __init__(self, env: Any, mode: AutoresetMode) -> None:
+        super().__init__(env)
+        self._core, self._mode = vector_core(env), mode
+        self._takes_spare_steps = not isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
+        self._starts: _Starts = {}  # of the envs that have just ended
+        self._latest_observation: Any = None
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        self._starts = {}
+        observation, info = super().reset(seed=seed, options=options)
+        self._masks = self._find_masks(observation, info) if self._takes_spare_steps else None
+        return observation, info
+
+    def step(self, actions: Any) -> Step:
+        waiting, self._starts = self._starts, {}
+        if len(waiting) == self.num_envs:
+            observation, info = self._latest_observation, {}
+            reward = np.zeros(self.num_envs)
+            terminated = truncated = np.zeros(self.num_envs, bool)
+        else:
+            actions = self._legal_for_spare_steps(actions, waiting)
+            with _sitting_out(self._core, {} if self._takes_spare_steps else waiting):
+                observation, reward, terminated, truncated, info = super().step(actions)
+            reward, terminated, truncated = (
+                np.array(x).reshape(self.num_envs) for x in (reward, terminated, truncated)
             )
-        return array.reshape(-1)
+            for outcome in (reward, terminated, truncated):
+                outcome[list(waiting)] = 0
+        ended = np.flatnonzero(np.logical_or(terminated, truncated)).tolist()
+        spare_step_taken = self._takes_spare_steps and len(waiting) < self.num_envs
+        observation, info = self._swap_in_starts(observation, info, ended, waiting, spare_step_taken)
+        self._latest_observation = observation
+        return observation, reward, terminated, truncated, info
 
-    def _collect(self, key: str, info: dict[str, Any], stepped: np.ndarray) -> None:
-        if key not in info:
-            return
-        column, name = info[key], f"info[{key!r}]"
-        if np.shape(column)[:1] != (self.num_envs,):  # It is about the whole batch.
-            column = [column] * self.num_envs
-        rows = np.flatnonzero(stepped & masks.rows_with(info, key))
-        if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype != object:
-            self.events.add_info(key, rows.tolist(), as_numbers(column[rows], name).astype(float).tolist())
-            return
-        given = [row for row in rows.tolist() if column[row] is not None]
-        self.events.add_info(key, given, [float(encode_scalar(column[row], name)) for row in given])
+    def _find_masks(self, observation: Any, info: Info) -> tuple[MaskReader, ActionGuard] | None:
+        spec = describe_spaces(self.single_observation_space, self.single_action_space, info)
+        reader = MaskReader(spec, _ignore, _find_mask_methods(self.env), self.num_envs)
+        return (reader, ActionGuard(spec, spec, 0, _ignore)) if reader.read(observation, info) else None
 
-    def _with_observation(self, step: TimeStep, observation: Any, info: dict[str, Any]) -> TimeStep:
-        step = step._replace(observation=self._encode_observation(self.spec, observation))
-        offered = self._masks.read_batch(observation, info, self.num_envs)
-        if self.spec.mask_source is None:
-            if self._own.mask_source:
-                self._unseen_mask = None if offered is None else offered[0]
-            elif offered and (late := ~(offered[0].all(1) | self._ended)).any():
-                raise RowFault(int(late.argmax()), self._masks.describe_late_mask())
-            return step
-        mask, given = offered or (np.ones((self.num_envs, sum(self.spec.choices)), bool), np.zeros(self.num_envs, bool))
-        if self._pool:  # Jumanji may wall a player in from the start, and then plays on to its time limit.
-            mask |= ~(mask.any(1) | self._ended)[:, None]
-        for sound, cause in ((given, masks.MISSING), (mask.any(1), masks.ALLOWS_NOTHING)):
-            if not (sound | self._ended).all():
-                raise RowFault(int((sound | self._ended).argmin()), cause)
-        return step._replace(action_mask=mask | step.terminated[:, None])
+    def _legal_for_spare_steps(self, actions: Any, waiting: _Starts) -> Any:
+        """Makes the actions of spare steps legal. Such a step begins an episode, whose mask the policy has not seen."""
+        if not (self._masks and waiting):
+            return actions
+        reader, guard = self._masks
+        masks = reader.read(*self._with_rows(self._latest_observation, {}, waiting))
+        others = ~np.isin(np.arange(self.num_envs), list(waiting))
+        return guard.make_legal(actions, masks.legal | others[:, None]) if masks else actions
 
-    def _encode_observation(self, spec: Spec, observation: Any) -> Tree:
+    def _with_rows(self, observation: Any, info: Info, rows: _Starts) -> tuple[Any, Info]:
+        values, infos = {row: value for row, (value, _) in rows.items()}, {row: own for row, (_, own) in rows.items()}
+        return with_rows(self.single_observation_space, observation, values), with_infos(info, infos, self.num_envs)
+
+    def _swap_in_starts(
+        self, observation: Any, info: Info, ended: list[int], waiting: _Starts, spare_step_taken: bool
+    ) -> tuple[Any, Info]:
+        """Shows the final observations of `ended` and the starts of `waiting`, and keeps the starts of `ended`."""
+        shown = dict(waiting)
+        plain_info = {key: column for key, column in info.items() if key not in _SAME_STEP_KEYS}
+        to_reset = list(waiting) if spare_step_taken else []
+        if self._mode == AutoresetMode.SAME_STEP:
+            shown |= self._final_rows(info, plain_info, ended)
+            self._starts = self._copy_rows(observation, plain_info, ended)
+        else:
+            to_reset += ended
+        if to_reset:  # A reset may refill the env's own arrays.
+            observation, plain_info, shown = copy.deepcopy((observation, plain_info, shown))
+        for row, start in self._reset_only(to_reset, observation).items():
+            (shown if row in waiting else self._starts)[row] = start
+        return self._with_rows(observation, plain_info, shown) if shown else (observation, plain_info)
+
+    def _final_rows(self, info: Info, plain_info: Info, ended: list[int]) -> _Starts:
+        if not ended:
+            return {}
+        if "final_obs" not in info:
+            raise OribiError("it resets on the step that ends an episode, so it must give info['final_obs'].")
+        finals, final_info = info["final_obs"], info.get("final_info", plain_info)
+        is_one_object_a_row = isinstance(finals, list) or getattr(finals, "dtype", None) == object  # noqa: E721
+        values = [
+            finals[row] if is_one_object_a_row else row_of(self.single_observation_space, finals, row) for row in ended
+        ]
+        if isinstance(final_info, dict):
+            infos = split_info(final_info, ended, self.num_envs)
+        else:
+            infos = [final_info[row] or {} for row in ended]
+        return dict(zip(ended, zip(values, infos, strict=True), strict=True))
+
+    def _copy_rows(self, observation: Any, info: Info, rows: list[int]) -> _Starts:
+        values = [row_of(self.single_observation_space, observation, row) for row in rows]
+        starts = zip(values, split_info(info, rows, self.num_envs), strict=True)
+        return copy.deepcopy(dict(zip(rows, starts, strict=True)))
+
+    def _reset_only(self, rows: list[int], before: Any) -> _Starts:
+        if not rows:
+            return {}
+        mask = np.isin(np.arange(self.num_envs), rows)
         try:
-            return encode_observation(spec.observation, observation, (self.num_envs,))
-        except OribiError as whole:  # Look for the env that is at fault.
-            for row in range(self.num_envs):
-                try:
-                    encode_observation(spec.observation, row_of(self._env.single_observation_space, observation, row))
-                except OribiError as error:
-                    raise RowFault(row, str(error)) from None
-                except (LookupError, TypeError, ValueError):
-                    break
-            raise whole from None
+            observation, info = self.env.reset(options={"reset_mask": mask.copy()})
+        except (TypeError, ValueError, AssertionError, NotImplementedError) as error:
+            if not self._takes_spare_steps and self.env is self._core:
+                raise  # The error comes from one of the envs inside.
+            raise OribiError(_NO_PARTIAL_RESET.format(repr(error))) from error
+        if self._takes_spare_steps:
+            for old, new in zip(leaves(before), leaves(observation), strict=True):
+                if not np.array_equal(np.asarray(old)[~mask], np.asarray(new)[~mask]):
+                    raise OribiError(_NO_PARTIAL_RESET.format("the observations of the others changed too"))
+        return self._copy_rows(observation, as_one_info(info), rows)
+
+
+def _ignore(warning: str) -> None:
+    """Drops a warning about masks, which the encoder gives too."""
+
+
+class _IdleEnv:
+    """A placeholder for an env of a SyncVectorEnv, or for a pipe of an AsyncVectorEnv. Its step does nothing."""
+
+    def __init__(self, observation: Any) -> None:
+        self._result = observation, 0.0, False, False, dict[str, Any]()
+
+    def step(self, action: Any) -> Any:
+        return self._result
+
+    def send(self, message: Any) -> None:
+        pass
+
+    def recv(self) -> Any:
+        return self._result, True
+
+
+@contextlib.contextmanager
+def _sitting_out(core: Any, starts: _Starts) -> Iterator[None]:
+    """A block in which a vector env of gymnasium's skips the rows of `starts`. This relies on its inner workings."""
+    if not starts:
+        yield
+        return
+    members: list[Any] = core.envs if isinstance(core, SyncVectorEnv) else core.parent_pipes
+    real = {row: members[row] for row in starts}
+    # Wrappers may have changed the observations that were kept, so any value of the inner space stands in.
+    idle = _IdleEnv(row_of(core.single_observation_space, create_empty_array(core.single_observation_space), 0))
+    try:
+        for row in real:
+            members[row] = idle
+        yield
+    finally:
+        for row, member in real.items():
+            members[row] = member

@@ -1,23 +1,19 @@
-import concurrent.futures
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import oribi
 from batches import assert_same_steps, column, opened, play, run_steps
 from odd_envs import Plain, Walk
 
 TRIPLE = partial(wrappers.TransformReward, func=lambda reward: 3 * reward)
+
+
 TRIPLE_ALL = partial(wrappers.vector.TransformReward, func=lambda rewards: 3 * rewards)
-
-
-class Mirror(gym.ActionWrapper):
-    def action(self, action):
-        return 1 - action
 
 
 class Twice(gym.Wrapper):
@@ -27,16 +23,6 @@ class Twice(gym.Wrapper):
             return first
         observation, reward, *rest = self.env.step(action)
         return observation, first[1] + reward, *rest
-
-
-class Bonus(gym.RewardWrapper):
-    bonus = 0
-
-    def reward(self, reward):
-        return reward + self.bonus
-
-    def set_bonus(self, bonus):
-        self.bonus = bonus
 
 
 @pytest.mark.parametrize("wrapper", [TRIPLE, TRIPLE_ALL], ids=["single", "vector"])
@@ -62,59 +48,6 @@ def test_a_wrapper_may_refill_an_array_of_its_own():
         assert_same_steps(run_steps(wrapped, 3), run_steps(bare, 3))
 
 
-def test_a_wrapper_changes_the_actions_of_envpools_envs():
-    with opened("CartPole-v1") as bare, opened("CartPole-v1", wrappers=[Mirror]) as mirrored:
-        assert_same_steps(run_steps(mirrored, 25, action=1), run_steps(bare, 25, action=0))
-
-
-@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
-def test_wrappers_may_repeat_steps_end_episodes_and_change_spaces(backend):
-    stack = [
-        Twice,
-        partial(wrappers.TimeLimit, max_episode_steps=3),
-        partial(wrappers.FrameStackObservation, stack_size=2),
-    ]
-    with opened("CartPole-v1", backend=backend, wrappers=stack) as envs:
-        steps = run_steps(envs, 7)
-    assert column(steps, "reward") == [0, 2, 2, 2] * 2
-    assert column(steps, "game_over") == column(steps, "truncated") == [0, 0, 0, 1] * 2
-    pushes = np.round([step.observation[1, :, 1] / -0.195 for step in steps])  # Each takes about 0.2 off the speed.
-    assert pushes.tolist() == [[0, 0], [0, 2], [2, 4], [4, 6]] * 2
-
-
-def test_envs_of_one_pool_may_take_different_numbers_of_steps():
-    with opened("CartPole-v1", count=8) as bare, opened("CartPole-v1", count=8, wrappers=[Twice]) as wrapped:
-        plain, doubled = run_steps(bare, 24), run_steps(wrapped, 16)
-
-    def first_two_scores(steps, row):
-        return np.cumsum(column(steps, "reward", row))[column(steps, "game_over", row)][:2].tolist()
-
-    assert {first_two_scores(plain, row)[0] % 2 for row in range(8)} == {0, 1}
-    assert all(first_two_scores(plain, row) == first_two_scores(doubled, row) for row in range(8))
-
-
-def test_lives_and_games_stay_apart_under_a_wrapper():
-    with opened("Breakout-v5", count=1) as bare, opened("Breakout-v5", count=1, wrappers=[Bonus]) as wrapped:
-        steps = run_steps(wrapped, 150, action=1)
-        assert_same_steps(steps, run_steps(bare, 150, action=1))
-    assert sum(column(steps, "terminated")) > sum(column(steps, "game_over")) == 1
-
-
-def test_wrapped_envs_may_pass_from_one_thread_to_another():
-    with opened("CartPole-v1", wrappers=[TRIPLE]) as envs, concurrent.futures.ThreadPoolExecutor() as threads:
-        assert (
-            column(threads.submit(run_steps, envs, 1).result(), "reward")
-            == column(run_steps(envs, 1), "reward")
-            == [0, 3]
-        )
-
-
-def test_a_call_reaches_the_wrappers_of_envpools_envs():
-    with opened("CartPole-v1", wrappers=[Bonus]) as envs:
-        assert envs.call("set_bonus", 2) == [None, None]
-        assert run_steps(envs, 1)[-1].reward.tolist() == [3, 3]
-
-
 @pytest.mark.parametrize(
     ("make", "wrapper", "message"),
     [
@@ -133,32 +66,90 @@ def test_a_bad_wrapper_gets_one_clear_message(make, wrapper, message):
         run_steps(envs, 9)
 
 
-class OneLevel(gym.Wrapper):
-    def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=7)
+class Clipped(wrappers.NormalizeObservation):
+    def observation(self, observation):
+        return super().observation(observation).clip(-5, 5)
 
 
-class Tilted(gym.Wrapper):
-    def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=seed, options={"low": 0.1, "high": 0.1})
+class Holder(Plain):
+    def __init__(self, inner):
+        super().__init__()
+        self._simulator = inner
 
 
-def without_force(env):
-    env.unwrapped.force_mag = 0.0
+def frozen(env):
+    env.update_running_mean = False
     return env
 
 
+PLACES = {
+    "wrappers": lambda wrap: (Plain, [wrap, wrappers.OrderEnforcing]),
+    "factory": lambda wrap: (lambda: wrappers.OrderEnforcing(wrap(Plain())), []),
+    "envpool": lambda wrap: ("CartPole-v1", [wrap]),
+    "on a vector env": lambda wrap: (SyncVectorEnv([Plain] * 2), [wrap]),
+    "inside a vector env": lambda wrap: (
+        SyncVectorEnv([Plain, lambda: wrap(Plain())], observation_mode="different"),
+        [],
+    ),
+    "inside an env": lambda wrap: (lambda: Holder(wrap(Plain())), []),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_normalised_rewards_are_refused_until_their_statistics_are_frozen(place):
+    env, stack = PLACES[place](wrappers.NormalizeReward)
+    with pytest.raises(oribi.OribiError, match=r"NormalizeReward.*normalize_rewards.*update_running_mean"):
+        opened(env, wrappers=stack)
+    env, stack = PLACES[place](lambda env: frozen(wrappers.NormalizeReward(env)))
+    with opened(env, wrappers=stack) as envs:
+        np.testing.assert_allclose(column(run_steps(envs, 3), "reward", 1), [0, 1, 1, 1], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
-    ("wrapper", "has_effect"),
+    ("make", "stack"),
     [
-        (OneLevel, lambda start, after: (start[0] == start[1]).all()),
-        (Tilted, lambda start, after: (start == np.float32(0.1)).all()),
-        (without_force, lambda start, after: abs(after - start)[:, 1].max() < 0.01),
-        (lambda env: env.unwrapped.gravity and env, lambda start, after: True),
+        (lambda: Plain, [Clipped]),
+        (lambda: Plain, [wrappers.NormalizeObservation, wrappers.NormalizeReward, frozen]),
+        (lambda: Plain, [wrappers.vector.NormalizeObservation]),
+        (lambda: "CartPole-v1", [wrappers.vector.NormalizeObservation]),
+        (lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Plain] * 2)), []),
+        (lambda: "Normalised-v0", []),
     ],
 )
-def test_what_a_wrapper_cannot_do_to_envpools_envs_is_refused_and_works_on_gymnasiums(wrapper, has_effect):
-    with pytest.raises(oribi.OribiError, match="backend='gymnasium'"):
-        opened("CartPole-v1", wrappers=[wrapper])
-    with opened("CartPole-v1", backend="gymnasium", wrappers=[wrapper]) as envs:
-        assert has_effect(*(step.observation for step in run_steps(envs, 1)))
+def test_normalised_observations_are_refused(make, stack, monkeypatch):
+    added = (wrappers.NormalizeObservation.wrapper_spec(),)
+    spec = gym.envs.registration.EnvSpec("Normalised-v0", Plain, additional_wrappers=added)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with pytest.raises(oribi.OribiError, match=r"NormalizeObservation.*normalize_observations"):
+        opened(make(), wrappers=stack)
+
+
+def test_wrappers_in_other_processes_are_found():
+    with pytest.raises(oribi.OribiError, match="normalize_rewards"):
+        opened(lambda: AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(Plain())], context="spawn"), count=1)
+
+
+class Gauge(Plain):
+    """Pays for saying whether a reading is above or below 1000."""
+
+    def __init__(self):
+        self.observation_space, self.action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Discrete(2)
+
+    def observe(self):
+        self.is_high = self.np_random.integers(2)
+        return [990 + 20 * self.is_high]
+
+    def info(self):
+        return {}
+
+    def step(self, action):
+        reward = float(action == self.is_high)
+        return self.observe(), reward, True, False, {}
+
+
+@pytest.mark.thorough
+def test_the_advised_settings_give_a_stored_policy_that_does_what_it_learned():
+    agent = oribi.Impala(batch_size=8, unroll_length=8, normalize_rewards=True)
+    network = oribi.Network(normalize_observations=True)
+    oribi.train(agent, Gauge, network=network, steps=4000, num_envs=8, workers=0, out="run", quiet=True)
+    assert oribi.evaluate(oribi.load("run"), Gauge, episodes=10, greedy=True).mean == 1

@@ -1,6 +1,5 @@
-"""Subclasses and wrappers of the JAX suites' envs step as they were written, and keep their final observations."""
+"""The JAX suites' envs, subclasses and wrappers step as they were written, and keep their final observations."""
 
-import dataclasses
 import json
 import re
 
@@ -8,15 +7,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium import spaces
 from gymnax.environments import CartPole
 from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
 from jax_batches import play
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
-from jax_envs import WALK, OldGymnax, Params
+from jax_envs import NewGymnax, OldGymnax, Params
+from oribi.envs.jax.suites import SUITES
 from oribi.envs.lookup import find_env
+
+
+@pytest.mark.parametrize("kind", [OldGymnax, NewGymnax])
+@pytest.mark.parametrize(("fatal_step", "terminates"), [(2, True), (4, True), (9, False)])
+def test_both_of_gymnaxs_interfaces_tell_a_time_limit_from_an_end(kind, fatal_step, terminates):
+    as_pair, as_kwargs = (
+        play((kind(), Params(fatal_step=fatal_step)), 5),
+        play(kind(), 5, kwargs={"fatal_step": fatal_step}),
+    )
+    for steps, _ in (as_pair, as_kwargs):
+        last = min(fatal_step, 4)
+        assert (steps.terminated[last, 0], steps.truncated[last, 0]) == (terminates, not terminates)
+        assert steps.observation[last, 0, 0] == last / 4 and steps.first[last + 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("suite", "env_id", "kwargs"),
+    [
+        ("gymnax", "Breakout-MinAtar", {"max_steps_in_episode": 3}),
+        ("gymnax", "Pendulum-v1", {"max_steps_in_episode": 3}),
+        pytest.param("jumanji", "Snake-v1", {"time_limit": 3}, marks=pytest.mark.thorough),
+        pytest.param("xminigrid", "MiniGrid-Empty-5x5", {"max_steps": 3}, marks=pytest.mark.thorough),
+        pytest.param("craftax", "Craftax-Classic-Symbolic-v1", {"max_timesteps": 3}, marks=pytest.mark.thorough),
+        pytest.param("brax", "reacher", {"episode_length": 3}, marks=pytest.mark.thorough),
+    ],
+)
+def test_each_suites_envs_stop_at_their_limit(suite, env_id, kwargs):
+    pytest.importorskip(suite)
+    with jax.numpy_rank_promotion("allow"):
+        steps, _ = play(env_id, 5, kwargs=kwargs, backend=suite)
+    assert steps.game_over[3].all() and steps.first[4].all() and steps.truncated[3].all() == (suite != "jumanji")
+    with pytest.raises(oribi.OribiError, match=f"Did you mean '{env_id}'"):
+        play(env_id + "x", 0, backend=suite)
+
 
 BRIEF = {"max_steps_in_episode": 3}
 
@@ -102,26 +135,6 @@ def test_a_time_limit_that_the_env_does_not_use_ends_nothing():
             return super().step_env(key, time, action, Params(max_steps_in_episode=100))
 
     assert not play(Unlimited(), 6, seeds=[0])[0].game_over.any()
-
-
-@pytest.mark.parametrize("direction", [-1, 1])
-def test_a_discrete_observation_outside_its_space_is_a_fault(direction):
-    def step(key, count, action):
-        return count + direction, count + direction, 0.0, False
-
-    env = oribi.JaxEnv(lambda key: (5, 5), step, spaces.Discrete(3, start=4), spaces.Discrete(2))
-    with pytest.raises(oribi.OribiError, match=r"step 2\): observation is outside its space of 3 choices from 4"):
-        play(env, 2, seeds=[0])
-
-
-def test_an_envs_matrix_products_keep_full_precision():
-    def step(key, state, action):
-        state, observation, *rest = WALK.step(key, state, action)
-        return state, observation @ jnp.eye(3), *rest
-
-    stepper = find_env(dataclasses.replace(WALK, step=step), {}).stepper()
-    start = jax.eval_shape(stepper.start, np.zeros((1, 2), np.uint32))
-    assert "Precision.HIGHEST" in str(jax.make_jaxpr(stepper.step)(*start, np.zeros(1, np.int32)))
 
 
 @pytest.mark.thorough
@@ -235,7 +248,7 @@ def test_xland_is_refused_until_it_has_a_goal_and_downloads_nothing(monkeypatch,
 @pytest.mark.parametrize(("suite", "env_id"), [("xminigrid", "MiniGrid-Empty-5x5"), ("jumanji", "Snake-v1")])
 def test_on_an_accelerator_a_cheap_reset_is_computed_on_every_step(suite, env_id, monkeypatch):
     pytest.importorskip(suite)
-    make = pytest.importorskip(f"oribi.envs.jax.suites.{suite}").make
+    make = SUITES[suite].make
     assert make(env_id, {}).costly_reset
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert not make(env_id, {}).costly_reset

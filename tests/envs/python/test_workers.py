@@ -1,5 +1,8 @@
+"""Envs that break, die or hang are replaced, and no worker is left behind."""
+
 import contextlib
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +10,20 @@ import psutil
 import pytest
 
 import oribi
+from batches import column, opened, run_steps
 from oribi.envs.batched import EnvOptions, env_seeds
 from oribi.envs.lookup import find_env
-from support import ORIBI, flat, train, wait_until
+from support import flat, train, wait_until
 from toy_envs import Counter
+
+
+def test_a_factory_may_ask_for_its_index_and_workers_import_no_jax():
+    source = find_env(Counter, {})
+    with contextlib.closing(source.open(env_seeds(range(2, 6), 0), 2, EnvOptions(("index", "jax")))) as envs:
+        run_steps(envs, 1)
+        events = envs.take_events()
+    assert (events.info, events.info_rows["index"]) == ({"index": [2, 3, 4, 5], "jax": [0] * 4}, [0, 1, 2, 3])
+
 
 FAULTS = [("raises", 0), ("raises", 2), ("exits", 2), ("sleeps", 2)]
 
@@ -58,20 +71,6 @@ def test_past_the_budget_the_run_saves_and_stops_with_the_envs_traceback():
     assert traced("closed") == traced("made")
 
 
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [
-        ("nan", r"observation\['count'\] contains nan"),
-        ("shape", r"observation\['count'\] has shape \(2,\), but its space says \(1,\)"),
-        ("infinite", "the reward is inf"),
-    ],
-)
-def test_a_broken_contract_stops_the_run_naming_env_step_and_key(how, message):
-    with pytest.raises(oribi.OribiError, match=rf"toy_envs:Counter \(env 0, step 7\): {message}"):
-        train("impala", Counter, 1000, env_kwargs={"at": 7, "how": how}, out="run")
-    assert np.isfinite(flat(oribi.load("run").params)).all()
-
-
 def test_resets_that_always_fail_stop_the_run_at_once():
     with pytest.raises(oribi.OribiError, match="no licence"):
         train("impala", Counter, workers=2, env_kwargs={"how": "reset raises", "trace": "."}, out="run")
@@ -80,15 +79,15 @@ def test_resets_that_always_fail_stop_the_run_at_once():
 
 
 def test_a_slow_first_reset_is_waited_for():
-    kwargs = {"how": "slow start", "trace": "."}
-    run = train("impala", Counter, 20, num_envs=2, workers=1, env_timeout=0.9, env_kwargs=kwargs)
-    assert (run.steps, run.metrics[-1]["env_restarts"]) == (20, 0)
+    with opened(Counter, 1, count=1, options={"restart": True, "timeout": 0.9}, how="slow start", trace=".") as envs:
+        assert column(run_steps(envs, 1), "reward") == [0, 1]
+        assert not envs.take_events().faults
     assert traced("closed") == traced("made")
 
 
 def test_no_worker_outlives_a_killed_trainer_even_if_its_env_is_stuck():
-    words = "train impala --env toy_envs:Counter --num-envs 2 --workers 2 --env-kwargs at=5 how=sleeps trace=."
-    with subprocess.Popen([*ORIBI, *words.split()]) as trainer:
+    script = "from batches import *; run_steps(opened('toy_envs:Counter', 2, at=5, how='sleeps', trace='.').thing, 9)"
+    with subprocess.Popen([sys.executable, "-c", script]) as trainer:
         wait_until(lambda: traced("asleep"))
         trainer.kill()
     wait_until(lambda: not workers_left(), 30)

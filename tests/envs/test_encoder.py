@@ -1,8 +1,7 @@
-"""Copies of an env that differ, or that share something."""
+"""Steps are checked as they are read, and actions are kept within each copy's own spaces."""
 
 import contextlib
 import functools
-import threading
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +12,40 @@ import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
 from oribi.envs.lookup import find_env
-from oribi.envs.python.factories import own_copy
+from support import flat, train
+from toy_envs import Corridor, Counter
+
+
+@pytest.mark.parametrize(
+    ("final_info", "mask"),
+    [(None, [1, 0]), ({"action_mask": [0, 0]}, [0, 0]), ({}, [1, 1]), ({"action_mask": None}, [1, 1])],
+)
+def test_a_time_limit_keeps_the_final_states_mask_if_there_is_one(final_info, mask):
+    with opened(Corridor, final_info=final_info) as envs:
+        last = run_steps(envs, 2)[-1]
+    assert last.truncated.all() and last.action_mask.tolist() == [mask] * 2
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("nan", r"observation\['count'\] contains nan"),
+        ("shape", r"observation\['count'\] has shape \(2,\), but its space says \(1,\)"),
+        ("infinite", "the reward is inf"),
+    ],
+)
+def test_a_broken_contract_is_no_restart_and_names_env_step_and_key(how, message):
+    with (
+        opened(Counter, options={"restart": True}, at=7, how=how) as envs,
+        pytest.raises(oribi.OribiError, match=rf"toy_envs:Counter \(env 0, step 7\): {message}"),
+    ):
+        run_steps(envs, 20)
+
+
+def test_a_broken_contract_saves_and_stops_the_run():
+    with pytest.raises(oribi.OribiError, match=r"env 0, step 7\).*contains nan"):
+        train("impala", Counter, 1000, env_kwargs={"at": 7, "how": "nan"}, out="run")
+    assert np.isfinite(flat(oribi.load("run").params)).all()
 
 
 def with_spaces(observation=None, action=None, index=0):
@@ -132,43 +164,6 @@ def test_bounds_that_shrink_on_a_later_reset_hold():
         for _ in range(7):
             envs.step(np.ones((1, 1), np.float32))
         assert envs.call("get", "action") == [0.25]
-
-
-@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gym.wrappers.TimeLimit(env, 9)])
-def test_one_object_cannot_be_two_envs(wrap):
-    shared = Plain()
-    with pytest.raises(oribi.OribiError, match="the very object that another env"):
-        opened(lambda: wrap(shared))
-    with opened(lambda: wrap(shared), count=1), pytest.raises(oribi.OribiError, match="the very object"):
-        opened(lambda: wrap(shared), count=1)
-
-
-class Consuming(Plain):
-    def __init__(self, config):
-        super().__init__(pay=config["levels"].pop() + config["grid"].sum())
-        config["grid"] += 1
-        self.draw, self.lock = config["random"].random(), config["lock"]
-
-
-@pytest.mark.parametrize("how", ["keywords", "config", "partial", "id"])
-def test_each_copy_has_arguments_of_its_own(how):
-    config = {"levels": [1, 2], "grid": np.zeros(2), "random": np.random.default_rng(0), "lock": threading.Lock()}
-    if how == "id" and "Consuming-v0" not in gym.registry:
-        gym.register("Consuming-v0", Consuming)
-    env = {"partial": functools.partial(Consuming, config), "id": "Consuming-v0"}.get(how, Consuming)
-    with opened(env, **{"keywords": config, "partial": {}}.get(how, {"config": config})) as envs:
-        assert envs.call("get", "pay") == [2, 2]
-        assert len(set(envs.call("get", "draw"))) == 2
-        assert envs.call("get", "lock") == [config["lock"]] * 2
-    assert (config["levels"], config["grid"].tolist()) == ([1, 2], [0, 0])
-    assert config["random"].random() == np.random.default_rng(0).random()
-
-
-def test_a_large_array_is_shared_but_cannot_be_written_and_an_object_that_occurs_twice_is_copied_once():
-    data, levels = np.zeros(2**22), {1}
-    copied = own_copy({"data": data, "levels": levels, "again": [levels]}, 0)
-    assert np.shares_memory(copied["data"], data) and data.flags.writeable and not copied["data"].flags.writeable
-    assert copied["levels"] is copied["again"][0] is not levels
 
 
 def test_copies_that_fill_one_array_show_their_own_starts():

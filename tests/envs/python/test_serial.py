@@ -1,4 +1,4 @@
-"""What an env may expect of its process, and what it may do to it."""
+"""What an env may expect of its process, and how it is called, replaced and closed."""
 
 import concurrent.futures
 import contextlib
@@ -54,12 +54,6 @@ def test_the_caller_has_its_own_process_while_another_thread_is_inside_an_envs_s
     assert during == before and [first, (np.random.rand(), random.random())] == list(expected)
 
 
-def test_a_registered_id_gets_its_index():
-    gym.register("Numbered-v0", Plain)
-    with opened("Numbered-v0", count=3) as envs:
-        assert envs.call("get", "index") == [0, 1, 2]
-
-
 def test_an_env_has_one_thread_for_its_whole_life():
     class WithDatabase(Observer):
         def __init__(self):
@@ -95,16 +89,6 @@ def test_an_env_that_needs_a_worker_and_cannot_reach_one_is_not_told_to_go_witho
         find_env(functools.partial(Meddler, threading.Lock()), {}).examine(in_process=True)
 
 
-def test_workers_get_the_working_directory_only_if_a_module_came_from_it():
-    assert find_env("odd_envs:Plain", {}).import_folders == ()
-    Path("nearby_wrappers.py").write_text("import gymnasium\nclass Same(gymnasium.Wrapper): pass")
-    try:
-        with opened(Plain, 1, wrappers=["nearby_wrappers:Same"]) as envs:
-            assert column(run_steps(envs, 1), "reward") == [0, 1]
-    finally:
-        del sys.modules["nearby_wrappers"]
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_env_has_its_own_time_to_close(workers, monkeypatch):
     monkeypatch.setattr("oribi.envs.python.serial.SECONDS_TO_BEGIN", 1.0)
@@ -137,3 +121,39 @@ def test_replacements_that_never_start_use_up_the_restarts():
     ):
         run_steps(envs, 4)
     assert len(list(Path().glob("start-*"))) == 2
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_call_reaches_every_env_and_a_bad_one_is_no_restart(workers):
+    wrappers = [functools.partial(gym.wrappers.TimeLimit, max_episode_steps=9)]
+    with opened(Plain, workers, count=3, wrappers=wrappers, options={"restart": True}) as envs:
+        assert envs.call("set_pay", 2, times=3) == [0, 1, 2]
+        with pytest.raises(oribi.OribiError, match=r"no method 'set_pai'\. Did you mean 'set_pay'"):
+            envs.call("set_pai", 1)
+        with pytest.raises(oribi.OribiError, match=r"(?s)call of fail.*ZeroDivisionError: no such level"):
+            envs.call("fail")
+        with pytest.raises(oribi.OribiError, match="pay is not a method"):
+            envs.call("pay")
+        if workers:
+            with pytest.raises(oribi.OribiError, match="argument of set_pay cannot be sent"):
+                envs.call("set_pay", threading.Lock())
+        assert run_steps(envs, 1)[-1].reward.tolist() == [6, 6, 6]
+        assert not envs.take_events().faults
+
+
+@pytest.mark.parametrize(("how", "workers"), [("raises", 0), ("exits", 1)])
+def test_a_replacement_gets_every_call_again_in_order(how, workers):
+    with opened(Fragile, workers, count=1, options={"restart": True}, how=how) as envs:
+        envs.call("set_pay", 2)
+        envs.call("raise_pay", 2)
+        envs.call("raise_pay", 3)
+        assert column(run_steps(envs, 4), "reward") == [0, 7, 7, 0, 7]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gym.wrappers.TimeLimit(env, 9)])
+def test_one_object_cannot_be_two_envs(wrap):
+    shared = Plain()
+    with pytest.raises(oribi.OribiError, match="the very object that another env"):
+        opened(lambda: wrap(shared))
+    with opened(lambda: wrap(shared), count=1), pytest.raises(oribi.OribiError, match="the very object"):
+        opened(lambda: wrap(shared), count=1)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import re
 
@@ -10,8 +11,18 @@ from gymnasium.wrappers import TimeLimit
 import oribi
 from batches import opened, run_steps
 from odd_envs import Plain
-from oribi.envs.spaces import encode_mask
+from oribi.envs.lookup import find_env
+from oribi.envs.spaces import describe_spaces, encode_mask
 from oribi.specs import Spec
+from support import train
+from toy_envs import UNIT
+
+
+@pytest.mark.parametrize("mask", [[1, 0, 0, 1, 1], (np.array([1, 0]), np.array([0, 1, 1])), [[1, 0], [0, 1, 1]]])
+def test_a_mask_may_be_flat_or_in_parts(mask):
+    spec = describe_spaces(UNIT, spaces.MultiDiscrete([2, 3]), {"action_mask": mask})
+    assert encode_mask(spec, None, {"action_mask": mask}).tolist() == [True, False, False, True, True]
+
 
 LEGAL = np.array([True, False, True])
 
@@ -47,6 +58,8 @@ WAYS = {
     "observation['legal_action_mask']": in_observation("legal_action_mask"),
     "observation['agent']['action_mask']": in_observation("agent", "action_mask"),
 }
+
+
 ONLY_ALONE = {
     "legal_actions()": offering(legal_actions=lambda self: {0, 2}),
     "the attribute action_mask": offering(action_mask=LEGAL),
@@ -66,16 +79,70 @@ def test_a_mask_is_found_wherever_envs_commonly_offer_one(origin, batched):
     assert encode_mask(envs.spec, shown, {"action_mask": LEGAL}).tolist() == LEGAL.tolist()  # as a policy reads it
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_mask_that_comes_only_later_is_refused_until_the_reset_offers_one(batched):
-    def masked_from_step_two(before):
-        env = offering(info=lambda self: {"action_mask": LEGAL} if self.time > 1 else before)
-        return opened(SyncVectorEnv([env]) if batched else env, count=1)
+class LateMask(Plain):
+    """Gives a mask on every other step from step `since` on, and raises on an action that it forbids."""
 
-    with masked_from_step_two({}) as envs, pytest.raises(oribi.OribiError, match=r"step 2\): info.*with all ones"):
-        run_steps(envs, 2)
-    with masked_from_step_two({"action_mask": np.ones(3, bool)}) as envs:
-        assert [step.action_mask.sum() for step in run_steps(envs, 2)] == [3, 3, 2]
+    def __init__(self, since=1):
+        super().__init__()
+        self.since = since
+
+    def info(self):
+        return {"action_mask": LEGAL} if self.time in (self.since, self.since + 2) else {}
+
+    def step(self, action):
+        assert self.info().get("action_mask", [1, 1, 1])[action], "illegal action"
+        return super().step(action)
+
+
+def examined(env, in_process=True, **kwargs):
+    return find_env(env, kwargs).examine(in_process)
+
+
+@pytest.mark.parametrize(
+    ("env", "in_process"),
+    [(LateMask, True), (LateMask, False), (lambda: SyncVectorEnv([LateMask]), True), ([LateMask, LateMask], True)],
+)
+def test_a_mask_that_the_first_reset_lacks_is_found_and_a_step_without_one_allows_everything(
+    env, in_process, monkeypatch
+):
+    monkeypatch.setattr(LateMask, "__module__", "__main__")  # so that it reaches a worker by value
+    source, spec = examined(env, in_process)
+    stored = Spec.from_json(spec.to_json())
+    for each in (source, find_env(env, {}).for_policy(stored)):  # as in training, and as in an evaluation
+        with contextlib.closing(each.open({0: 0, 1: 1}, 0)) as envs:
+            envs.conform_to(stored)
+            assert [step.action_mask[1].sum() for step in run_steps(envs, 7)] == [3, 2, 3, 2, 3, 3, 3, 2]
+
+
+def test_a_run_that_was_trained_without_a_late_mask_resumes_with_legal_actions():
+    source, spec = examined(LateMask)
+    with contextlib.closing(source.open({0: 0}, 0)) as envs:
+        envs.conform_to(dataclasses.replace(spec, mask_source=None, mask_origin=""))
+        assert run_steps(envs, 5, action=1)[-1].terminated.all()
+        assert "trained without" in envs.take_events().warnings[0]
+
+
+def test_a_run_with_a_late_mask_trains_resumes_and_is_evaluated():
+    for steps in (40, 80):
+        run = train("impala", LateMask, steps, max_restarts=0, out="run")
+    assert (run.steps, oribi.evaluate(oribi.load("run"), LateMask, 4).returns) == (80, [5] * 4)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_mask_that_comes_later_still_is_refused(batched):
+    source, spec = examined((lambda: SyncVectorEnv([lambda: LateMask(3)])) if batched else lambda: LateMask(3))
+    assert spec.mask_source is None
+    with (
+        contextlib.closing(source.open({0: 0}, 0)) as envs,
+        pytest.raises(oribi.OribiError, match=r"step 3\): info.*with all ones"),
+    ):
+        run_steps(envs, 3)
+
+
+def test_examining_takes_no_step_in_an_object_that_will_train():
+    env = SyncVectorEnv([Plain])
+    examined(env)
+    assert env.envs[0].time == 0
 
 
 @pytest.mark.parametrize("batched", [False, True])

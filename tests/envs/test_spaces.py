@@ -1,19 +1,72 @@
+import enum
 import json
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from batches import opened
+from odd_envs import Plain
 from oribi.envs.actions import ActionDecoder, single_action
-from oribi.envs.masks import encode_scalar
-from oribi.envs.spaces import describe_spaces, encode_mask, encode_observation, tokenize
+from oribi.envs.spaces import describe_spaces, encode_observation, tokenize, with_roles
+from oribi.experiments.config import RunSettings
 from oribi.specs import Spec
 from oribi.types import leaves
 from support import flat, small_network, train
 from toy_envs import UNIT, Sampler
+
+NAMES = {"ARM": "arm", "MASK": "action_mask", "WON": "won"}
+
+
+KINDS = [enum.StrEnum("Key", NAMES), enum.Enum("Key", NAMES, type=str)]
+
+
+def keyed(keys, index=0):
+    class Keyed(Plain):
+        def observe(self):
+            return {keys.ARM: [0.5, 0.5], "other": 1}
+
+        def info(self):
+            return {keys.MASK: np.array([1, 0, 1])} | ({keys.WON: 3.0} if self.index else {})
+
+    env = Keyed(index=index)
+    env.observation_space = spaces.Dict({keys.ARM: env.observation_space, "other": spaces.Discrete(2)})
+    env.action_space = spaces.Dict({keys.ARM: env.action_space})
+    return env
+
+
+@pytest.mark.parametrize("keys", KINDS)
+@pytest.mark.parametrize("how", ["single", "NextStep", "SameStep", "wrapped"])
+def test_spaces_masks_and_info_may_have_enum_keys(keys, how):
+    env = SyncVectorEnv(
+        [lambda: keyed(keys), lambda: keyed(keys, 1)], autoreset_mode=how if "Step" in how else "NextStep"
+    )
+    options = {"info_keys": RunSettings(info_keys=[keys.WON]).info_keys}
+    wrappers = [lambda env: env] if how == "wrapped" else []
+    with opened(
+        (lambda index: keyed(keys, index)) if how == "single" else env, wrappers=wrappers, options=options
+    ) as envs:
+        steps = [envs.reset()] + [envs.step({"arm": np.array([2, 2])}) for _ in range(7)]
+        assert [action[keys.ARM] for action in envs.call("get", "action")] == [2, 2]
+        info = envs.take_events().info
+    assert {type(key) for key in [*envs.spec.observation, *envs.spec.action, *info]} == {str}
+    assert info == {"won": [3] * 6} and envs.spec.mask_origin == "info['action_mask']"
+    assert steps[-1].action_mask.tolist() == [[1, 0, 1]] * 2 and (steps[-1].observation["arm"] == 0.5).all()
+
+
+def test_integer_keys_of_any_type_are_stored_as_plain_ones():
+    space = spaces.Dict({enum.IntEnum("Key", "ONE").ONE: spaces.Discrete(2), np.int64(2): spaces.Discrete(2)})
+    stored = json.loads(json.dumps(describe_spaces(space, space, {}).to_json()))
+    assert [key for key, _ in stored["observation"]["parts"]] == [1, 2]
+
+
+def test_an_enum_that_equals_no_string_is_refused_with_the_kind_that_works():
+    with pytest.raises(oribi.OribiError, match="StrEnum"):
+        opened(lambda: keyed(enum.Enum("Key", NAMES)))
 
 
 def random_space(rng, acting, depth=0):
@@ -69,7 +122,7 @@ def test_any_space_encodes_and_any_network_output_decodes_into_it():
             assert_allclose(again.astype(float), before, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(3, 8))])
 def test_any_spaces_train_and_act(seed):
     observation_space, action_space = random_spaces(seed)
     network = small_network(memory=["none", "lstm"][seed % 2], previous_action=True, previous_reward=True)
@@ -80,45 +133,10 @@ def test_any_spaces_train_and_act(seed):
     assert action_space.contains(run.policy.act(observation_space.sample()))
 
 
-def test_offsets_and_bounds_hold():
-    action_space = spaces.Dict(a=spaces.Box(2, 6, (1,)), b=spaces.Discrete(3, start=-1))
-    spec = describe_spaces(spaces.Discrete(4, start=10), action_space, {})
-    assert encode_observation(spec.observation, 12) == 2
-    actions = ActionDecoder(spec)(np.array([[0, -1], [1, 0.5], [2, 7]], np.float32))
-    assert_array_equal(actions["b"], [-1, 0, 1])
-    assert_allclose(actions["a"], [[2], [5], [6]])
-
-
-@pytest.mark.parametrize(
-    ("action", "message"),
-    [
-        ((3, [0.5]), "outside its space"),
-        (([0, 1], [0.5]), r"has shape \(1,\), but \(2, 1\)"),
-        (1, "parts of its space"),
-    ],
-)
-def test_an_action_outside_the_space_cannot_be_encoded(action, message):
-    spec = describe_spaces(UNIT, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (1,))]), {})
-    with pytest.raises(oribi.OribiError, match=message):
-        ActionDecoder(spec).encode(action)
-
-
-@pytest.mark.parametrize("action", [[3, 0], [-1, 0], [0, np.nan]])
-def test_a_bad_action_never_reaches_an_env(action):
-    spec = describe_spaces(UNIT, spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (1,))]), {})
-    with pytest.raises(oribi.OribiError, match="action"):
-        ActionDecoder(spec)(np.array([action], np.float32))
-
-
 @pytest.mark.parametrize("value", [[1, 0], (1.0, 0.0), np.array([1.0, 0.0]), np.array([[1, 0]]), [True, False]])
 def test_harmless_differences_are_cast(value):
     encoded = encode_observation(describe_spaces(UNIT, UNIT, {}).observation, value)
     assert_array_equal(encoded, np.array([1, 0], np.float32), strict=True)
-
-
-@pytest.mark.parametrize("reward", [2, np.array(2.0), np.array([2]), [2.0], np.float32(2)])
-def test_a_reward_may_be_any_single_number(reward):
-    assert encode_scalar(reward, "the reward") == 2
 
 
 @pytest.mark.parametrize(
@@ -159,11 +177,37 @@ def test_other_spaces_are_refused_with_their_path_and_a_remedy(observation, acti
         describe_spaces(observation, action, {})
 
 
-@pytest.mark.parametrize("mask", [[1, 0, 0, 1, 1], (np.array([1, 0]), np.array([0, 1, 1])), [[1, 0], [0, 1, 1]]])
-def test_a_mask_may_be_flat_or_in_parts(mask):
-    spec = describe_spaces(UNIT, spaces.MultiDiscrete([2, 3]), {"action_mask": mask})
-    assert encode_mask(spec, None, {"action_mask": mask}).tolist() == [True, False, False, True, True]
-
-
 def test_tokens_are_the_same_in_every_process_and_release():
     assert tokenize("go to it, go", 6).tolist() == [18880, 43597, 6596, 25674, 18880, 0]
+
+
+@pytest.mark.parametrize(
+    ("space", "role"),
+    [
+        (spaces.Box(-np.inf, np.inf, (50, 40)), "vector"),
+        (spaces.Box(0, 5000, (4, 30, 30)), "vector"),
+        (spaces.Box(0, np.linspace(1, 9, 900, dtype=np.float32).reshape(30, 30)), "vector"),
+        (spaces.Box(0, 10**9, (50, 40), np.int64), "vector"),
+        (spaces.Box(0, 1, (4, 80, 80)), "image"),
+        (spaces.Box(-np.inf, np.inf, (84, 84, 3)), "image"),
+        (spaces.Box(0, 255, (84, 84)), "image"),
+        (spaces.Box(0, 65535, (84, 84), np.uint16), "image"),
+    ],
+)
+def test_a_table_is_no_image_unless_a_stored_run_took_it_for_one(space, role):
+    spec = describe_spaces(space, UNIT, {})
+    stored = spec.to_json()
+    assert spec.observation.role == Spec.from_json(stored).observation.role == role
+    stored["observation"].pop("taken_as", None)  # as the first release stored it
+    assert spec.with_guesses_of(Spec.from_json(stored)).observation.role == "image"
+
+
+def test_a_guess_can_be_overridden():
+    table, board = spaces.Box(-np.inf, np.inf, (50, 40)), spaces.Box(0, 9, (30, 30), np.uint8)
+    spec = describe_spaces(spaces.Dict(depth=table, game=spaces.Dict(board=board)), UNIT, {})
+    told = with_roles(spec, {"depth": "image", "game.board": "grid"})
+    assert [leaf.role for leaf in Spec.from_json(told.to_json()).named_leaves().values()][:2] == ["image", "grid"]
+    with pytest.raises(oribi.OribiError, match="Did you mean 'depth'"):
+        with_roles(spec, {"dept": "image"})
+    with pytest.raises(oribi.OribiError, match="needs integers"):
+        with_roles(spec, {"depth": "grid"})

@@ -3,13 +3,65 @@ import contextlib
 import envpool
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import oribi
-from batches import opened, play
+from batches import opened, play, run_steps
 from oribi.envs.actions import ActionDecoder
 from oribi.envs.lookup import find_env
 from oribi.envs.spaces import describe_spaces
-from oribi.envs.vector.pool_view import PoolView
+from oribi.envs.vector.views import PoolView
+from oribi.types import leaves
+
+
+@pytest.mark.parametrize("env_id", ["MiniGrid-DoorKey-6x6-v0", "BabyAI-GoToRedBallGrey-v0"])
+def test_missions_give_the_same_tokens_on_both_backends(env_id):
+    with opened(env_id) as pooled, opened(env_id, 1, backend="gymnasium") as python:
+        assert not pooled.spec.differences(python.spec)
+        missions = pooled.reset().observation["mission"], python.reset().observation["mission"]
+    assert_array_equal(*missions)
+    assert missions[0][:, :4].all()
+
+
+@pytest.mark.parametrize("env_id", ["LunarLander-v3", "BipedalWalker-v3"])
+def test_envpools_unbounded_floats_may_be_negative(env_id):
+    with opened(env_id, count=1) as envs:
+        leaf = envs.spec.observation
+    assert np.isneginf(leaf.low).all() and np.isposinf(leaf.high).all()
+
+
+@pytest.mark.parametrize(("protocol", "actions"), [(None, 6), ("machado", 18), ("dopamine", 6)])
+def test_atari_protocols_and_uint8_frames(protocol, actions):
+    with opened("Pong-v5", count=1, protocol=protocol) as envs:
+        assert (envs.spec.choices, envs.spec.observation.frames) == ((actions,), 4)
+        assert envs.reset().observation.dtype == np.uint8
+
+
+@pytest.mark.parametrize(("protocol", "is_served"), [("envpool", True), ("dopamine", False)])
+def test_under_dopamines_protocol_the_agent_has_to_serve_for_itself(protocol, is_served):
+    with opened("Breakout-v5", count=1, protocol=protocol) as envs:
+        court = np.array([step.observation[0, -1, 45:70] for step in run_steps(envs, 20)])
+    assert (court != court[0]).any() == is_served
+
+
+def test_a_lost_life_ends_the_episode_but_not_the_game():
+    with opened("SpaceInvaders-v5", count=1) as envs:
+        steps = run_steps(envs, 900)
+    end = next(time for time, step in enumerate(steps) if step.game_over[0])
+    lives = [time for time, step in enumerate(steps[: end + 1]) if step.terminated[0]]
+    assert len(lives) == 3
+    assert [time for time, step in enumerate(steps[: end + 2]) if step.first[0]] == [0] + [time + 1 for time in lives]
+
+
+@pytest.mark.parametrize("env_id", ["HalfCheetah-v4", "FrozenLake-v1", "CheetahRun-v1", "Taxi-v4"])
+def test_other_families_give_steps_that_match_their_spec(env_id):
+    with opened(env_id) as envs:
+        first = envs.reset()
+        later = envs.step(ActionDecoder(envs.spec)(first.previous_action))._replace(
+            previous_action=first.previous_action
+        )
+    for dummy, *arrays in zip(*map(leaves, (envs.spec.dummy_step(2), first, later)), strict=True):
+        assert {(array.shape, array.dtype) for array in arrays} == {(dummy.shape, dummy.dtype)}
 
 
 def test_vizdooms_buttons_are_a_choice_unless_a_stored_policy_has_floats():

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import dm_env
+import gymnasium as gym
 import numpy as np
 import pettingzoo
 import pytest
@@ -9,6 +10,29 @@ from dm_env import specs
 import oribi
 from batches import column, opened, run_steps
 from odd_envs import Plain, Relay
+from toy_envs import UNIT
+
+
+class OldApi:
+    observation_space, action_space = UNIT, gym.spaces.Discrete(2)
+
+    def __init__(self, config):
+        self.timed_out = config["timed_out"]
+
+    def reset(self):
+        return [0, 0]
+
+    def step(self, action):
+        return [1, 1], 1, True, {"TimeLimit.truncated": self.timed_out}
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_old_api_and_a_config_dict(timed_out, nested):
+    config = {"timed_out": timed_out}
+    with opened(OldApi, **{"config": config} if nested else config) as envs:
+        last = run_steps(envs, 1)[-1]
+    assert (last.terminated[0], last.truncated[0]) == (not timed_out, timed_out)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
