@@ -1,7 +1,7 @@
 """Evaluation: running a policy for whole episodes, and keeping their raw returns.
 
 `evaluate` does so on request, and `Evaluator` at intervals during training. Both go through `EvaluationEnvs`, which
-opens the envs, and `Rollout`, which steps them. Videos and the check of an export use that same rollout.
+opens the envs, and `EvaluationRollout`, which steps them. Videos and the check of an export use that same rollout.
 `StoredEvaluation` is the result that `oribi eval` leaves in a run's folder.
 """
 
@@ -229,7 +229,7 @@ def _as_metrics(evaluation: Evaluation, suffix: str = "") -> dict[str, float]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rollout:
+class EvaluationRollout:
     """A policy acting in the envs of one task. Iterating resets the envs, and yields their steps `[N]` without end."""
 
     envs: BatchedEnv
@@ -258,7 +258,11 @@ class _EvaluationEpisode(NamedTuple):
 
 
 def _first_episodes(
-    rollout: Rollout, wanted: int, max_steps: int, monitor: EnvMonitor, add_frame: Callable[[], None] = lambda: None
+    rollout: EvaluationRollout,
+    wanted: int,
+    max_steps: int,
+    monitor: EnvMonitor,
+    add_frame: Callable[[], None] = lambda: None,
 ) -> list[_EvaluationEpisode]:
     """The first episode of each env, from up to `wanted` envs. Taking the first to finish would favour short ones.
 
@@ -364,7 +368,7 @@ class EvaluationEnvs:
             )
         return evaluation
 
-    def rollout(self, name: str, trained: TrainedModel, *entropy: int) -> Rollout:
+    def rollout(self, name: str, trained: TrainedModel, *entropy: int) -> EvaluationRollout:
         """The policy's rollout on one task. An action mask that the policy never saw is passed on to it too."""
         spec, task = trained.model.spec, self._task_index(name, trained)
         if name not in self._open:
@@ -373,7 +377,7 @@ class EvaluationEnvs:
                 raise OribiError(f"The policy was trained for other spaces than {name}'s: {'; '.join(differences)}.")
             self.declared_specs[name] = envs.spec
             envs.conform_to(dataclasses.replace(spec, tasks=(), mask_source=spec.mask_source or envs.spec.mask_source))
-        return Rollout(self._open[name], Player(trained, self._settings.seed), task, self._settings.greedy)
+        return EvaluationRollout(self._open[name], Player(trained, self._settings.seed), task, self._settings.greedy)
 
     def close(self) -> None:
         """Closes all envs. Another evaluation would open new ones."""
@@ -381,7 +385,7 @@ class EvaluationEnvs:
             while self._open:
                 closing.callback(self._open.popitem()[1].close)
 
-    def _episodes(self, rollout: Rollout, max_steps: int) -> list[_EvaluationEpisode]:
+    def _episodes(self, rollout: EvaluationRollout, max_steps: int) -> list[_EvaluationEpisode]:
         """The episodes of one task, in waves of one from each env."""
         settings, monitor = self._settings, EnvMonitor(info_keys=(), max_restarts=self._options.max_restarts)
         episodes = []
