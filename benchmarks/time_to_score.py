@@ -47,7 +47,7 @@ RACES = {
 
 
 def race(agent, env, seed):
-    """CPU seconds of this process until the mean of the last 100 games reaches the score, or infinity."""
+    """CPU seconds of this process until the mean of the last 100 episodes reaches the score, or infinity."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     import oribi  # after the core is chosen, by which XLA sizes its threads
 
@@ -56,8 +56,8 @@ def race(agent, env, seed):
     settings["network"] = oribi.Network(**network) if network else None
     settings["workers"] = 0 if env.startswith("popgym") else None  # A worker's CPU time would not be counted.
     with oribi.Trainer(getattr(oribi, AGENTS[agent])(), env, **settings) as trainer:
-        for report in trainer:
-            if report.get("episode_return", -math.inf) >= score:
+        for metrics in trainer:
+            if metrics.get("episode_return", -math.inf) >= score:
                 return time.process_time()
     return math.inf
 

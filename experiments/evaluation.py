@@ -1,7 +1,7 @@
 """Evaluation: running a policy for whole episodes, and keeping their raw returns.
 
 `evaluate` does so on request, and `Evaluator` at intervals during training. Both go through `EvaluationEnvs`, which
-opens the envs, and `EvaluationRollout`, which steps them. Videos and the check of an export use that same rollout.
+opens the envs, and `EvaluationRollout`, which steps them. Videos and the check of an export use that rollout too.
 `StoredEvaluation` is the result that `oribi eval` leaves in a run's folder.
 """
 

@@ -87,8 +87,9 @@ def _act(trained: TrainedModel, greedy: bool, key: Array, inputs: Arrays) -> Arr
     model = trained.model
     given = {name: inputs[name] for name in _STEP_FIELDS if name in inputs}
     step = encode_steps(model, observation_in(inputs, model.spec), (1,), given)
-    structure, noise = jax.tree.structure(model.initial_memory(1)), inputs.get("noise")
-    memory = jax.tree.unflatten(structure, [inputs[f"memory.{index}"] for index in range(structure.num_leaves)])
+    initial, structure = jax.tree.flatten(model.initial_memory(1))
+    memory = jax.tree.unflatten(structure, [inputs[f"memory.{index}"] for index in range(len(initial))])
+    noise = inputs.get("noise")
     decision, memory, _ = trained.serving.decide(greedy)(trained.params, trained.hparams, step, memory, key, noise)
     return name_outputs(model, ActionDecoder(model.spec).decode(decision.action), decision, memory)
 

@@ -88,19 +88,14 @@ def test_evaluating_during_training_changes_nothing_that_is_learned():
     assert_array_equal(flat(evaluated.policy.params), flat(plain.policy.params))
 
 
-@pytest.fixture(scope="module")
-def counter_policy():
-    return untrained(Counter)
-
-
-def test_evaluation_does_not_favour_short_episodes(counter_policy):
-    result = oribi.evaluate(counter_policy, lambda index: Counter(limit=[1, 9][index % 2]), episodes=20)
+def test_evaluation_does_not_favour_short_episodes(policy):
+    result = oribi.evaluate(policy, lambda index: Fixed(length=[1, 9][index % 2]), episodes=20)
     assert (result.mean, sorted(result.returns), result.capped) == (5, [1] * 10 + [9] * 10, 0)
     assert result.lengths == result.returns
 
 
-def test_evaluation_stops_at_a_cap_and_says_so(counter_policy, caplog):
-    result = oribi.evaluate(counter_policy, Counter, 13, env_kwargs={"limit": None}, max_steps=25)
+def test_evaluation_stops_at_a_cap_and_says_so(policy, caplog):
+    result = oribi.evaluate(policy, Fixed, 13, env_kwargs={"length": None}, max_steps=25)
     assert (result.returns, result.capped) == ([25] * 13, 13)
     assert "13 of 13 episodes were stopped at the cap" in caplog.text
 

@@ -75,7 +75,7 @@ def test_a_file_that_acts_otherwise_is_not_kept(stored, monkeypatch):
     Path("policy.onnx").write_text("earlier")
     for output, error, cause in faults:  # noqa: B007
         with pytest.raises(oribi.OribiError, match=f"policy.onnx is not written: .*{cause}"):
-            oribi.export(stored[1], "policy.onnx", Sampler)
+            oribi.export(stored[1], "policy.onnx", None)
         assert os.listdir() == ["policy.onnx"] and Path("policy.onnx").read_text() == "earlier"
 
 

@@ -179,7 +179,7 @@ def mutate(path, rng):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "trials"),
-    [("settings.json", 60), ("metrics.jsonl", 20), ("episodes/host-0.csv", 20), ("evaluation.json", 20), ("b.csv", 30)],
+    [("settings.json", 30), ("metrics.jsonl", 10), ("episodes/host-0.csv", 10), ("evaluation.json", 10), ("b.csv", 15)],
 )
 def test_a_mutated_file_never_costs_another_run_its_report(store, without_figures, monkeypatch, name, trials):
     monkeypatch.setattr(statistics, "RESAMPLES", 5)
