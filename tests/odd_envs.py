@@ -49,6 +49,21 @@ class Plain(gym.Env):
         raise ZeroDivisionError("no such level")
 
 
+class LateMask(Plain):
+    """Gives a mask on every other step from step `since` on, and raises on an action that it forbids."""
+
+    def __init__(self, since=1):
+        super().__init__()
+        self.since = since
+
+    def info(self):
+        return {"action_mask": np.array([1, 0, 1])} if self.time in (self.since, self.since + 2) else {}
+
+    def step(self, action):
+        assert self.info().get("action_mask", [1, 1, 1])[action], "illegal action"
+        return super().step(action)
+
+
 class Walk(gym.Env):
     """Every observation, reward, mask and ending depends on the seed and on all actions so far."""
 

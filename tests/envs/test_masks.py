@@ -10,7 +10,7 @@ from gymnasium.wrappers import TimeLimit
 
 import oribi
 from batches import opened, run_steps
-from odd_envs import Plain
+from odd_envs import LateMask, Plain
 from oribi.envs.lookup import find_env
 from oribi.envs.spaces import describe_spaces, encode_mask
 from oribi.specs import Spec
@@ -79,21 +79,6 @@ def test_a_mask_is_found_wherever_envs_commonly_offer_one(origin, batched):
     assert encode_mask(envs.spec, shown, {"action_mask": LEGAL}).tolist() == LEGAL.tolist()  # as a policy reads it
 
 
-class LateMask(Plain):
-    """Gives a mask on every other step from step `since` on, and raises on an action that it forbids."""
-
-    def __init__(self, since=1):
-        super().__init__()
-        self.since = since
-
-    def info(self):
-        return {"action_mask": LEGAL} if self.time in (self.since, self.since + 2) else {}
-
-    def step(self, action):
-        assert self.info().get("action_mask", [1, 1, 1])[action], "illegal action"
-        return super().step(action)
-
-
 def examined(env, in_process=True, **kwargs):
     return find_env(env, kwargs).examine(in_process)
 
@@ -102,10 +87,7 @@ def examined(env, in_process=True, **kwargs):
     ("env", "in_process"),
     [(LateMask, True), (LateMask, False), (lambda: SyncVectorEnv([LateMask]), True), ([LateMask, LateMask], True)],
 )
-def test_a_mask_that_the_first_reset_lacks_is_found_and_a_step_without_one_allows_everything(
-    env, in_process, monkeypatch
-):
-    monkeypatch.setattr(LateMask, "__module__", "__main__")  # so that it reaches a worker by value
+def test_a_mask_that_the_first_reset_lacks_is_found_and_a_step_without_one_allows_everything(env, in_process):
     source, spec = examined(env, in_process)
     stored = Spec.from_json(spec.to_json())
     for each in (source, find_env(env, {}).for_policy(stored)):  # as in training, and as in an evaluation

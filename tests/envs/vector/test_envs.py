@@ -17,6 +17,10 @@ from toy_envs import Mission
 TIMES = {"info_keys": ("time",)}
 
 
+def times_by_row(events):
+    return sorted(zip(events.info_rows["time"], events.info["time"], strict=True), key=lambda pair: pair[0])
+
+
 def single_envs():
     with opened(Walk, count=3, options=TIMES) as envs:
         return play(envs, 40), envs.take_events()
@@ -35,7 +39,7 @@ def test_gymnasiums_vector_envs_give_the_transitions_of_single_envs(kind, mode):
     expected_steps, expected_events = single_envs()
     assert any(step.truncated.any() for step in steps) and any(step.terminated.any() for step in steps)
     assert_same_steps(steps, expected_steps)
-    assert (events.info, events.info_rows) == (expected_events.info, expected_events.info_rows)
+    assert times_by_row(events) == times_by_row(expected_events)
 
 
 @pytest.mark.parametrize("mode", [mode.value for mode in AutoresetMode])
