@@ -57,7 +57,7 @@ class EvaluationSettings(Settings):
     """The keywords of `evaluate`, and the flags of `oribi eval`."""
 
     episodes: PositiveCount = 20
-    """Episodes to play, on each task. With several players, it is rounded up to whole games."""
+    """Episodes on each task. With several players, every player's episode counts, so there may be more."""
     greedy: bool = False
     """Take the most likely action instead of sampling."""
     seed: Count = 0
@@ -73,9 +73,9 @@ class EvaluationSettings(Settings):
     info_keys: tuple[str, ...] = ()
     """Keys of the env's info whose last value in each episode is kept, such as is_success. It is 0 where none came."""
     backend: Backend | None = None
-    """Who runs an id. By default, as in training."""
+    """The library that makes an env from its id. By default, as in training."""
     atari_protocol: str | None = None
-    """By default, as in training."""
+    """The protocol of an Atari game. By default, as in training."""
     video: Path | None = None
     """Film the first episode to this .gif or .mp4 file."""
     video_frames: PositiveCount = 3_000
