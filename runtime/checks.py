@@ -1,17 +1,17 @@
-"""What is checked of every run before any env steps.
-
-Checking a user's loss by numbers, on one small random batch, for faults that shapes cannot show.
+"""What is checked of an agent before any env steps: its passes, the run's memory, and a user's own loss.
 
 The learner cuts a batch into minibatches, devices' shares and chunks. So what `loss`, `prepare` and `first_priorities`
 give for one unroll must not depend on the other unrolls. And a subclass must not cut off the statistics that a setting
-of its built-in parent needs.
+of its built-in parent needs. Shapes show neither fault, so a user's loss is run on one small random batch.
 """
 
 import dataclasses
 import functools
+import inspect
+import logging
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import jax
@@ -24,15 +24,19 @@ from oribi.agents.agent import make_batch
 from oribi.errors import OribiError, format_bytes
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.checks import differ, random_params, random_steps
+from oribi.networks.distributions import EvaluationMode
 from oribi.runtime import trajectories
 from oribi.runtime.act import ActorState, Behaviour, act
 from oribi.runtime.batches import MOST_UPDATES_AT_ONCE
 from oribi.runtime.component import blaming, make_key
 from oribi.runtime.devices import Layout
+from oribi.runtime.hyperparameters import ZERO_HPARAMS, Hyperparameters, traced_agent
 from oribi.runtime.machine import available_memory
-from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters, for_the_agent, per_transition
+from oribi.runtime.metrics import array_statistics, for_the_agent, per_transition
 from oribi.settings import Schedule
 from oribi.types import TimeStep, Trajectory, Tree
+
+_log = logging.getLogger("oribi")
 
 
 def checked_passes(agent: Agent) -> tuple[int, int]:
@@ -61,7 +65,7 @@ def check_agent(agent: Agent, layout: Layout) -> None:
 
 
 def count_bytes(tree: Tree) -> int:
-    """Of arrays, or of their shapes."""
+    """The bytes in a tree of arrays, or of their shapes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
@@ -85,13 +89,26 @@ def check_memory(memory_use: dict[str, int], on_devices: int | None = None) -> N
         )
 
 
+def trace_evaluation(agent: Agent, model: BuiltModel, hparams: Hyperparameters) -> None:
+    """Traces the methods that a saved policy calls, which may take paths that training does not."""
+
+    def evaluate(params: Tree, hparams: Hyperparameters) -> None:
+        traced, rows = traced_agent(agent, hparams), model.EXAMPLE_ROWS
+        behaviour, step = Behaviour(params, hparams, jnp.ones(rows)), model.spec.dummy_step(rows)
+        state = ActorState(model.initial_memory(rows), make_key(0))
+        for greedy in (False, True):
+            action, *_, prediction = act(agent, model, behaviour, state, step, EvaluationMode(greedy))
+        traced.unscaled_value(traced.learned_value(prediction, action))
+
+    jax.eval_shape(evaluate, model.param_shapes, hparams)
+
+
 _METHODS = "loss", "prepare", "first_priorities", "loss_options", "summarize", "next_state", "next_params"
 _UNROLLS = 4
 _WATCHED = 1  # the unroll that stays the same while the others change
 _TOLERANCE = 1e-5  # All results come from one compiled program, so rounding explains next to nothing.
-_LATE = Hyperparameters(
-    np.float32(1e12), np.float32(0.9)
-)  # A term may count only early in a run, or only after a warm-up.
+# A term may count only early in a run, or only after a warm-up.
+_LATE = Hyperparameters(np.float32(1e12), np.float32(0.9))
 
 _MIXES_UNROLLS = (
     "{agent}.{method} gives one unroll other results when the other unrolls of its batch change, as a mean or a "
@@ -110,15 +127,35 @@ class _Results(NamedTuple):
     next_parts: Tree
 
 
-def check_users_loss(agents: Sequence[Agent], model: BuiltModel) -> None:
-    """Checks agents that differ only in float settings. Oribi's own are tested elsewhere, and cost nothing here."""
+def check_users_loss(
+    agents: Sequence[Agent], model: BuiltModel, given: Container[str] = ("normalize_advantages",)
+) -> dict[str, bool]:
+    """Checks agents that differ only in float settings. Oribi's own are tested elsewhere, and cost nothing here.
+
+    `given` names the agent's settings that the user gave. Returns the settings to correct in the run's record: a loss
+    that drops its parent's metrics trains without normalised advantages, unless the user has asked for them.
+    """
     own_classes = [kind for kind in type(agents[0]).__mro__ if not kind.__module__.startswith("oribi.")]
-    if any(name in vars(kind) for kind in own_classes for name in _METHODS):
-        check_loss(_with_largest_settings(agents), model)
+    if not any(name in vars(kind) for kind in own_classes for name in _METHODS):
+        return {}
+    if not check_loss(_with_largest_settings(agents), model):
+        return {}
+    name, setting = type(agents[0]).__name__, "normalize_advantages"
+    remedy = (
+        "Its loss must keep the metrics of super().loss(...) or self.summarize(...), as in Loss(per_step, loss.metrics "
+        "| yours), and its next_state must start from super().next_state(...). Or set normalize_advantages=False."
+    )
+    if setting in given or any(setting in inspect.get_annotations(kind) for kind in own_classes):
+        raise OribiError(f"{name} never updates the advantages' moments, so {setting} would have no effect. {remedy}")
+    _log.warning(f"{name} never updates the advantages' moments, so it trains without {setting}. {remedy}")
+    return {setting: False}
 
 
-def check_loss(agent: Agent, model: BuiltModel) -> None:
-    """Raises if the agent, which has no schedules, mixes unrolls or has a setting that can take no effect."""
+def check_loss(agent: Agent, model: BuiltModel) -> bool:
+    """Raises if the agent, which has no schedules, mixes unrolls or keeps leaning or PopArt from working.
+
+    Returns whether it normalises advantages by moments that it never updates.
+    """
     rng = np.random.default_rng(0)
     params = _random_params(model, rng)
     with blaming(agent):
@@ -132,14 +169,15 @@ def check_loss(agent: Agent, model: BuiltModel) -> None:
                 watched = jax.tree.map(lambda x: np.asarray(x)[_WATCHED], (first[method], second[method]))
                 if differ(watched[0], watched[1], _TOLERANCE):
                     raise OribiError(_MIXES_UNROLLS.format(agent=type(agent).__name__, method=method))
-        if isinstance(agent, ActorCritic):
-            _check_statistics(agent, model, state, lambda state, hparams: run(state, trajectory, hparams))
+        if not isinstance(agent, ActorCritic):
+            return False
+        return _check_statistics(agent, model, state, lambda state, hparams: run(state, trajectory, hparams))
 
 
 def _check_statistics(
     agent: ActorCritic, model: BuiltModel, state: Tree, run: Callable[[Tree, Hyperparameters], _Results]
-) -> None:
-    """Raises if a subclass keeps normalised advantages, leaning or PopArt from working."""
+) -> bool:
+    """The part of `check_loss` on the statistics that an actor-critic's settings need."""
     name, results = type(agent).__name__, run(state, ZERO_HPARAMS)
 
     def loss_reads(entry: str, hparams: Hyperparameters) -> bool:
@@ -153,28 +191,19 @@ def _check_statistics(
     def stays(entry: str) -> bool:
         return bool(results.next_state[entry] == state[entry])
 
-    if agent.normalize_advantages and loss_reads("advantage_square", ZERO_HPARAMS) and stays("advantage_square"):
-        raise OribiError(
-            f"{name} never updates the advantages' moments, so normalize_advantages would have no effect. Its loss "
-            "must keep the metrics of super().loss(...) or self.summarize(...), as in Loss(per_step, loss.metrics | "
-            "yours), and its next_state must start from super().next_state(...). Or set normalize_advantages=False."
-        )
-    if not isinstance(agent, Impala):
-        return
-    if (
-        agent.lean_steps
-        and not model.spaces.continuous_size
-        and (not loss_reads("rewarded", _LATE) or stays("rewarded"))
-    ):
-        raise OribiError(
-            f"lean_steps works only if {name}'s loss and next_state start from those of super(). Call them, or set "
-            "lean_steps=None."
-        )
-    if agent.popart and not results.next_parts["task_moments"]["updates"].any():
-        raise OribiError(
-            f"popart works only if {name}.next_params starts from super().next_params(...). Call it, or set "
-            "popart=False."
-        )
+    if isinstance(agent, Impala):
+        leans = agent.lean_steps and not model.spaces.continuous_size
+        if leans and (not loss_reads("rewarded", _LATE) or stays("rewarded")):
+            raise OribiError(
+                f"lean_steps works only if {name}'s loss and next_state start from those of super(). Call them, or "
+                "set lean_steps=None."
+            )
+        if agent.popart and not results.next_parts["task_moments"]["updates"].any():
+            raise OribiError(
+                f"popart works only if {name}.next_params starts from super().next_params(...). Call it, or set "
+                "popart=False."
+            )
+    return agent.normalize_advantages and loss_reads("advantage_square", ZERO_HPARAMS) and stays("advantage_square")
 
 
 def _run(
@@ -200,7 +229,8 @@ def _run(
     }
 
     means = {name: jnp.nan_to_num(x).mean() for name, x in per_transition(agent, loss, batch).items()}
-    metrics, updates = for_the_agent(means), jnp.ones((), jnp.int32)
+    statistics = {name: jnp.nan_to_num(x).mean((0, 1)) for name, x in array_statistics(loss).items()}
+    metrics, updates = for_the_agent(means) | statistics, jnp.ones((), jnp.int32)
     params = agent.next_params(params, metrics, updates)
     return _Results(by_unroll, agent.next_state(state, params, metrics, updates), params.get("parts"))
 

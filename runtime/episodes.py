@@ -16,7 +16,6 @@ from oribi.envs.batched import EnvEvents
 from oribi.errors import RunFailed
 from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.metrics import Tally, sum_over_hosts
 from oribi.types import Array, Trajectory
 
 RECENT_EPISODES = 100
@@ -94,7 +93,7 @@ class EpisodeTracker(Component):
         self._has_tasks = bool(tasks)
         self._host_means: dict[str, list[list[float]]] = {}  # with several hosts, the mean of their windows' totals
         self._unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
-        self._count = Tally()
+        self._count = _GlobalCount()
         self._watchers: list[Watcher] = []
 
     @property
@@ -150,7 +149,7 @@ class EpisodeTracker(Component):
         return State({"episodes": self._count.total, "recent_episode_sums": rounds})
 
     def set_state(self, stored: StoredState) -> None:
-        self._count = Tally(stored.numbers["episodes"])
+        self._count = _GlobalCount(stored.numbers["episodes"])
         for task, window in self._windows.items():
             for sums in _stored_rounds(stored.numbers, task):
                 window.add(sums)
@@ -158,7 +157,7 @@ class EpisodeTracker(Component):
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         """With several tasks, each counts alike in the overall means, however many games it has had."""
         metrics: dict[str, float] = {"episodes": self._count.sync(hosts)}
-        summed = sum_over_hosts(hosts, np.stack([window.totals() for window in self._windows.values()]))
+        summed = _sum_over_hosts(hosts, np.stack([window.totals() for window in self._windows.values()]))
         totals = dict(zip(self._windows, summed.tolist(), strict=True))
         if hosts.count > 1:
             self._host_means = {task: [[total / hosts.count for total in own]] for task, own in totals.items()}
@@ -181,7 +180,7 @@ class EpisodeTracker(Component):
 
 
 INFO_SUMS = 5  # the length of the last axis from `sum_info`
-_ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
+ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
 _log = logging.getLogger("oribi")
 
 
@@ -219,7 +218,7 @@ class EnvMonitor(Component):
         self._info_keys, self._max_restarts = info_keys, max_restarts
         self._budget_used = 0
         self._warned_of: set[str] = set()
-        self._restarts = Tally()
+        self._restarts = _GlobalCount()
         self._info_sums = np.zeros((len(info_keys), INFO_SUMS))  # since the last report
         self._seen = dict.fromkeys(info_keys, _Seen.NOTHING)
         self._latest_info: dict[int, np.ndarray] = defaultdict(lambda: np.full(len(info_keys), np.nan))  # by env
@@ -262,18 +261,49 @@ class EnvMonitor(Component):
         return State({"env_restarts": self._restarts.total, "info_seen": dict(self._seen)})
 
     def set_state(self, stored: StoredState) -> None:
-        self._restarts = Tally(stored.numbers["env_restarts"])
+        self._restarts = _GlobalCount(stored.numbers["env_restarts"])
         seen = dict(stored.numbers.get("info_seen", {}))
         self._seen = {key: _Seen(seen.get(key, _Seen.NOTHING)) for key in self._info_keys}
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         metrics: dict[str, float] = {"env_restarts": self._restarts.sync(hosts)}
-        sums, self._info_sums = sum_over_hosts(hosts, self._info_sums), np.zeros_like(self._info_sums)
+        sums, self._info_sums = _sum_over_hosts(hosts, self._info_sums), np.zeros_like(self._info_sums)
         for key, (total, steps, outcomes, episodes, before_ends) in zip(self._info_keys, sums.tolist(), strict=True):
             signs = {_Seen.ZEROS: steps, _Seen.OUTCOMES: outcomes, _Seen.STEP_VALUES: before_ends}
             seen = self._seen[key] = max([self._seen[key], *(level for level, sign in signs.items() if sign)])
-            if seen == _Seen.OUTCOMES or key == _ALWAYS_AN_OUTCOME or (seen == _Seen.ZEROS and not steps):
+            if seen == _Seen.OUTCOMES or key == ALWAYS_AN_OUTCOME or (seen == _Seen.ZEROS and not steps):
                 total, steps = outcomes, episodes
             if seen and steps:
                 metrics[f"info/{key}"] = total / steps
         return metrics
+
+
+class _GlobalCount:
+    """A count over all hosts and all starts of a run. Hosts learn of each other's additions when they `sync`."""
+
+    def __init__(self, total: int = 0) -> None:
+        self._synced = int(total)
+        self._added_here = 0
+
+    @property
+    def total(self) -> int:
+        """The count as far as this host knows it."""
+        return self._synced + self._added_here
+
+    def add(self, count: int) -> None:
+        """Counts what has happened on this host."""
+        self._added_here += count
+
+    def sync(self, hosts: Hosts) -> int:
+        """The whole count. All of `hosts` call this together."""
+        self._synced += int(hosts.sum(self._added_here))
+        self._added_here = 0
+        return self._synced
+
+
+def _sum_over_hosts(hosts: Hosts, values: np.ndarray) -> np.ndarray:
+    """The sum of every host's array. All of `hosts` call this together, with arrays of one shape."""
+    if not values.size:
+        return values
+    gathered = hosts.gather(**{str(index): value for index, value in enumerate(values.flat)})
+    return np.reshape([each.sum() for each in gathered.values()], values.shape)

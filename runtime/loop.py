@@ -1,47 +1,47 @@
-"""The stateful parts of a run on one host, and the seam through which it is trained.
+"""The training loop. Every host runs it, a round at a time and in step with the others.
 
-Reports, and the seam through which progress bars, logs, checkpoints and evaluation hear them.
+    Collector --Trajectory--> BatchSource --Batch--> Learner --metrics--> Reporter
+        ^                          ^                  |  |
+        |                          +--- priorities ---+  |
+        +------------------ parameters ------------------+
 
-The start of each round: every host receives its unrolls, and all agree on what to do with them.
-
-The training loop of a run with actors. Every host runs it, a round at a time and in step with the others.
-
-Choosing the components of a run with actors, and checking all that can be checked before any env steps.
+`ActorLoop.advance` is one round of this picture, with actors in threads or on other machines. For a JAX env,
+`compiled/` runs the same round inside one compiled program. `train_until_report` drives either kind.
 """
 
 import abc
 import contextlib
-import dataclasses
 import functools
-import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import jax
 
 from oribi.agents import Agent
 from oribi.envs.batched import EnvSource
-from oribi.errors import OribiError, RunFailed
+from oribi.errors import HostLost, OribiError, RunFailed
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime import trajectories
 from oribi.runtime.act import Act, Collector, EnvCall, Unroll, compile_act, trace_act
 from oribi.runtime.actors import ActorThreads, plan_actors
-from oribi.runtime.batches import BatchSource, QueueSource
-from oribi.runtime.checks import check_agent, check_memory, count_bytes
-from oribi.runtime.component import Component, Stream, host_stream
+from oribi.runtime.batches import BatchSource, make_batch_source
+from oribi.runtime.checks import check_agent, check_memory, count_bytes, trace_evaluation
+from oribi.runtime.component import Component, Stream, blaming, host_stream
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import EnvMonitor, EpisodeTracker
-from oribi.runtime.fleet.fleet import Fleet
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import Scheduler, agent_at, check_same_changes, trace_with_settings
+from oribi.runtime.hyperparameters import agent_at
 from oribi.runtime.learner import BaseLearner, Learner
 from oribi.runtime.machine import find_platform
-from oribi.runtime.metrics import Hyperparameters, Progress, is_reserved
-from oribi.runtime.replay.buffer import ReplaySizes
-from oribi.runtime.replay.source import MixedSource, ReplaySource
+from oribi.runtime.metrics import Progress
+from oribi.runtime.reporter import Listener, Report, Reporter  # noqa: F401
+from oribi.runtime.reuse import is_built_in, reusable, without_floats
+from oribi.runtime.scheduler import FloatRoles, Scheduler, check_same_changes, traced_names
 from oribi.runtime.settings import RuntimeSettings
 from oribi.types import Trajectory
+
+Signal = Callable[[], int]  # returns the number of any signal that asks for a stop, or else 0
 
 
 class StopRequested(Exception):
@@ -51,25 +51,23 @@ class StopRequested(Exception):
         self.signal = signal
 
 
-@dataclasses.dataclass(frozen=True)
 class Components(abc.ABC):
-    """Every run has these. Each kind of loop is a subclass, which adds its own."""
-
-    progress: Progress
-    episodes: EpisodeTracker
-    env_monitor: EnvMonitor
-    learner: BaseLearner
-    scheduler: Scheduler
+    """One run's training loop on one host. Iterating gives its components, which save and report their state."""
 
     most_steps_between_reports: ClassVar[int] = 10_000  # by default, in all but the longest runs
+    batch_length: int  # the transitions in each unroll of a batch
+
+    def __init__(
+        self, scheduler: Scheduler, learner: BaseLearner, model: BuiltModel, layout: Layout, settings: RuntimeSettings
+    ) -> None:
+        self.progress, self.scheduler, self.learner, self.hosts = scheduler.progress, scheduler, learner, layout.hosts
+        self.episodes = EpisodeTracker(layout.num_envs, model.spec.tasks)
+        self.env_monitor = EnvMonitor(settings.info_keys, settings.max_restarts)
+        self.group: Hashable = self  # Runs of one group share a program, and advance together.
+        self.closed = False
 
     def __iter__(self) -> Iterator[Component]:
-        return iter(vars(self).values())
-
-    @property
-    @abc.abstractmethod
-    def batch_length(self) -> int:
-        """The transitions in each unroll of a batch."""
+        return iter((self.progress, self.episodes, self.env_monitor, self.learner, self.scheduler))
 
     @abc.abstractmethod
     def start(
@@ -81,12 +79,23 @@ class Components(abc.ABC):
         """
 
     @abc.abstractmethod
-    def train_until_report(self, hosts: Hosts, reporter: "Reporter", signal: Callable[[], int]) -> "Report":
-        """Trains until a report is due. `signal` returns the number of any signal that asks for a stop."""
+    def prepare(self) -> None:
+        """Does whatever must come before `advance`, and does not count as time in training."""
+
+    @abc.abstractmethod
+    def advance(self, steps: int, signal: Signal, report_wanted: bool) -> tuple[int, bool]:
+        """Trains the run's group for one round or more, up to the first past `steps`. All hosts call this together.
+
+        Returns any signal that has reached a host, in which case nothing is trained, and whether any wants a report.
+        """
+
+    @abc.abstractmethod
+    def failure(self) -> Exception | None:
+        """The reason why the run cannot go on after `advance`, if there is one. All hosts call this together."""
 
     @abc.abstractmethod
     def call_envs(self, call: EnvCall) -> list[Any]:
-        """Each env's result."""
+        """Calls a method of every env on this host, and returns each one's result."""
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
@@ -103,220 +112,124 @@ class Components(abc.ABC):
         """Time so far by activity, for each role that has threads of its own."""
         return {"learner": self.learner.stopwatch.seconds()}
 
-    @abc.abstractmethod
     def close(self) -> None:
-        """Stops all threads and closes the envs, however far `start` got."""
+        """Ends the run's training, stops its threads and closes its envs, however far `start` got."""
+        self.closed = True
+
+    def release(self) -> None:  # noqa: B027
+        """Frees the group's device memory, once each of its runs has been saved and its policy has been taken."""
+
+    def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Signal) -> Report:
+        """`train_until_report` for this run alone."""
+        (outcome,) = train_until_report([reporter], signal)
+        if not isinstance(outcome, dict):
+            raise outcome or RunFailed("The run is over.")
+        return outcome
 
 
-Report = dict[str, Any]
+def train_until_report(reporters: Sequence[Reporter], signal: Signal) -> list[Report | Exception | None]:
+    """Trains the runs of one group until at least one has a report or has failed. Finished and closed runs idle.
+
+    Returns:
+        For each run, its report, the failure that concerns it alone, or None.
+
+    Raises:
+        StopRequested: after a signal, once every run has made a last report.
+    """
+    active = [reporter for reporter in reporters if not (reporter.loop.closed or reporter.loop.progress.finished)]
+    outcomes: dict[Reporter, Report | Exception | None] = {}
+    with contextlib.ExitStack() as clocks:
+        for reporter in active:
+            reporter.loop.prepare()
+            clocks.enter_context(reporter.loop.timed())
+        while active and not any(outcomes.values()):
+            slowest = min(active, key=lambda reporter: reporter.loop.progress.steps)  # One ahead reports a little late.
+            wanted_here = any(reporter.wants_report() for reporter in active)
+            stop, wanted = slowest.loop.advance(slowest.steps_until_due(), signal, wanted_here)
+            for reporter in active:
+                outcomes[reporter] = _outcome(reporter, stop, wanted and (len(active) == 1 or reporter.wants_report()))
+            if stop and not any(outcomes.values()):
+                raise StopRequested(stop)
+    return [outcomes.get(reporter) for reporter in reporters]
 
 
-class Listener:
-    """By default it needs nothing and does nothing. All its methods are called between rounds, in the loop's thread."""
-
-    every: int | None = None  # It needs a report whenever the steps pass a multiple of this, the same on every host.
-
-    def wants_report(self) -> bool:
-        """Whether it needs a report after the next round. If so on one host, all make one."""
-        return False
-
-    def on_round(self, steps: int) -> None:
-        """Hears the count of steps after every round."""
-
-    def on_report(self, report: Report, hosts: Hosts) -> None:
-        """Hears a report, at the same time as on all of `hosts`. What it adds to it, later listeners hear too."""
-
-    def on_addition(self, report: Report, added: dict[str, float]) -> None:
-        """Hears that the user has added to the last report. `report` has it all."""
-
-    def on_save(self, last_report: Report) -> None:
-        """Hears that the user wants the run saved now."""
-
-    def on_stop(self, last_report: Report, alone: bool) -> None:
-        """Hears that training has ended, for whatever reason, with its state whole. If `alone`, a host was lost."""
-
-    def close(self) -> None:
-        """Lets go of its files and threads. Unlike `on_stop`, this is always called."""
-
-
-class Reporter:
-    """Makes a report every `report_every` steps, at the end, and whenever a listener needs one."""
-
-    def __init__(
-        self, components: Components, hosts: Hosts, listeners: list[Listener], report_every: int, earlier: list[Report]
-    ) -> None:
-        self.reports = list(earlier)
-        self._components, self._hosts, self._listeners = components, hosts, listeners
-        self._periods = [report_every, *(listener.every for listener in listeners if listener.every)]
-        self._has_reported = False  # in this start of the run
-        self._added_names: set[str] = set()
-        self._for_the_next: dict[str, float] = {}
-
-    def wants_report(self) -> bool:
-        """Whether a listener on this host needs a report after the next round."""
-        return any(listener.wants_report() for listener in self._listeners)
-
-    def steps_until_due(self) -> int:
-        """The steps to the next multiple of a period, or to the run's end."""
-        progress = self._components.progress
-        return min(progress.total_steps - progress.steps, *(every - progress.steps % every for every in self._periods))
-
-    def after_round(self, report_wanted: bool) -> Report | None:
-        """Tells the listeners of the round, and returns a report if one was due. All hosts call this together."""
-        progress = self._components.progress
-        for listener in self._listeners:
-            listener.on_round(progress.steps)
-        due = report_wanted or progress.finished or any(map(progress.passed_multiple_of, self._periods))
-        return self.report() if due else None
-
-    def report(self) -> Report | None:
-        """Makes a report, unless no step was taken since the last. All hosts call this together."""
-        return self._report(self._hosts)
-
-    def add(self, values: dict[str, float]) -> None:
-        """Adds the user's own values to the report of the present step, or to the next if none was made of it."""
-        for name in values:
-            if is_reserved(name) or (self._has_reported and name in self.reports[-1] and name not in self._added_names):
-                raise OribiError(f"Reports already have a metric {name!r}. Log yours under another name.")
-        self._added_names |= set(values)
-        if not self._has_reported:
-            self._for_the_next |= values
-            return
-        self.reports[-1] |= values
-        for listener in self._listeners:
-            listener.on_addition(self.reports[-1], values)
-
-    def save(self) -> None:
-        """Has the listeners save the run, and waits for them."""
-        for listener in self._listeners:
-            listener.on_save(self.reports[-1] if self.reports else {})
-
-    def stop(self, alone: bool) -> None:
-        """Reports what this host alone knows of any last steps, and tells the listeners that training has ended.
-
-        After a host is lost, nothing is evaluated.
-        """
-        if alone:
-            for component in self._components:
-                component.abandon()
-            self._listeners = [listener for listener in self._listeners if not listener.every]  # It needs the devices.
-        with contextlib.suppress(RunFailed):  # A log that cannot be written must not cost the checkpoint.
-            self._report(Hosts())
-        for listener in self._listeners:
-            listener.on_stop(self.reports[-1] if self.reports else {}, alone)
-
-    def _report(self, hosts: Hosts) -> Report | None:
-        if not self._components.progress.has_news:
-            return None
-        report: Report = {}
-        for component in self._components:
-            report |= {name: value for name, value in component.take_metrics(hosts).items() if math.isfinite(value)}
-        report |= self._for_the_next
-        self._has_reported, self._for_the_next = True, {}
-        self.reports.append(report)
-        for listener in self._listeners:
-            listener.on_report(report, hosts)
-        return report
-
-
-class Round(NamedTuple):
-    """All but the unrolls is the same on every host."""
-
-    unrolls: list[Unroll]
-    steps: int  # valid transitions on all hosts
-    ready: bool  # whether every host has enough to learn from
-    report_wanted: bool
-    signal: int  # 0 unless a host was told to stop
-    failure: Exception | None = None  # of any host
-
-
-def receive_round(components: "ActorLoop", hosts: Hosts, signal: Callable[[], int], report_wanted: bool) -> Round:
-    """If any host has failed, every host hears of it here, while the learner's state is whole."""
-    components.learner.stopwatch.lap("other")
-    unrolls: list[Unroll] = []
-    failure = None
+def _outcome(reporter: Reporter, stop: int, report_wanted: bool) -> Report | Exception | None:
     try:
-        unrolls = components.collector.collect(give_up=lambda: bool(signal()))
-        for unroll in unrolls:
-            components.env_monitor.add(unroll.events)
-            if unroll.begins_anew:
-                components.episodes.cut(unroll.envs)
-    except Exception as error:
-        failure = error
-    counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
-    ready = components.batch_source.ready
-    wishes = {"report": report_wanted, "signal": signal(), "changes": components.scheduler.checksum}
-    by_host = hosts.gather(steps=sum(counts), ready=ready, failed=bool(failure), **wishes)
-    components.learner.stopwatch.lap("wait")
-    if by_host["failed"].any():
-        failure = failure or RunFailed(f"The host of rank {by_host['failed'].argmax()} failed. Its output says why.")
-    check_same_changes(by_host["changes"])
-
-    # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
-    steps_left = components.progress.total_steps - components.progress.steps - int(by_host["steps"][: hosts.rank].sum())
-    for index, (unroll, count) in enumerate(zip(unrolls, counts, strict=True)):
-        if count > steps_left:
-            unrolls[index] = unroll._replace(trajectory=trajectories.keep_first_steps(unroll.trajectory, steps_left))
-        steps_left -= count
-    return Round(
-        unrolls,
-        steps=int(by_host["steps"].sum()),
-        ready=bool(by_host["ready"].all()),
-        report_wanted=bool(by_host["report"].any()),
-        signal=int(by_host["signal"].max()),
-        failure=failure,
-    )
+        if (failure := reporter.loop.failure()) or stop:
+            reporter.report()  # All hosts make it together, so that the checkpoint has all their counts.
+            return failure
+        return reporter.after_round(report_wanted)
+    except HostLost:
+        raise
+    except (OribiError, OSError) as error:
+        return error
 
 
-@dataclasses.dataclass(frozen=True)
 class ActorLoop(Components):
-    """A collector feeds a source of batches, which feeds the learner."""
+    """The host loop: a collector feeds a source of batches, which feeds the learner."""
 
     learner: Learner
-    batch_source: BatchSource
-    collector: Collector
 
-    def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
-        if awaited := ", ".join(sorted(self.collector.awaited_calls)):
-            raise OribiError(
-                f"The run called its envs' {awaited} in a way that cannot be repeated from what is stored. Resume it "
-                "with an oribi.Trainer, and repeat that call_envs before you iterate. If the call is not needed, "
-                "delete its lines from changes.jsonl."
-            )
-        with self.timed():
-            return self._train(hosts, reporter, signal)
+    def __init__(self, collector: Collector, batch_source: BatchSource, *common: Any) -> None:
+        super().__init__(*common)
+        self.collector, self.batch_source, self.batch_length = collector, batch_source, batch_source.batch_length
+        self._failure: Exception | None = None
 
-    def _train(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
+    def __iter__(self) -> Iterator[Component]:
+        return iter((*super().__iter__(), self.batch_source, self.collector))
+
+    def advance(self, steps: int, signal: Signal, report_wanted: bool) -> tuple[int, bool]:
         collector, source, learner = self.collector, self.batch_source, self.learner
         progress, scheduler = self.progress, self.scheduler
-        while True:
-            this_round = receive_round(self, hosts, signal, reporter.wants_report())
-            if this_round.failure or this_round.signal:
-                reporter.report()  # All hosts make it together, so that the checkpoint has all their counts.
-                raise this_round.failure or StopRequested(this_round.signal)
 
-            hparams = scheduler.hparams
-            source.steer(scheduler.agent)
-            for unroll in this_round.unrolls:
-                learner.observe(unroll)
-                for batch in source.batches(unroll, this_round.ready):
-                    source.set_priorities(learner.learn(batch, hparams))
-            progress.advance(this_round.steps, collector.least_seconds(this_round.unrolls))
-            for batch in source.leftovers(run_ends=progress.finished):
-                learner.learn(batch, hparams)
+        # Every host collects its unrolls. Then all agree on whether to go on, while the learner's state is whole.
+        learner.stopwatch.lap("other")
+        unrolls, self._failure = self._collect(signal)
+        counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
+        wishes = {"report": report_wanted, "signal": signal(), "changes": scheduler.checksum}
+        by_host = self.hosts.gather(steps=sum(counts), ready=source.ready, failed=bool(self._failure), **wishes)
+        learner.stopwatch.lap("wait")
+        self._failure = self._failure or failure_of_any_host(by_host["failed"])
+        check_same_changes(by_host["changes"])
+        if self._failure or by_host["signal"].any():
+            return int(by_host["signal"].max()), False
 
-            if not progress.finished:
-                collector.publish(learner.snapshot(scheduler.hparams))
-            for unroll in this_round.unrolls:
-                self.episodes.add(unroll.envs, unroll.trajectory, progress.steps)
-                self.env_monitor.read_info(unroll.envs, unroll.trajectory, unroll.events, unroll.begins_anew)
-            learner.end_round(last=progress.finished)
-            if report := reporter.after_round(this_round.report_wanted):
-                return report
+        # The run ends on its last step exactly. Hosts of lower rank get their steps in first.
+        steps_left = progress.total_steps - progress.steps - int(by_host["steps"][: self.hosts.rank].sum())
+        unrolls = _keep_first_steps(unrolls, counts, steps_left)
 
-    @property
-    def batch_length(self) -> int:
-        return self.batch_source.batch_length
+        # The source makes batches of the unrolls. The learner trains on each, and hands its priorities back.
+        learn = functools.partial(learner.learn, hparams=scheduler.hparams)
+        source.retune(scheduler.agent)
+        for unroll in unrolls:
+            learner.observe(unroll)
+            source.feed(unroll, bool(by_host["ready"].all()), learn)
+        progress.advance(int(by_host["steps"].sum()), collector.least_seconds(unrolls))
+        source.flush(progress.finished, learn)
+
+        # Actors get the new parameters first, so that they act while the episodes are counted.
+        if not progress.finished:
+            collector.publish(learner.snapshot(scheduler.hparams))
+        for unroll in unrolls:
+            self.episodes.add(unroll.envs, unroll.trajectory, progress.steps)
+            self.env_monitor.read_info(unroll.envs, unroll.trajectory, unroll.events, unroll.begins_anew)
+        learner.end_round(last=progress.finished)
+        return 0, bool(by_host["report"].any())
+
+    def _collect(self, signal: Signal) -> tuple[list[Unroll], Exception | None]:
+        """This host's unrolls, or the error in collecting them, which the other hosts must learn of."""
+        try:
+            unrolls = self.collector.collect(give_up=lambda: bool(signal()))
+            for unroll in unrolls:
+                self.env_monitor.add(unroll.events)
+                if unroll.begins_anew:
+                    self.episodes.cut(unroll.envs)
+        except Exception as error:
+            return [], error
+        return unrolls, None
+
+    def failure(self) -> Exception | None:
+        return self._failure
 
     def start(
         self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
@@ -329,10 +242,18 @@ class ActorLoop(Components):
         devices = hosts.count * len(jax.tree.leaves(snapshot.params)[0].sharding.device_set)
         in_turn = find_platform().accelerated and devices > 1
         if in_turn:
-            self.learner.warm_up()
+            self.learner.warm_up(snapshot.hparams)
         self.collector.start(snapshot, self.progress.steps, calls)
         if not in_turn:
-            self.learner.warm_up()
+            self.learner.warm_up(snapshot.hparams)
+
+    def prepare(self) -> None:
+        if awaited := ", ".join(sorted(self.collector.awaited_calls)):
+            raise OribiError(
+                f"The run called its envs' {awaited} in a way that cannot be repeated from what is stored. Resume it "
+                "with an oribi.Trainer, and repeat that call_envs before you iterate. If the call is not needed, "
+                "delete its lines from changes.jsonl."
+            )
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         results = self.collector.call_envs(call)
@@ -343,79 +264,87 @@ class ActorLoop(Components):
         return {"actor": self.collector.seconds()} | super().seconds()
 
     def close(self) -> None:
+        super().close()
         self.batch_source.close()
         self.collector.close()
+
+
+def failure_of_any_host(failed: Any) -> RunFailed | None:
+    """The failure for the other hosts to raise, given a flag for each host that says whether it has failed."""
+    return RunFailed(f"The host of rank {failed.argmax()} failed. Its output says why.") if failed.any() else None
+
+
+def _keep_first_steps(unrolls: list[Unroll], counts: list[int], steps: int) -> list[Unroll]:
+    """The unrolls, which have `counts` valid transitions, with only the first `steps` of those left valid."""
+    kept = []
+    for unroll, count in zip(unrolls, counts, strict=True):
+        if count > steps:
+            unroll = unroll._replace(trajectory=trajectories.keep_first_steps(unroll.trajectory, steps))
+        kept.append(unroll)
+        steps -= count
+    return kept
 
 
 def assemble(
     agent: Agent, model: BuiltModel, source: EnvSource, layout: Layout, settings: RuntimeSettings
 ) -> tuple[ActorLoop, dict[str, int]]:
-    """Traces the agent. Returns the components, none of them started, and the bytes that they will need.
+    """Traces a run with actors, and starts nothing. Returns its loop, and the bytes that it will need.
 
-    Memory is checked whenever more is known of it, because each step of tracing makes larger blank arrays.
+    Memory is checked whenever more is known of it, because each step of tracing makes larger dummy arrays.
     """
-    first = agent_at(agent, 0)
+    (scheduler,), act, dummy = begin_assembly([(agent, settings)], model, layout, compiled=False)
+    agent, hparams = scheduler.agent, scheduler.hparams
+    with blaming(agent):
+        batches = make_batch_source(agent, model.spec, dummy, layout, settings.steps, hparams)
+        memory_use = {
+            "unrolls and batches": _bytes_in_flight(dummy, batches, layout, settings.lag)
+        } | batches.memory_use
+        check_memory(memory_use)
+        dummy_batch = trajectories.broadcast(dummy, batches.batch_length, layout.batch_size * batches.batches_at_once)
+        if batches.block_size:
+            dummy_batch = trajectories.in_blocks(dummy_batch, batches.block_size)
+        learner = Learner(agent, model, layout, dummy_batch, hparams, fresh_batches=batches.fresh, jit=settings.jit)
+    memory_use = {"learner state": count_bytes(learner.state_shapes)} | memory_use
+    check_memory(memory_use)
+
+    block_size = batches.block_size if batches.fresh else None
+    plans = plan_actors(source, model, layout, settings, batches.unroll_length, block_size)
+    collector: Collector
+    if settings.remote_actors:
+        from oribi.runtime.fleet.fleet import Fleet
+
+        collector = Fleet(agent, plans, act, settings, layout.hosts)
+    else:
+        collector = ActorThreads(plans, layout.placement.actors, act, settings)
+    return ActorLoop(collector, batches, scheduler, learner, model, layout, settings), memory_use
+
+
+def begin_assembly(
+    runs: Sequence[tuple[Agent, RuntimeSettings]], model: BuiltModel, layout: Layout, compiled: bool
+) -> tuple[list[Scheduler], Act, Trajectory]:
+    """The first steps in assembling either loop, for runs that share a program: checks, and the tracing of `act`.
+
+    Returns each run's scheduler, the jitted `act`, and a dummy unroll of one transition with the shapes that it gives.
+    """
+    first = agent_at(runs[0][0], 0)
     check_agent(first, layout)
     one_step = count_bytes(model.spec.dummy_step(1))
     check_memory({"learner state": count_bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
-    act = compile_act(first, model)
-    trace = functools.partial(_trace, first, model, act, layout, settings)
-    floats, (batch_source, learner, memory_use) = trace_with_settings(first, model, trace)
-    recipes = plan_actors(source, model, layout, settings, batch_source.unroll_length)
-    kept_in = batch_source.block_size if batch_source.fresh else None
-    recipes = [dataclasses.replace(recipe, block_size=kept_in) for recipe in recipes]
-    progress = Progress(settings.steps)
-    components = ActorLoop(
-        progress,
-        EpisodeTracker(layout.num_envs, model.spec.tasks),
-        EnvMonitor(settings.info_keys, settings.max_restarts),
-        learner,
-        Scheduler(agent, floats, progress),
-        batch_source,
-        Fleet(first, recipes, act, settings, layout.hosts)
-        if settings.remote_actors
-        else ActorThreads(recipes, layout.placement.actors, act, settings),
-    )
-    return components, memory_use
+    floats, traced = FloatRoles(first, model, compiled), traced_names([agent for agent, _ in runs])
+    schedulers = [Scheduler(agent, floats, traced, Progress(settings.steps)) for agent, settings in runs]
+    act, hparams = _compile_act(without_floats(first), model), schedulers[0].hparams
+    with blaming(first):
+        dummy = trace_act(act, model, len(layout.actor_envs[0]), hparams)
+        if not is_built_in(first):
+            trace_evaluation(first, model, hparams)
+    return schedulers, act, dummy
 
 
-def _trace(
-    agent: Agent, model: BuiltModel, act: Act, layout: Layout, settings: RuntimeSettings, hparams: Hyperparameters
-) -> tuple[BatchSource, Learner, dict[str, int]]:
-    dummy = trace_act(act, model, len(layout.actor_envs[0]), hparams)
-    batch_source = _choose_batch_source(agent, model, dummy, layout, settings, hparams)
-    memory_use = {"unrolls and batches": _bytes_in_flight(dummy, batch_source, layout, settings.lag)}
-    memory_use |= batch_source.memory_use
-    check_memory(memory_use)
-    dummy_batch = trajectories.broadcast(
-        dummy, batch_source.batch_length, layout.batch_size * batch_source.batches_at_once
-    )
-    if batch_source.block_size:
-        dummy_batch = trajectories.in_blocks(dummy_batch, batch_source.block_size)
-    learner = Learner(agent, model, layout, dummy_batch, hparams, fresh_batches=batch_source.fresh, jit=settings.jit)
-    memory_use = {"learner state": count_bytes(learner.state_shapes)} | memory_use
-    check_memory(memory_use)
-    return batch_source, learner, memory_use
-
-
-def _choose_batch_source(
-    agent: Agent,
-    model: BuiltModel,
-    dummy: Trajectory,
-    layout: Layout,
-    settings: RuntimeSettings,
-    hparams: Hyperparameters,
-) -> BatchSource:
-    replay = agent.replay()
-    if replay is None:
-        return QueueSource(agent, layout)
-    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, dummy, layout.num_envs, layout.hosts.count)
-    kind = ReplaySource if replay.fraction is None else MixedSource
-    return kind(agent, sizes, layout, settings.steps, hparams)
+_compile_act = reusable(compile_act)
 
 
 def _bytes_in_flight(dummy: Trajectory, batch_source: BatchSource, layout: Layout, lag: int) -> int:
-    per_step = count_bytes(dummy) - count_bytes(dummy.steps) // 2  # The blank unroll has two steps.
+    per_step = count_bytes(dummy) - count_bytes(dummy.steps) // 2  # The dummy unroll has two steps.
     in_unrolls = (lag + 2) * layout.num_envs * (batch_source.unroll_length + 1)
     in_batches = 2 * layout.batch_size * batch_source.batches_at_once * (batch_source.batch_length + 1)
     return per_step * (in_unrolls + in_batches)

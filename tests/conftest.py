@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -38,23 +39,35 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(scratch))
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture
 def shared_code():
     import sharing
 
-    sharing.share_compiled_code()
     return sharing
 
 
 @pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch, shared_code):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
-    shared_code.forget_compiled_code_if_there_is_too_much()
+def within_the_limit_on_memory_maps():
+    """Linux allows a process 65,530 memory maps, and each compiled program takes dozens."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture
-def accelerator(monkeypatch, shared_code):
+def without_reuse(monkeypatch):
+    """Every run is traced and compiled anew, for a test that patches traced code or counts compilations."""
+    monkeypatch.setattr("oribi.runtime.reuse._can_reuse", lambda agent, model: False)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
     """The simulated devices pass for GPUs."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 

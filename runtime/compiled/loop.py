@@ -1,16 +1,13 @@
-"""The host's view of a learner that lives in a compiled loop.
+"""The host's side of the compiled loop. It calls the program, reads its log, and saves and restores its state.
 
-One run in a compiled loop, as the host sees it: what it starts from, what it hears, and what it saves.
-
-The host's side of a compiled loop. It hears reports and nothing else.
-
-Choosing the parts of a compiled loop, and checking all that can be checked before it runs.
+A `CompiledLoop` is one run. The runs of one program advance together as a `RunBatch`, even if there is only one.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+import re
+import time
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,365 +18,369 @@ from oribi.envs.batched import EnvSource, env_seeds
 from oribi.envs.jax.stepping import env_keys
 from oribi.errors import OribiError, RunFailed
 from oribi.networks.built_model import BuiltModel
-from oribi.runtime import checks
-from oribi.runtime.act import EnvCall, compile_act, trace_act
+from oribi.runtime import trajectories
+from oribi.runtime.act import EnvCall
 from oribi.runtime.actors import env_positions
-from oribi.runtime.compiled.batches import JittableQueue, JittableSource, Shards
-from oribi.runtime.compiled.program import Group, Program, lay_out_shards
-from oribi.runtime.compiled.replay import JittableMixed, JittableReplay
+from oribi.runtime.checks import check_memory, count_bytes
+from oribi.runtime.compiled.batches import Shards, make_jittable_source
+from oribi.runtime.compiled.program import Program, lay_out_shards
 from oribi.runtime.compiled.rounds import (
-    Account,
-    Acting,
-    Learning,
-    Log,
-    Orders,
-    Playing,
+    CallInputs,
+    CallLog,
+    JittableRollout,
+    PolicyVersion,
     Rounds,
     RunState,
-    Updating,
-    Version,
-    dummy_share,
-    make_orders,
-    room_for,
+    TrainState,
+    pack_schedules,
 )
-from oribi.runtime.component import ENV_STATES, REPLAY, Component, State, StoredState, Stream, host_stream
+from oribi.runtime.component import ENV_STATES, REPLAY, Component, State, StoredState, Stream, blaming, host_stream
 from oribi.runtime.devices import Layout
-from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
-from oribi.runtime.gradient import InitialState, LearnerState, choose_chunking, compile_initial_state
+from oribi.runtime.episodes import FinishedEpisodes
+from oribi.runtime.gradient import choose_chunking
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import FloatSettings, FloatUse, Scheduler, agent_at, trace_with_settings
-from oribi.runtime.learner import MOST_SKIPPED_IN_A_ROW, BaseLearner
-from oribi.runtime.loop import Components, Report, Reporter, StopRequested
-from oribi.runtime.metrics import Hyperparameters, Progress
-from oribi.runtime.replay.buffer import ReplaySizes
+from oribi.runtime.hyperparameters import FloatSettings, agent_at, float_names
+from oribi.runtime.learn import InitialState, LearnerState, compile_initial_state
+from oribi.runtime.learner import BaseLearner
+from oribi.runtime.loop import Components, Signal, begin_assembly, failure_of_any_host
+from oribi.runtime.metrics import UPDATES, Metrics
+from oribi.runtime.reuse import without_floats
+from oribi.runtime.scheduler import Scheduler, check_same_changes
 from oribi.runtime.settings import RuntimeSettings
 from oribi.types import Trajectory, Tree
 
+_SECONDS_PER_CALL = 1.0  # A signal is answered only between calls.
+_STEPS_PER_CALL = 2**17  # of each run, at most. The log of a call has room for so many.
+
+
+class RunBatch:
+    """Runs that advance together in one program. From `warm_up` on, it holds their state on the devices."""
+
+    def __init__(self, rounds: Rounds, layout: Layout, shards: Shards, env_name: str, size: int) -> None:
+        self.rounds, self.shards, self.env_name = rounds, shards, env_name
+        self.runs: list[CompiledLoop] = []
+        self.program, self.start_envs = Program(rounds, layout, size), jax.jit(rounds.rollout.start)
+        self._hosts = layout.hosts
+        self._state: RunState | None = None
+        self._fetched: dict[str, Tree] = {}
+        self._affordable_rounds = 1
+
+    @property
+    def started(self) -> bool:
+        """Whether the runs' state is on the devices."""
+        return self._state is not None
+
+    def warm_up(self) -> None:
+        """Takes over the runs' first states and compiles, by a call of no rounds, unless that has been done."""
+        if self._state is None:
+            first = self.program.place([run.first_state() for run in self.runs])
+            self._state, _ = self.program.train(first, self.inputs(), rounds=0)
+
+    def advance(self, steps: int, signal: Signal, report_wanted: bool = False) -> tuple[int, bool]:
+        """One call of the program, as in `Components.advance`."""
+        wishes = {"signal": signal(), "report": report_wanted, "changes": self.runs[0].scheduler.checksum}
+        by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
+        check_same_changes(by_host["changes"])
+        if not by_host["signal"].any():
+            steps_per_round = len(self.rounds.envs_in_the_run) * self.rounds.source.unroll_length
+            affordable = 1 if by_host["report"].any() else int(by_host["rounds"].min())
+            self._call(min(math.ceil(steps / steps_per_round), affordable))
+        return int(by_host["signal"].max()), bool(by_host["report"].any())
+
+    def inputs(self) -> list[CallInputs]:
+        """Each run's inputs for the next call. A setting that any run needs traced is traced for all."""
+        schedules = pack_schedules([run.scheduler.schedules for run in self.runs])
+        traced = tuple(name for name in schedules[0].names if any(name in run.scheduler.traced for run in self.runs))
+        min_size = self.rounds.source.min_size(self.runs[0].progress.total_steps)
+        return [
+            CallInputs.make(run.progress, run.closed, min_size, own, traced)
+            for run, own in zip(self.runs, schedules, strict=True)
+        ]
+
+    def fetch(self, index: int, part: str) -> Tree:
+        """This host's share of one part of a run's `RunState`, in NumPy arrays."""
+        assert self._state is not None
+        if part not in self._fetched:
+            self._fetched[part] = self.program.fetch(self._state, part)
+        return jax.tree.map(lambda x: x[index, ...], self._fetched[part])
+
+    def release(self) -> None:
+        """Frees the devices' memory."""
+        self._state, self._fetched = None, {}
+
+    def _call(self, rounds: int) -> None:
+        assert self._state is not None
+        began = time.monotonic()
+        self._state, log = self.program.train(self._state, self.inputs(), rounds)
+        self._fetched = {}
+        affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
+        self._affordable_rounds = max(1, min(affordable, self.rounds.most_rounds))
+        for index, run in enumerate(self.runs):
+            run.record(jax.tree.map(lambda x, index=index: x[index], log), rounds)
+
 
 class CompiledLearner(BaseLearner):
-    """It holds the state only until training starts. From then on, `fetch` gives it."""
+    """The host's view of a learner in the compiled loop. It holds the state itself only until training starts."""
 
-    fetch: Callable[[], Learning | None]
-
-    def __init__(self, agent: Agent, initial_state: InitialState) -> None:
+    def __init__(self, agent: Agent, initial_state: InitialState, batch: RunBatch, index: int) -> None:
         super().__init__(agent, initial_state)
+        self._batch, self._index = batch, index
         self._first: LearnerState = self.state_shapes
 
-    def first_learning(self) -> Learning:
-        """The state as the loop takes it over."""
-        state = self._first
-        return Learning(state, (state.params, state.agent), np.uint32(self.updates % 2**32).view(np.int32), np.int32(0))
+    def first_state(self) -> TrainState:
+        """The state as the program takes it over."""
+        state, updates = self._first, np.uint32(self.updates % 2**32).view(np.int32)
+        return TrainState(state, (state.params, state.agent), updates, skipped_in_a_row=np.int32(0))
 
-    def hear(self, accounts: Account) -> None:
-        """Takes those of the rounds of one call."""
-        sums = accounts.metrics.values.sum(0, dtype=np.float64)
-        self._means.add_sums(dict(zip(accounts.metrics.names, sums.tolist(), strict=True)))
-        self.updates += int(accounts.updates.sum())
-        self._health.skipped += int(accounts.skipped.sum())
-        self._health.skipped_in_a_row = int(accounts.skipped_in_a_row[-1])
-        self._lags += accounts.lag.tolist()
-
-    def check_health(self) -> None:
-        """Raises if the run has diverged."""
-        self._health.check()
+    def record(self, log: CallLog, rounds: int) -> None:
+        """Adds the first `rounds` of a call's log to the learner's metrics."""
+        sums = Metrics(log.metric_sums.names, log.metric_sums.values[:rounds].sum(0, dtype=np.float64)).fetch()
+        self._add_sums(sums)
+        self.updates += int(sums[UPDATES])
+        self.skipped_in_a_row = int(log.skipped_in_a_row)
+        self._lags += log.policy_lag[:rounds].tolist()
 
     def params(self) -> Tree:
         return jax.device_put(super().params())
 
-    def abandon_round(self) -> None:
-        """A call that does not finish has changed nothing."""
-
     def _adopt(self, state: LearnerState) -> None:
         self._first = jax.device_get(state)
 
-    def _worth_keeping(self) -> LearnerState:
-        if (learning := self.fetch()) is None:
-            return self._first
-        params, agent = learning.healthy
-        return learning.state._replace(params=params, agent=agent) if self._health.in_doubt else learning.state
+    def _latest(self) -> tuple[LearnerState, Tree | None]:
+        train = self._batch.fetch(self._index, "train") if self._batch.started else self.first_state()
+        return train.learner, train.healthy
 
 
-@dataclasses.dataclass(frozen=True)
-class Shared:
-    """What all runs of a group have in common."""
+class CompiledLoop(Components, Component):
+    """A run whose envs, replay and learner all live in one compiled program.
 
-    env_name: str
-    rounds: Rounds
-    shards: Shards
-    hosts: Hosts
-    start_envs: Callable[..., Playing]  # `Acting.start`, compiled
+    As a component, it saves all that the learner does not, so the run resumes as if it had never stopped.
+    """
 
-
-@dataclasses.dataclass(eq=False)
-class Member(Component):
-    """It saves all that the learner does not, so a run goes on from a checkpoint as if it had never stopped."""
-
-    shared: Shared
-    settings: RuntimeSettings
-    progress: Progress
-    episodes: EpisodeTracker
-    env_monitor: EnvMonitor
     learner: CompiledLearner
-    scheduler: Scheduler
-    group: Group = dataclasses.field(init=False)
-    stopped: bool = False  # A run that is stopped idles while the rest of its group goes on.
-    _restored: dict[str, Tree] = dataclasses.field(default_factory=dict)
-    _rounds_stored: int = 0
-    _fault: str | None = None
-    _skipped_in_a_row: int = 0
+    group: RunBatch
+    most_steps_between_reports = 1_000_000
 
-    def join(self, group: Group) -> None:
-        """Becomes one of its members."""
-        self.group = group
-        group.members.append(self)
-        self.learner.fetch = lambda: group.part_of(self, "learning") if group.started else None
+    def __init__(
+        self,
+        batch: RunBatch,
+        scheduler: Scheduler,
+        initial_state: InitialState,
+        layout: Layout,
+        settings: RuntimeSettings,
+    ) -> None:
+        self._index, self._settings, self._source = len(batch.runs), settings, batch.rounds.source
+        learner = CompiledLearner(scheduler.agent, initial_state, batch, self._index)
+        super().__init__(scheduler, learner, batch.rounds.model, layout, settings)
+        self.group, self.batch_length = batch, self._source.batch_length
+        self._envs_in_the_run = batch.shards.envs + layout.hosts.rank * batch.shards.num_envs
+        self._restored: dict[str, Tree] = {}
+        self._rounds_stored = 0
+        self._fault: str | None = None
+        batch.runs.append(self)
 
-    def first_state(self, start_envs: Callable[..., Playing] | None = None) -> RunState:
-        """That of a new run, apart from whatever a checkpoint has given. `start_envs` replaces the usual one."""
-        settings, rank, step = self.settings, self.shared.hosts.rank, self.progress.steps
-        in_the_run = self.shared.shards.envs + rank * self.shared.shards.num_envs
-        keys = [
-            env_keys(env_seeds(in_the_run.tolist(), *host_stream(settings.seed, stream, 0, step)))  # on any host
-            for stream in (Stream.ENVS, Stream.ACTORS)
-        ]
-        playing = (start_envs or self.shared.start_envs)(*keys, env_positions(in_the_run, settings))
-        batching = self.shared.rounds.source.initial_state(host_stream(settings.seed, Stream.REPLAY, rank, step))
-        learning = self.learner.first_learning()
-        older = (Version(learning.state.params, self.scheduler.hparams, learning.updates),) * settings.lag
-        return RunState(learning, older, playing, batching)._replace(**self._restored)
+    def __iter__(self) -> Iterator[Component]:
+        return iter((*super().__iter__(), self))
 
-    def orders(self, points: int) -> Orders:
-        """For the next call, with schedules of so many points."""
-        min_size = self.shared.rounds.source.min_size(self.progress.total_steps)
-        return make_orders(self.progress, self.scheduler.schedules, points, min_size, self.stopped)
+    def start(
+        self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
+    ) -> None:
+        """Does nothing, because the envs of all runs in the batch start together in `prepare`."""
 
-    def hear(self, log: Log, rounds: int) -> None:
-        """Takes this host's share of the log of a call."""
-        if self.stopped or self.progress.finished:
-            return
-        steps, envs = log.steps[:rounds], self.shared.shards.envs
-        self._rounds_stored += rounds
-        self._skipped_in_a_row = int(log.accounts.skipped_in_a_row[rounds - 1])
-        # In a group, a run idles in the rounds after its last step.
-        rounds = min(rounds, 1 + int((steps.astype(np.int64) < self.progress.total_steps - self.progress.steps).sum()))
-        self.learner.hear(jax.tree.map(lambda x: x[:rounds], log.accounts))
-        in_round, times, rows = np.nonzero(log.games[:, :rounds, :, 1].transpose(1, 2, 0))
-        scores, lengths = log.games[rows, in_round, times].T.astype(np.float64)
-        run_steps = self.progress.steps + steps[in_round].astype(np.int64)
-        self.episodes.record(FinishedEpisodes(run_steps, envs[rows], np.zeros_like(rows), scores, lengths))
-        self.progress.advance(int(steps[-1]))
-        self.env_monitor.add_info_sums(log.info_sums.sum(0, dtype=np.float64))
-        self._note_any_fault(log.fault)
+    def prepare(self) -> None:
+        self.group.warm_up()
+
+    def advance(self, steps: int, signal: Signal, report_wanted: bool) -> tuple[int, bool]:
+        self.learner.stopwatch.lap("other")
+        agreed = self.group.advance(steps, signal, report_wanted)
+        self.learner.stopwatch.lap("compiled")
+        return agreed
 
     def failure(self) -> RunFailed | None:
-        """The reason why the run cannot go on, if there is one. All hosts call this together."""
-        failed = self.shared.hosts.gather(failed=bool(self._fault))["failed"]
-        if failed.any():
-            return RunFailed(self._fault or f"The host of rank {failed.argmax()} failed. Its output says why.")
-        try:
-            self.learner.check_health()
-        except RunFailed as error:
-            return error
-        return None
+        of_any_host = failure_of_any_host(self.hosts.gather(failed=bool(self._fault))["failed"])
+        return RunFailed(self._fault) if self._fault else of_any_host or self.learner.divergence()
 
-    def check(self) -> None:
-        """Raises if the run cannot go on. All hosts call this together."""
-        if failure := self.failure():
-            raise failure
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        raise OribiError(f"JAX envs are pure functions, and have no methods to call, such as {call.name}.")
+
+    def release(self) -> None:
+        self.group.release()
+
+    def first_state(self, shapes_only: bool = False) -> RunState:
+        """This host's share of a new run's state, apart from the parts that a checkpoint has given."""
+        seed, step, envs = self._settings.seed, self.progress.steps, self._envs_in_the_run
+        entropies = [host_stream(seed, stream, 0, step) for stream in (Stream.ENVS, Stream.ACTORS)]  # on any host
+        keys = [env_keys(env_seeds(envs.tolist(), *entropy)) for entropy in entropies]
+        start_envs = self.group.start_envs.eval_shape if shapes_only else self.group.start_envs
+        rollout = start_envs(*keys, env_positions(envs, self._settings))
+        batching = self._source.initial_state(host_stream(seed, Stream.REPLAY, self.hosts.rank, step))
+        train, agent = self.learner.first_state(), self.scheduler.agent
+        hparams = self.scheduler.hparams._replace(settings=FloatSettings.of(agent, float_names(agent)))
+        lagged = (PolicyVersion(train.learner.params, hparams, train.updates),) * self._settings.lag
+        return RunState(train, lagged, rollout, batching)._replace(**self._restored)
+
+    def record(self, log: CallLog, rounds: int) -> None:
+        """Passes this host's share of a call's log to the run's components."""
+        if self.closed or self.progress.finished:
+            return
+        steps, progress = log.steps[:rounds].astype(np.int64), self.progress
+        self._rounds_stored += rounds
+        # In a batch of runs, each idles in the rounds after its last step.
+        rounds = min(rounds, 1 + int((steps < progress.total_steps - progress.steps).sum()))
+        self.learner.record(log, rounds)
+        in_round, times, rows = np.nonzero(log.episodes[:, :rounds, :, 1].transpose(1, 2, 0))
+        returns, lengths = log.episodes[rows, in_round, times].T.astype(np.float64)
+        envs, tasks = self.group.shards.envs[rows], np.zeros_like(rows)
+        self.episodes.record(FinishedEpisodes(progress.steps + steps[in_round], envs, tasks, returns, lengths))
+        progress.advance(int(steps[-1]))
+        self.env_monitor.add_info_sums(log.info_sums.sum(0, dtype=np.float64))
+        if len(faulty := np.flatnonzero(log.fault[:, 0])):
+            row = faulty[log.fault[faulty, 1].argmin()]
+            cause = self.group.rounds.rollout.describe_fault(log.fault[row, 0])
+            self._fault = f"{self.group.env_name} (env {self._envs_in_the_run[row]}, step {log.fault[row, 1]}): {cause}"
 
     def get_state(self) -> State:
-        """Envs are not saved after a fault, divergence or the run's end, when they took steps that were not counted."""
+        """The envs and any replay. Envs are left out once the run has ended, as their last steps did not count."""
         if not self.group.started:
             return State()
         by_kind = self._parts_by_kind()
-        if self._skipped_in_a_row:  # The checkpoint then has the last healthy weights, and not the present ones.
-            by_kind[ENV_STATES] += ("learning",)
-        fetch = {kind: functools.partial(self._named, *parts) for kind, parts in by_kind.items()}
-        has_ended = self._fault or self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW or self.progress.finished
+        if self.learner.skipped_in_a_row:  # The learner then saves the last healthy weights, and not the present ones.
+            by_kind[ENV_STATES] += ("train",)
+        fetch = {kind: functools.partial(self._fetch_to_store, parts) for kind, parts in by_kind.items()}
+        has_ended = self._fault or self.learner.divergence() or self.progress.finished
         return State(env_states=None if has_ended else fetch[ENV_STATES], replay=fetch.get(REPLAY))
 
     def set_state(self, stored: StoredState) -> None:
-        dummy = jax.tree.map(lambda x: np.array(x, order="C"), self.first_state())
+        state = jax.tree.map(lambda x: np.array(x, order="C"), self.first_state())
         for kind, parts in self._parts_by_kind().items():
-            arrays = _by_name({part: getattr(dummy, part) for part in parts}, step=0, rounds=0)
+            trees = {part: getattr(state, part) for part in parts}
+            arrays = _by_stored_name(trees) | _stamp(parts[0], step=0, rounds=0)
             settings = {name: arrays.pop(name) for name in list(arrays) if ".clock.settings." in name}
             if not stored.read_host_arrays(kind, into=arrays):
                 continue
             for name, value in settings.items():  # One that is newer than the run keeps its present value.
                 stored.read_host_arrays(kind, into={name: value})
-            self._restored |= {part: getattr(dummy, part) for part in parts}
+            self._restored |= trees
             if kind == REPLAY:
                 self._rounds_stored = int(arrays["batching.rounds"])
-        learning = _by_name({"learning": dummy.learning}, step=0, rounds=0)
-        del learning["learning.step"], learning["learning.rounds"]
-        if "playing" in self._restored and stored.read_host_arrays(ENV_STATES, into=learning):
-            self._restored["learning"] = dummy.learning
+        if "rollout" in self._restored and stored.read_host_arrays(ENV_STATES, _by_stored_name({"train": state.train})):
+            self._restored["train"] = state.train
+            self.learner.skipped_in_a_row = int(state.train.skipped_in_a_row)
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
-        held = self.shared.rounds.source.steps_held(self._rounds_stored)
-        return {} if held is None else {"replay_size": held * self.shared.hosts.count}
+        held = self._source.steps_held(self._rounds_stored)
+        return {} if held is None else {"replay_size": held * self.hosts.count}
 
     def _parts_by_kind(self) -> dict[str, tuple[str, ...]]:
         """The parts of `RunState` in each kind of host file."""
-        if self.shared.rounds.source.fresh:
-            return {ENV_STATES: ("older", "playing", "batching")}
-        return {ENV_STATES: ("older", "playing"), REPLAY: ("batching",)}
+        if self._source.fresh:
+            return {ENV_STATES: ("lagged", "rollout", "batching")}
+        return {ENV_STATES: ("lagged", "rollout"), REPLAY: ("batching",)}
 
-    def _named(self, *parts: str) -> dict[str, np.ndarray]:
-        trees = {part: self.group.part_of(self, part) for part in parts}
-        return _by_name(trees, self.progress.steps, self._rounds_stored)
+    def _fetch_to_store(self, parts: tuple[str, ...]) -> dict[str, np.ndarray]:
+        trees = {part: self.group.fetch(self._index, part) for part in parts}
+        return _by_stored_name(trees) | _stamp(parts[0], self.progress.steps, self._rounds_stored)
 
-    def _note_any_fault(self, faults: np.ndarray) -> None:
-        if len(rows := np.flatnonzero(faults[:, 0])):
-            row = rows[faults[rows, 1].argmin()]
-            env = self.shared.shards.envs[row] + self.shared.hosts.rank * self.shared.shards.num_envs
-            cause = self.shared.rounds.acting.describe_fault(faults[row, 0])
-            self._fault = f"{self.shared.env_name} (env {env}, step {faults[row, 1]}): {cause}"
+    # Forms that other modules use until they have switched.
+    member = property(lambda self: self)
+    stopped = property(lambda self: self.closed)
+
+    def check(self) -> None:
+        if failure := self.failure():
+            raise failure
 
 
-def _by_name(parts: dict[str, Tree], step: int, rounds: int) -> dict[str, np.ndarray]:
-    """The arrays themselves by the names that stored runs use, with when they were taken."""
+Member = CompiledLoop
+
+# Stored runs name each array by its path in `RunState`. These patterns for the start of a path give the stored names.
+_STORED_NAMES = {
+    r"train\.learner": "learning.state",
+    r"train": "learning",
+    r"lagged\.(\d+)\.hparams": r"older.\1.clock",
+    r"lagged": "older",
+    r"rollout\.episode": "playing.game",
+    r"rollout": "playing",
+}
+
+
+def _by_stored_name(parts: dict[str, Tree]) -> dict[str, np.ndarray]:
+    """The arrays in those parts of a `RunState`, uncopied, by their names in stored runs."""
     named: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=lambda node: isinstance(node, FloatSettings)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".").replace(".hparams.", ".clock.")
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        for ours, stored in _STORED_NAMES.items():
+            name = re.sub(f"^{ours}", stored, name)
         if isinstance(leaf, FloatSettings):  # Each goes by its own name, because a release may add one.
             named |= {f"{name}.{setting}": leaf.values[index, ...] for index, setting in enumerate(leaf.names)}
         elif not name.endswith(".envs.info_sums"):  # These are zeros, and `info_keys` may change on resuming.
             named[name] = leaf
-    first = next(iter(parts))
-    return named | {f"{first}.step": np.array(step, np.int64), f"{first}.rounds": np.array(rounds, np.int64)}
+    return named
 
 
-@dataclasses.dataclass(frozen=True)
-class CompiledLoop(Components):
-    """A run whose envs, replay and learner all live in one compiled program."""
-
-    member: Member
-
-    most_steps_between_reports = 1_000_000
-
-    @property
-    def batch_length(self) -> int:
-        return self.member.shared.rounds.source.batch_length
-
-    def start(
-        self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
-    ) -> None:
-        """Its group starts with the first call."""
-
-    def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Callable[[], int]) -> Report:
-        self.member.group.warm_up()
-        with self.timed():
-            while True:
-                self.learner.stopwatch.lap("other")
-                stop, wanted = self.member.group.advance(reporter.steps_until_due(), signal, reporter.wants_report())
-                self.learner.stopwatch.lap("compiled")
-                failure = self.member.failure()
-                if failure or stop:
-                    reporter.report()  # All hosts make it together, so that the checkpoint has all their counts.
-                    raise failure or StopRequested(stop)
-                if report := reporter.after_round(wanted):
-                    return report
-
-    def call_envs(self, call: EnvCall) -> list[Any]:
-        raise OribiError(f"JAX envs are pure functions, and have no methods to call, such as {call.name}.")
-
-    def close(self) -> None:
-        self.member.stopped = True
-
-
-_STEPS_PER_CALL = 2**17  # of each run, at most. The log of a call has room for so many.
-
-Runs = Sequence[tuple[Agent, RuntimeSettings]]
+def _stamp(first_part: str, step: int, rounds: int) -> dict[str, np.ndarray]:
+    """The entries that say when a host file was written. They are named after its first part."""
+    prefix = _STORED_NAMES.get(first_part, first_part)
+    return {f"{prefix}.step": np.array(step, np.int64), f"{prefix}.rounds": np.array(rounds, np.int64)}
 
 
 def assemble_compiled(
-    runs: Runs, model: BuiltModel, source: EnvSource, hosts: Hosts
+    runs: Sequence[tuple[Agent, RuntimeSettings]], model: BuiltModel, source: EnvSource, hosts: Hosts
 ) -> tuple[Layout, list[CompiledLoop], dict[str, int]]:
-    """Traces the loop for runs that have the same `program_key`, and starts nothing.
+    """Traces the program for runs that have the same `program_key`, and starts nothing.
 
-    Returns their layout, the components of each, and the bytes that they will need.
+    Returns their layout, the loop of each, and the bytes that they will need.
     """
-    first, settings = agent_at(runs[0][0], 0), runs[0][1]
-    layout, shards = lay_out_shards(settings, first, source, model, hosts, len(runs))
-    checks.check_agent(first, layout)
-    trace = functools.partial(_trace, runs, model, source, layout, shards)
-    floats, (members, memory_use) = trace_with_settings(first, model, trace)
-    loops = []
-    for member, (agent, _) in zip(members, runs, strict=True):
-        member.scheduler = Scheduler(agent, floats, member.progress)
-        parts = member.progress, member.episodes, member.env_monitor, member.learner, member.scheduler
-        loops.append(CompiledLoop(*parts, member))
-    return layout, loops, memory_use
-
-
-def _trace(
-    runs: Runs, model: BuiltModel, source: EnvSource, layout: Layout, shards: Shards, hparams: Hyperparameters
-) -> tuple[list[Member], dict[str, int]]:
     agent, settings = agent_at(runs[0][0], 0), runs[0][1]
-    floats = FloatUse(agent, model, list(hparams.settings.names), set())  # What the step reads is not known yet.
+    layout, shards = lay_out_shards(settings, agent, source, model, hosts, len(runs))
+    schedulers, _, dummy = begin_assembly(runs, model, layout, compiled=True)
     on_devices = _device_memory(layout, len(runs))
-    rounds = _make_rounds(agent, settings, model, source, layout, shards, hparams, len(runs))
-    memory_use = {"replay": len(runs) * rounds.source.replay_bytes} if rounds.source.replay_bytes else {}
-    checks.check_memory(memory_use, on_devices)
-    shared, members = Shared(source.name, rounds, shards, layout.hosts, jax.jit(rounds.acting.start)), []
-    make_state = functools.cache(compile_initial_state)  # Seeds of one agent share it.
-    for own_agent, own in runs:
-        progress, monitor = Progress(own.steps), EnvMonitor(own.info_keys, own.max_restarts)
-        scheduler = Scheduler(agent_at(own_agent, 0), floats, progress)
-        learner = CompiledLearner(own_agent, make_state(agent_at(own_agent, 0), model))
-        members.append(Member(shared, own, progress, EpisodeTracker(layout.num_envs), monitor, learner, scheduler))
-    state = members[0].first_state(functools.partial(jax.eval_shape, shared.start_envs))
-    memory_use |= {"learner state": len(runs) * checks.count_bytes(state[:2])}
-    memory_use |= {
-        "envs and unrolls": len(runs) * (checks.count_bytes(state.playing) + 2 * checks.count_bytes(rounds.dummy_batch))
-    }
-    checks.check_memory(memory_use, on_devices)
-    program = Program(rounds, layout, len(runs))
-    program.trace(state, members[0].orders(room_for([])))
-    group = Group(program, layout.hosts, settings.num_envs * rounds.source.unroll_length, rounds.most_rounds)
-    for member in members:
-        member.join(group)
-    return members, memory_use
+    with blaming(agent):
+        rounds = _make_rounds(agent, model, source, settings, layout, shards, dummy, len(runs))
+        memory_use = {"replay": len(runs) * rounds.source.replay_bytes} if rounds.source.replay_bytes else {}
+        check_memory(memory_use, on_devices)
+
+        batch, initial_states = RunBatch(rounds, layout, shards, source.name, len(runs)), {}
+        for scheduler, (_, own_settings) in zip(schedulers, runs, strict=True):
+            own = without_floats(scheduler.agent)
+            floats = tuple(getattr(own, name) for name in float_names(own))  # The runs' agents differ in nothing else.
+            if floats not in initial_states:
+                initial_states[floats] = compile_initial_state(own, model)
+            CompiledLoop(batch, scheduler, initial_states[floats], layout, own_settings)
+
+        state = batch.runs[0].first_state(shapes_only=True)
+        memory_use["learner state"] = len(runs) * count_bytes((state.train, state.lagged))
+        memory_use["envs and unrolls"] = len(runs) * (count_bytes(state.rollout) + 2 * count_bytes(rounds.dummy_batch))
+        check_memory(memory_use, on_devices)
+        batch.program.trace(state, batch.inputs())
+    return layout, batch.runs, memory_use
+
+
+def _make_rounds(
+    agent: Agent,
+    model: BuiltModel,
+    source: EnvSource,
+    settings: RuntimeSettings,
+    layout: Layout,
+    shards: Shards,
+    dummy: Trajectory,
+    runs: int,
+) -> Rounds:
+    batches = make_jittable_source(agent, model.spec, dummy, layout, shards)
+    stepper = source.stepper(settings.info_keys).conformed_to(model.spec)
+    share = layout.batch_size // (len(layout.placement.learner) if runs == 1 else 1)
+    return Rounds(
+        agent=agent,
+        model=model,
+        rollout=JittableRollout(agent, model, stepper, batches.unroll_length),
+        source=batches,
+        chunking=choose_chunking(layout.placement.platform, model),
+        dummy_batch=trajectories.broadcast(dummy, batches.batch_length, share * batches.batches_at_once),
+        envs_in_the_run=np.concatenate([shards.envs + host * shards.num_envs for host in range(layout.hosts.count)]),
+        most_rounds=max(1, _STEPS_PER_CALL // (layout.num_envs * batches.unroll_length)),
+    )
 
 
 def _device_memory(layout: Layout, runs: int) -> int | None:
     """The bytes that the runs may take together before the fullest device is full, where the devices say."""
     each, devices = layout.placement.platform.device_memory, len(layout.placement.learner)
     return each and (each * devices if runs == 1 else each * runs // math.ceil(runs / devices))
-
-
-def _make_rounds(
-    agent: Agent,
-    settings: RuntimeSettings,
-    model: BuiltModel,
-    source: EnvSource,
-    layout: Layout,
-    shards: Shards,
-    hparams: Hyperparameters,
-    runs: int,
-) -> Rounds:
-    dummy = trace_act(compile_act(agent, model), model, layout.num_envs, hparams)
-    batches = _choose_source(agent, model, dummy, layout, shards)
-    devices = len(layout.placement.learner) if runs == 1 else 1
-    chunking = choose_chunking(layout.placement.platform, model)
-    return Rounds(
-        acting=Acting(agent, model, source.stepper(settings.info_keys).conformed_to(model.spec), batches.unroll_length),
-        source=batches,
-        updating=Updating(agent, model, batches.fresh, batches.batches_at_once, chunking),
-        setting_names=hparams.settings.names if hparams.settings else (),
-        stale_gradients=agent.stale_gradients,
-        dummy_batch=dummy_share(dummy, batches, layout.batch_size // devices),
-        envs_in_the_run=np.concatenate([shards.envs + host * shards.num_envs for host in range(layout.hosts.count)]),
-        most_rounds=max(1, _STEPS_PER_CALL // (layout.num_envs * batches.unroll_length)),
-    )
-
-
-def _choose_source(
-    agent: Agent, model: BuiltModel, dummy: Trajectory, layout: Layout, shards: Shards
-) -> JittableSource:
-    replay = agent.replay()
-    if replay is None:
-        return JittableQueue(agent, shards, layout.batch_size, dummy)
-    sizes = ReplaySizes(replay, agent.unroll_length, model.spec, dummy, layout.num_envs, layout.hosts.count)
-    return (JittableReplay if replay.fraction is None else JittableMixed)(agent, shards, layout.batch_size, sizes)

@@ -1,14 +1,10 @@
-"""How many devices a compiled loop uses.
+"""The compiled loop's program on the devices.
 
-`Rounds.train` on the devices: for one run that is divided among them, or for many runs side by side.
-
-Runs that advance together in one compiled program. A single run is a group of one.
+One run is divided among the devices by shards of its envs. Of several runs, each device takes some whole.
 """
 
 import math
-import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,11 +16,10 @@ from oribi.envs.batched import EnvSource
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.compiled.batches import Shards
-from oribi.runtime.compiled.rounds import Log, Orders, Rounds, RunState, room_for
+from oribi.runtime.compiled.rounds import CallInputs, CallLog, Rounds, RunState
 from oribi.runtime.devices import Layout, is_light, lay_out
 from oribi.runtime.gradient import AXIS
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import Scheduler, check_same_changes
 from oribi.runtime.machine import find_platform, usable_cores
 from oribi.runtime.settings import RuntimeSettings
 from oribi.types import Array, Tree
@@ -47,7 +42,7 @@ def refuse_idle_settings(given: RuntimeSettings, env_name: str) -> None:
 def lay_out_shards(
     settings: RuntimeSettings, agent: Agent, source: EnvSource, model: BuiltModel, hosts: Hosts, runs: int
 ) -> tuple[Layout, Shards]:
-    """One run is divided among the devices, by whole lanes and minibatches. Of several, each device takes some."""
+    """The devices for that many runs, and each run's shards. A device gets whole shards and equal minibatches."""
     if runs > 1 and hosts.count > 1:
         raise OribiError("train_seeds runs on one host. Give each host some of the seeds, and num_hosts=1.")
     batch_size = hosts.share(agent.batch_size, "batch_size")
@@ -76,14 +71,14 @@ def lay_out_shards(
 _RUNS = "runs"
 _WHOLE, _DIVIDED = PartitionSpec(_RUNS), PartitionSpec(_RUNS, AXIS)
 _STATE: Tree = RunState(_WHOLE, _WHOLE, _DIVIDED, _DIVIDED)  # type: ignore[arg-type]
-_LOG = Log(_WHOLE, _WHOLE, _DIVIDED, _DIVIDED, _DIVIDED)  # type: ignore[arg-type]
+_LOG = CallLog(_WHOLE, _WHOLE, _WHOLE, _WHOLE, _DIVIDED, _DIVIDED, _DIVIDED)  # type: ignore[arg-type]
 
 # Each device has one core, so a schedule that spreads its work over threads only costs time.
 _ON_A_CPU = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
 
 
 class Program:
-    """Its arguments and results have a leading axis of runs, padded to `size`."""
+    """`Rounds.train`, compiled for a mesh of devices. Its arrays have a leading axis of runs, padded to `size`."""
 
     def __init__(self, rounds: Rounds, layout: Layout, runs: int) -> None:
         devices = np.array(layout.placement.all_learners)
@@ -99,17 +94,17 @@ class Program:
         layouts = jax.tree.map(lambda spec: NamedSharding(self._mesh, spec), (_STATE, _LOG))
         self._train = jax.jit(mapped, donate_argnums=donated, out_shardings=layouts, compiler_options=options)
 
-    def trace(self, state: RunState, orders: Orders) -> None:
-        """From the shapes of one run's state on this host. The first call reuses the trace."""
+    def trace(self, state: RunState, inputs: list[CallInputs]) -> None:
+        """Traces the program, given the shapes of one run's state on this host. The first call reuses the trace."""
 
         def on_devices(spec: PartitionSpec, part: Tree) -> Tree:
-            def stand_in(x: Any) -> jax.ShapeDtypeStruct:
+            def whole_shape(x: Any) -> jax.ShapeDtypeStruct:
                 shape = (len(x) * self._hosts.count, *x.shape[1:]) if spec == _DIVIDED else x.shape
                 return jax.ShapeDtypeStruct((self.size, *shape), x.dtype, sharding=NamedSharding(self._mesh, spec))
 
-            return jax.tree.map(stand_in, part)
+            return jax.tree.map(whole_shape, part)
 
-        jax.eval_shape(self._train, RunState(*map(on_devices, _STATE, state)), self._stack([orders]), np.int32(0))
+        jax.eval_shape(self._train, RunState(*map(on_devices, _STATE, state)), self._stack(inputs), np.int32(0))
 
     def place(self, states: list[RunState]) -> RunState:
         """Puts this host's share of each run's state on the devices."""
@@ -120,13 +115,13 @@ class Program:
 
         return RunState(*map(on_devices, _STATE, self._stack(states)))
 
-    def train(self, state: RunState, orders: list[Orders], rounds: int) -> tuple[RunState, Log]:
-        """Waits for the call, and returns this host's share of the log in NumPy arrays."""
+    def train(self, state: RunState, inputs: list[CallInputs], rounds: int) -> tuple[RunState, CallLog]:
+        """Calls the program and waits for it. Returns the state, and this host's share of the log in NumPy arrays."""
 
-        def call() -> tuple[RunState, Log]:
-            after, log = self._train(state, self._stack(orders), np.int32(rounds))
+        def call() -> tuple[RunState, CallLog]:
+            after, log = self._train(state, self._stack(inputs), np.int32(rounds))
             if self._accelerated:  # Rounds that did not run need not cross. Powers of two keep compilations few.
-                log = log._replace(games=log.games[:, :, : 1 << max(rounds - 1, 0).bit_length()])
+                log = log._replace(episodes=log.episodes[:, :, : 1 << max(rounds - 1, 0).bit_length()])
             return jax.block_until_ready((after, log))
 
         state, log = self._hosts.together(call)
@@ -142,95 +137,15 @@ class Program:
         return jax.device_get(tree)
 
     def _stack(self, runs: list[Tree]) -> Tree:
-        """Copies of the last fill any gap."""
+        """Stacks the runs' arrays, with copies of the last run's up to `size`."""
         return jax.tree.map(lambda *arrays: np.stack(arrays), *runs, *runs[-1:] * (self.size - len(runs)))
 
-    def _train_each(self, states: RunState, orders: Orders, rounds: Array) -> tuple[RunState, Log]:
-        """A device's runs. A CPU is faster at one after another, and an accelerator at all at once."""
+    def _train_each(self, states: RunState, inputs: CallInputs, rounds: Array) -> tuple[RunState, CallLog]:
+        """Trains a device's runs. A CPU is faster at one after another, and an accelerator at all at once."""
 
-        def train(run: tuple[RunState, Orders]) -> tuple[RunState, Log]:
+        def train(run: tuple[RunState, CallInputs]) -> tuple[RunState, CallLog]:
             return self._rounds.train(*run, rounds)
 
-        if len(orders.steps_left) == 1:
-            return jax.tree.map(lambda x: x[None], train(jax.tree.map(lambda x: x[0], (states, orders))))
-        return jax.vmap(train)((states, orders)) if self._accelerated else jax.lax.map(train, (states, orders))
-
-
-_SECONDS_PER_CALL = 1.0  # A signal is answered only between calls.
-
-
-class Member(Protocol):
-    """What a group needs of each run."""
-
-    scheduler: Scheduler
-
-    def first_state(self) -> RunState:
-        """This host's share, when training starts."""
-
-    def orders(self, points: int) -> Orders:
-        """For the next call, with schedules of so many points."""
-
-    def hear(self, log: Log, rounds: int) -> None:
-        """Takes this host's share of the log of a call."""
-
-
-class Group:
-    """It holds the state on the devices, from `warm_up` on. Where one call ends changes no result."""
-
-    def __init__(self, program: Program, hosts: Hosts, steps_per_round: int, most_rounds: int) -> None:
-        self.members: list[Member] = []
-        self._program, self._hosts = program, hosts
-        self._steps_per_round, self._most_rounds = steps_per_round, most_rounds
-        self._state: RunState | None = None
-        self._fetched: dict[str, Tree] = {}
-        self._affordable_rounds = 1
-
-    @property
-    def started(self) -> bool:
-        """Whether the state is here, and no longer with the members."""
-        return self._state is not None
-
-    def warm_up(self) -> None:
-        """Takes over the members' states and compiles, by a call of no rounds, unless that has been done."""
-        if self._state is None:
-            first = self._program.place([member.first_state() for member in self.members])
-            self._state, _ = self._program.train(first, self._orders(), rounds=0)
-
-    def advance(self, steps: int, signal: Callable[[], int], report_wanted: bool = False) -> tuple[int, bool]:
-        """One call, which stops short of so many steps or at the first round past them. All hosts call this together.
-
-        Returns any signal that has reached a host, in which case nothing is done, and whether any wants a report.
-        """
-        wishes = {"signal": signal(), "report": report_wanted, "changes": self.members[0].scheduler.checksum}
-        by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
-        check_same_changes(by_host["changes"])
-        if not by_host["signal"].any():
-            affordable = 1 if by_host["report"].any() else int(by_host["rounds"].min())
-            self._call(min(math.ceil(steps / self._steps_per_round), affordable))
-        return int(by_host["signal"].max()), bool(by_host["report"].any())
-
-    def release(self) -> None:
-        """Frees the devices' memory, once every member has been saved and its policy has been taken."""
-        self._state, self._fetched = None, {}
-
-    def part_of(self, member: Member, name: str) -> Tree:
-        """This host's share of the part of that run's `RunState` with that name, in NumPy arrays."""
-        assert self._state is not None
-        if name not in self._fetched:
-            self._fetched[name] = self._program.fetch(self._state, name)
-        index = next(index for index, other in enumerate(self.members) if other is member)
-        return jax.tree.map(lambda x: x[index, ...], self._fetched[name])
-
-    def _orders(self) -> list[Orders]:
-        points = room_for([schedule for member in self.members for schedule in member.scheduler.schedules])
-        return [member.orders(points) for member in self.members]
-
-    def _call(self, rounds: int) -> None:
-        assert self._state is not None
-        began = time.monotonic()
-        self._state, log = self._program.train(self._state, self._orders(), rounds)
-        self._fetched = {}
-        affordable = int(rounds * _SECONDS_PER_CALL / (time.monotonic() - began))
-        self._affordable_rounds = max(1, min(affordable, self._most_rounds))
-        for index, member in enumerate(self.members):
-            member.hear(jax.tree.map(lambda x, index=index: x[index], log), rounds)
+        if len(inputs.steps_left) == 1:
+            return jax.tree.map(lambda x: x[None], train(jax.tree.map(lambda x: x[0], (states, inputs))))
+        return jax.vmap(train)((states, inputs)) if self._accelerated else jax.lax.map(train, (states, inputs))

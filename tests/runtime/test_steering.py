@@ -80,8 +80,10 @@ def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_
         first = next(reports)
         with counting_compilations() as compilations:
             second = next(reports)
-            run.set(knob=-3, learning_rate=0)
-            params, *_, last = run.policy.params, *reports
+            run.set(knob=-3)
+            next(reports)
+        run.set(learning_rate=0)  # A user's class had it as a Python number so far.
+        params, *_, last = run.policy.params, *reports
         assert_allclose([second["in_loss"], second["in_act"], first["setting/knob"]], first["step"], rtol=1e-6)
         assert_allclose([last["in_loss"], last["in_act"], last["setting/learning_rate"]], [-3, -3, 0], rtol=1e-6)
         assert not compilations

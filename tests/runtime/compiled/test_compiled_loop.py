@@ -40,7 +40,7 @@ def untimed(run):
 def on_actor_threads(monkeypatch):
     """The same envs and the same keys, stepped one call at a time from an actor's thread."""
     monkeypatch.setattr(JaxSource, "jittable", False)
-    monkeypatch.setattr(assembly, "compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
+    monkeypatch.setattr(assembly, "_compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
     monkeypatch.setattr(
         recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0)))
     )
@@ -134,9 +134,10 @@ def test_a_nan_names_its_env_and_step_and_spoils_nothing(monkeypatch):
 
 def test_a_signal_ends_an_endless_run_between_two_calls():
     with pytest.raises(SystemExit), oribi.Trainer(AGENTS["impala"], WALK, steps=1e15, out="run", **SMALL) as trainer:
-        member = trainer._components.member
-        hear = member.hear
-        member.hear = lambda *heard: hear(*heard) or (trainer.steps > 5000 and signal.raise_signal(signal.SIGTERM))
+        record = trainer._components.record
+        trainer._components.record = lambda *log: (
+            record(*log) or (trainer.steps > 5000 and signal.raise_signal(signal.SIGTERM))
+        )
         list(trainer)
     assert oribi.load("run") and trainer.metrics[-1]["step"] == trainer.steps > 5000
 

@@ -12,8 +12,8 @@ import oribi
 from oribi.agents import Context, Loss
 from oribi.agents.agent import make_batch
 from oribi.runtime import trajectories
-from oribi.runtime.gradient import AXIS, Chunking, LearnerState
-from oribi.runtime.learn import WholeBatch, deal_minibatches, learn
+from oribi.runtime.gradient import AXIS, Chunking
+from oribi.runtime.learn import LearnerState, WholeBatch, deal_minibatches, learn
 from support import AGENTS, collect_batch, experiment, flat, learner_state, raw_gradient, with_plain_descent
 from toy_envs import Sampler
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import oribi
-from oribi.runtime.gradient import reward_scale
+from oribi.runtime.learn import reward_scale
 from support import AGENTS, SMALL, flat, small_network
 from toy_envs import Sampler
 
