@@ -1,36 +1,21 @@
-"""What IMPALA, A3C and PPO share."""
+"""The base class of IMPALA, A3C and PPO: their shared settings, metrics and advantage normalisation."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from oribi.agents.agent import Agent, Batch, Loss
+from oribi.agents.agent import Agent, Loss
 from oribi.agents.losses import ActorCriticLoss
-from oribi.networks import Prediction
 from oribi.settings import Fraction, NonNegative
 from oribi.types import Tree
 
-_ADVANTAGE_MEMORY = 0.8  # the share of the running moments that each update keeps
-
-PredictionLoss = Callable[[Prediction, Batch], Loss]  # from the network's prediction for all steps of a batch
-
-
-@dataclasses.dataclass(frozen=True)
-class _SummarizedLoss(Loss):
-    """An actor-critic's `Loss`. Its metrics feed the agent's state, so `dataclasses.replace` only ever adds to them."""
-
-    earlier_metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "metrics", self.earlier_metrics | self.metrics)
-        object.__setattr__(self, "earlier_metrics", self.metrics)
+_MOMENT_DECAY = 0.8  # the share of the running moments that each update keeps
 
 
 class ActorCritic(Agent):
-    """A policy and a value.
+    """An agent that learns a policy and a value function.
 
     Advantages are normalised by moments from earlier batches. No unroll's loss then depends on another's, so
     a batch can be split over devices and chunks in any way.
@@ -44,7 +29,7 @@ class ActorCritic(Agent):
     entropy_weight: NonNegative = 0.01
     """Weight of the entropy bonus."""
     trace_decay: Fraction = 0.95
-    """Lambda of V-trace or GAE. 1 gives n-step returns."""
+    """Lambda of V-trace or GAE (gae_lambda). 1 gives n-step returns."""
     normalize_advantages: bool = True
     """Standardise advantages by their moments over recent batches."""
 
@@ -53,13 +38,13 @@ class ActorCritic(Agent):
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
         # The first few updates take a plain mean, so that the initial moments are soon forgotten.
-        keep = jnp.minimum(_ADVANTAGE_MEMORY, 1 - 1 / updates)
-        keeps = {name: keep for name, x in state.items() if name in metrics and getattr(x, "shape", None) == ()}
-        if "advantage_square" in keeps:
+        decay = jnp.minimum(_MOMENT_DECAY, 1 - 1 / updates)
+        decays = {name: decay for name, x in state.items() if name in metrics and getattr(x, "shape", None) == ()}
+        if "advantage_square" in decays:
             # Advantages that are all 0, as before a first reward, say nothing of the size that later ones will have.
-            keep = jnp.where(metrics["advantage_square"] == 0, 1.0, keep)
-            keeps |= dict.fromkeys(keeps.keys() & {"advantage", "advantage_square"}, keep)
-        return state | {name: keep * state[name] + (1 - keep) * metrics[name] for name, keep in keeps.items()}
+            decay = jnp.where(metrics["advantage_square"] == 0, 1.0, decay)
+            decays |= dict.fromkeys(decays.keys() & {"advantage", "advantage_square"}, decay)
+        return state | {name: decay * state[name] + (1 - decay) * metrics[name] for name, decay in decays.items()}
 
     def loss_options(self, state: Tree) -> dict[str, Any]:
         """The keywords that `impala_loss`, `a3c_loss` and `ppo_loss` have in common.
@@ -86,13 +71,19 @@ class ActorCritic(Agent):
         return _SummarizedLoss(terms.total, metrics, values=values, targets=terms.targets)
 
 
-def with_metrics(loss: Loss, metrics: dict[str, jax.Array]) -> Loss:
-    """The loss with further metrics."""
-    return dataclasses.replace(loss, metrics=loss.metrics | metrics)
+@dataclasses.dataclass(frozen=True)
+class _SummarizedLoss(Loss):
+    """An actor-critic's `Loss`. Its metrics feed the agent's state, so `dataclasses.replace` only ever adds to them."""
+
+    earlier_metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", self.earlier_metrics | self.metrics)
+        object.__setattr__(self, "earlier_metrics", self.metrics)
 
 
 def ratios_and_kl(log_probs: jax.Array, other_log_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each action's ratio of probabilities, and a term whose mean estimates the other policy's KL divergence."""
+    """Each action's probability ratio, and a term whose mean over the other policy's actions is KL(other || this)."""
     log_ratios = jnp.minimum(log_probs - other_log_probs, 20.0)
     ratios = jnp.exp(log_ratios)
     return ratios, ratios - 1 - log_ratios

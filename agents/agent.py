@@ -1,11 +1,10 @@
-"""What passes between an agent and the runtime.
+"""The `Agent` interface, and the types that pass between an agent and the runtime.
 
-`T` counts transitions, `B` unrolls and `N` envs. An action is a float32 row of `A` numbers: the index of each
-discrete choice, then each continuous value on a scale where -1 and 1 are the bounds.
+An agent is a group of settings with pure methods. Actors call `act` on the network's `Prediction`. The learner hands
+`loss` a `Batch` of unrolls, differentiates the `Loss` that comes back, and applies `make_optimizer`'s update.
 
-The settings that every agent has, and what Oribi makes of them: the optimiser, and the batch that a loss gets.
-
-The interface between an algorithm and the runtime. Shapes are named as in `data.py`.
+In shapes, `T` counts transitions, `B` unrolls and `N` envs. An action is a float32 row of `A` numbers: the index of
+each discrete choice, then each continuous value on a scale where -1 and 1 are the bounds.
 """
 
 import dataclasses
@@ -18,8 +17,7 @@ import optax
 import pydantic
 
 from oribi.errors import OribiError
-from oribi.networks import Model, Network, Prediction
-from oribi.networks.model import Q_OUTPUTS, Needs, Outputs, Spaces
+from oribi.networks.model import Q_OUTPUTS, Model, Needs, Network, Outputs, Prediction, Spaces
 from oribi.settings import (
     Fraction,
     NonNegative,
@@ -32,19 +30,20 @@ from oribi.settings import (
 from oribi.types import TimeStep, Trajectory, Tree
 
 REWARD_SQUARE = "_learner/reward_square"  # a metric that the learner adds to those of every loss
+_RMSPROP_DECAY = 0.99
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """Where the run stands.
+    """The run's progress, random keys and the mode of acting, for one call of an agent's method.
 
     Attributes:
         steps: agent steps so far, as a float32 scalar.
         progress: a scalar from 0 at the start of the run to 1 at its end.
         key: a random key that is fresh on every call.
         env_position: `[N]`, in `act` alone: 0 for the run's first env and 1 for its last.
-        exploring: false where a saved policy acts. It is a plain bool, so `if` can test it.
+        exploring: true in training, and false in evaluation, a saved policy or an export. It is a plain bool.
         greedy: whether a saved policy is asked for its most likely action. It is a plain bool too.
         unroll_keys: `[B]`, in `loss` alone: a key for each unroll, which is the same on any number of devices.
     """
@@ -60,11 +59,11 @@ class Context:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Some unrolls of `T` transitions. They may be only a part of the batch, so treat each unroll on its own.
+    """`B` unrolls of `T` transitions. They may be only a part of the whole batch, so treat each unroll on its own.
 
     Attributes:
-        steps: `[T + 1, B, ...]`, what the envs showed.
-        memory: `[B, ...]`, the network's state before the first step.
+        steps: `[T + 1, B, ...]`, the observations, raw rewards and episode boundaries.
+        memory: `[B, ...]`, the network's recurrent state before the first step.
         actions: `[T, B, A]`.
         rewards: `[T, B]`, clipped and normalised as the settings say.
         discounts: `[T, B]`, 0 on termination and the agent's `discount` elsewhere.
@@ -90,12 +89,12 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """What `Agent.loss` returns. The learner averages it over the valid transitions of all devices.
+    """The loss of each transition, with metrics. The learner averages both over the valid transitions of all devices.
 
     Attributes:
         per_step: `[unroll_length, B]`, the loss of each transition.
         metrics: arrays `[unroll_length, B]` or scalars, by name. Their means are reported, unless the name begins with
-            an underscore.
+            an underscore. Such a metric may have further axes, which its mean keeps.
         values: `[unroll_length, B]`. With `targets`, they give the explained variance.
         targets: `[unroll_length, B]`, what `values` are trained toward.
         priorities: `[B]`, for prioritised replay.
@@ -110,12 +109,12 @@ class Loss:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Replay:
-    """How an agent learns from replay. Sizes are in steps, over all hosts.
+    """The replay buffer that an agent learns from, and how it is sampled. Sizes are in steps, over all hosts.
 
     Attributes:
         capacity: steps that replay holds.
         min_size: steps in replay before learning starts. At most half of the capacity and of the run is waited for.
-        ratio: trained steps for each new step. Every epoch over a batch counts.
+        ratio: the replay ratio, in trained steps for each new step. Every epoch over a batch counts.
         fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh, and sets the pace.
         period: steps between the starts of stored sequences, up to `unroll_length`.
         burn_in: steps before the `unroll_length` trained ones of a sequence.
@@ -136,26 +135,12 @@ class Replay:
     batches_at_once: int = 1
 
 
-def mask_name(metric: str) -> str:
-    """The name of an optional boolean metric, which limits the mean of `metric` to the steps that it marks."""
-    return f"_mask/{metric}"
+class Agent(Settings):
+    """An algorithm: its settings, how it acts and its loss. Only `loss` must be written.
 
-
-def required_extra(batch: Batch, name: str, method: str) -> jax.Array:
-    """An array of `batch.extras` that a built-in agent's `method` records, and that a subclass may have left out."""
-    if name not in batch.extras:
-        raise OribiError(
-            f"The agent needs batch.extras[{name!r}], but its {method} does not return that. "
-            f"Add your extras to those of super().{method}(...)."
-        )
-    return batch.extras[name]
-
-
-_RMSPROP_DECAY = 0.99
-
-
-class AgentSettings(Settings):
-    """Any float setting, here or in a subclass, may be a schedule."""
+    Every method that takes arrays runs under `jax.jit`, and must have no side effects. A float setting may be
+    given as a schedule. Those methods then see its present value as a traced scalar, so a change compiles nothing.
+    """
 
     learning_rate: NonNegative = 1e-3
     """Step size of the optimiser."""
@@ -164,9 +149,9 @@ class AgentSettings(Settings):
     learning_rate_hold: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
     """The share of the run that passes before the learning rate starts to fall."""
     discount: Fraction = 0.99
-    """Weight of the next step's return."""
+    """Gamma, the weight of the next step's return."""
     unroll_length: PositiveCount = 16
-    """Steps in each unroll that is trained on."""
+    """The rollout length: steps in each unroll that is trained on."""
     batch_size: PositiveCount = 32
     """Unrolls in each batch, over all devices and hosts."""
     optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
@@ -184,75 +169,24 @@ class AgentSettings(Settings):
     normalize_rewards: bool = False
     """Learn from rewards divided by their running size. Reported returns stay raw."""
 
-    @pydantic.field_validator("*", mode="wrap")
-    @classmethod
-    def _float_or_schedule(cls, value: Any, validate: Callable[[Any], Any], field: pydantic.ValidationInfo) -> Any:
-        is_float = is_float_setting(cls.model_fields[str(field.field_name)].annotation)
-        return read_float_or_schedule(value, validate) if is_float else validate(value)
-
-
-def usual_optimizer(agent: AgentSettings, progress: jax.Array, minibatches: int) -> optax.GradientTransformation:
-    """The optimiser that the settings describe, at that share of the run."""
-    rate: Any = agent.learning_rate
-    if agent.anneal_learning_rate:
-        rate = rate * jnp.minimum((1 - progress) / (1 - agent.learning_rate_hold), 1.0)
-    # The learner hands over the gradient of a minibatch's mean.
-    unrolls = agent.batch_size / minibatches
-    scale = {"mean": 1, "sum_over_time": agent.unroll_length, "sum": agent.unroll_length * unrolls}
-    if agent.optimizer == "adam":
-        adapt = optax.scale_by_adam(eps=agent.optimizer_epsilon)
-    elif agent.optimizer == "rmsprop":
-        adapt = optax.scale_by_rms(_RMSPROP_DECAY, agent.optimizer_epsilon, initial_scale=0.0, eps_in_sqrt=False)
-    else:
-        adapt = optax.scale_by_rms(_RMSPROP_DECAY, agent.optimizer_epsilon, initial_scale=1.0, eps_in_sqrt=True)
-    clip = optax.identity() if agent.max_gradient_norm is None else optax.clip_by_global_norm(agent.max_gradient_norm)
-    cap = optax.identity() if agent.max_update_size is None else optax.clip_by_block_rms(agent.max_update_size)
-    # Checkpoints name the optimiser's state by its place in this chain, so the order must stay.
-    chain = optax.chain(optax.scale(scale[agent.loss_reduction]), clip, adapt, cap, optax.scale(-rate))
-    # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
-    return optax.flatten(chain)
-
-
-def make_batch(agent: AgentSettings, trajectory: Trajectory, reward_scale: jax.Array | float = 1.0) -> Batch:
-    """A trajectory as the agent sees it, with its own discount and with rewards clipped and scaled."""
-    steps = trajectory.steps
-    rewards = jnp.clip(steps.reward[1:], -1, 1) if agent.clip_rewards else steps.reward[1:]
-    return Batch(
-        steps=steps,
-        memory=trajectory.memory,
-        actions=steps.previous_action[1:],
-        rewards=rewards * reward_scale,
-        discounts=jnp.where(steps.terminated[1:], 0.0, agent.discount),
-        valid=trajectory.valid,
-        extras=trajectory.extras,
-    )
-
-
-class Agent(AgentSettings):
-    """An algorithm: its settings, how it acts and its loss. Only `loss` must be written.
-
-    Every method that takes arrays runs under `jax.jit`, and must have no side effects. A float setting may be
-    given as a schedule. Those methods see its present value as a traced scalar, so that changing it compiles nothing.
-    """
-
     stale_gradients: ClassVar[bool] = False
     """Take each gradient at the parameters that acted, and apply it to the current ones."""
 
     def outputs(self) -> Outputs:
-        """What the network's outputs mean: "policy", "squashed_policy", "q" or "dueling_q"."""
+        """The meaning of the network's outputs: "policy", "squashed_policy", "q" or "dueling_q"."""
         return "policy"
 
     def network_needs(self, spaces: Spaces, network: Network) -> Needs:
-        """What the agent asks of its network. To refuse an env, raise `oribi.OribiError` here.
+        """The agent's requirements of its network. To refuse an env, raise `oribi.OribiError` here.
 
         Args:
-            spaces: those of the env.
+            spaces: the env's spaces.
             network: the settings as the user and the preset left them.
         """
         return Needs()
 
     def own_parts(self, model: Model) -> dict[str, Any]:
-        """Further things to learn, by name: each a `Module`, or a plain parameter's first value.
+        """Extra modules and parameters to learn, by name: each a `Module`, or a plain parameter's initial value.
 
         Args:
             model: the network. Its `spaces` and `example` give the shapes.
@@ -268,7 +202,7 @@ class Agent(AgentSettings):
         return {}
 
     def replay(self) -> Replay | None:
-        """How the agent learns from replay, or None to learn from a queue of fresh unrolls."""
+        """The agent's replay buffer, or None to learn from a queue of fresh unrolls."""
         return None
 
     def passes(self) -> tuple[int, int]:
@@ -290,7 +224,7 @@ class Agent(AgentSettings):
         return action, {"log_prob": policy.log_prob(action)}
 
     def learned_value(self, prediction: Prediction, action: jax.Array) -> jax.Array:
-        """`[N]`, what a saved policy shows as its `value`.
+        """The value estimate `[N]` that a saved policy shows as its `value`.
 
         Args:
             prediction: as in `act`.
@@ -307,7 +241,7 @@ class Agent(AgentSettings):
         return value
 
     def prepare(self, model: Model, params: Tree, state: Tree, batch: Batch) -> dict[str, jax.Array]:
-        """Computes what stays the same through all epochs over a batch.
+        """Computes arrays that stay the same through all epochs over a batch, such as PPO's advantages.
 
         Args:
             model: the network, to unroll.
@@ -325,7 +259,7 @@ class Agent(AgentSettings):
 
         Args:
             model: the network, to unroll.
-            params: its parameters.
+            params: the parameters to differentiate.
             state: the agent's own state, from `initial_state` and `next_state`.
             batch: some of the minibatch's unrolls. `T` is `unroll_length` plus any burn-in.
             context: the run's progress and a key.
@@ -350,7 +284,7 @@ class Agent(AgentSettings):
         """Arrays that the loss needs besides the parameters, such as a target network. They are checkpointed.
 
         Args:
-            params: the run's first parameters.
+            params: the run's initial parameters.
         """
         return {}
 
@@ -359,14 +293,14 @@ class Agent(AgentSettings):
 
         Args:
             state: the state before the update.
-            params: the parameters after it.
-            metrics: the minibatch's mean of "loss" and of each of `Loss.metrics`, as scalars.
+            params: the parameters after the update.
+            metrics: the minibatch's mean of "loss" and of each of `Loss.metrics`.
             updates: the count of updates, this one included.
         """
         return state
 
     def next_params(self, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        """The parameters after an update, for changes that no gradient makes. It comes before `next_state`.
+        """The parameters after an update, for changes that no gradient makes. This is called before `next_state`.
 
         Args:
             params: as the optimisers left them.
@@ -381,8 +315,31 @@ class Agent(AgentSettings):
         Args:
             context: the run's progress, for schedules.
         """
+        rate: Any = self.learning_rate
+        if self.anneal_learning_rate:
+            rate = rate * jnp.minimum((1 - context.progress) / (1 - self.learning_rate_hold), 1.0)
+        # The learner hands over the gradient of a minibatch's mean loss.
         _, minibatches = self.passes()
-        return usual_optimizer(self, context.progress, minibatches)
+        unrolls = self.batch_size / minibatches
+        scale = {"mean": 1, "sum_over_time": self.unroll_length, "sum": self.unroll_length * unrolls}
+        if self.optimizer == "adam":
+            adapt = optax.scale_by_adam(eps=self.optimizer_epsilon)
+        elif self.optimizer == "rmsprop":
+            adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=0.0, eps_in_sqrt=False)
+        else:
+            adapt = optax.scale_by_rms(_RMSPROP_DECAY, self.optimizer_epsilon, initial_scale=1.0, eps_in_sqrt=True)
+        clip = optax.identity() if self.max_gradient_norm is None else optax.clip_by_global_norm(self.max_gradient_norm)
+        cap = optax.identity() if self.max_update_size is None else optax.clip_by_block_rms(self.max_update_size)
+        # Checkpoints name the optimiser's state by its position in this chain, so the order must stay.
+        chain = optax.chain(optax.scale(scale[self.loss_reduction]), clip, adapt, cap, optax.scale(-rate))
+        # On one long vector, the optimiser compiles and dispatches faster than leaf by leaf.
+        return optax.flatten(chain)
+
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _float_or_schedule(cls, value: Any, validate: Callable[[Any], Any], field: pydantic.ValidationInfo) -> Any:
+        is_float = is_float_setting(cls.model_fields[str(field.field_name)].annotation)
+        return read_float_or_schedule(value, validate) if is_float else validate(value)
 
     @classmethod
     def _hint(cls, name: str) -> str:
@@ -390,11 +347,42 @@ class Agent(AgentSettings):
         return (f" It is a setting of {', '.join(owners)}." if owners else "") + super()._hint(name)
 
 
+def make_batch(agent: Agent, trajectory: Trajectory, reward_scale: jax.Array | float = 1.0) -> Batch:
+    """A trajectory as a `Batch`, with the agent's discount and with rewards clipped and scaled."""
+    steps = trajectory.steps
+    rewards = jnp.clip(steps.reward[1:], -1, 1) if agent.clip_rewards else steps.reward[1:]
+    return Batch(
+        steps=steps,
+        memory=trajectory.memory,
+        actions=steps.previous_action[1:],
+        rewards=rewards * reward_scale,
+        discounts=jnp.where(steps.terminated[1:], 0.0, agent.discount),
+        valid=trajectory.valid,
+        extras=trajectory.extras,
+    )
+
+
+def mask_name(metric: str) -> str:
+    """The name of an optional boolean metric, which limits the mean of `metric` to the steps that it marks."""
+    return f"_mask/{metric}"
+
+
+def required_extra(batch: Batch, name: str, method: str) -> jax.Array:
+    """An array that a built-in agent's `method` adds to `batch.extras`. Raises if a subclass has left it out."""
+    if name not in batch.extras:
+        raise OribiError(
+            f"The agent needs batch.extras[{name!r}], but its {method} does not return that. "
+            f"Add your extras to those of super().{method}(...)."
+        )
+    return batch.extras[name]
+
+
 def agents_with_setting(name: str) -> list[str]:
-    """The names of the agent classes defined so far that have such a setting."""
-    return list(dict.fromkeys(kind.__name__ for kind in agent_classes() if name in kind.model_fields))
+    """The names of the agents defined so far that have a setting. Base classes without a loss are left out."""
+    agents = [kind for kind in agent_classes() if kind.loss is not Agent.loss]
+    return list(dict.fromkeys(kind.__name__ for kind in agents if name in kind.model_fields))
 
 
 def agent_classes(parent: type[Agent] = Agent) -> list[type[Agent]]:
-    """Its descendants that have been defined so far, the oldest first among siblings."""
+    """The subclasses of `parent`, at any depth, that have been defined so far. Among siblings the oldest is first."""
     return [found for child in parent.__subclasses__() for found in (child, *agent_classes(child))]

@@ -1,4 +1,4 @@
-"""PPO (Schulman et al. 2017): several passes over each batch, under a clipped objective."""
+"""PPO (Schulman et al. 2017): several epochs over each batch, under a clipped objective."""
 
 from typing import Annotated
 
@@ -14,14 +14,14 @@ from oribi.types import Tree
 
 
 class PPO(ActorCritic):
-    """Several passes over each batch, under a clipped objective."""
+    """Proximal policy optimisation, with V-trace in place of GAE where the actors lag."""
 
     epochs: PositiveCount = 4
-    """Passes over each batch."""
+    """Epochs over each batch."""
     minibatches: Annotated[PositiveCount, DefaultAtMost("batch_size")] = 4
-    """Updates in each pass. A minibatch holds whole unrolls."""
+    """Updates in each epoch. A minibatch holds whole unrolls."""
     clip: Positive = 0.2
-    """How far the probability ratio may move from 1 before the objective goes flat."""
+    """Epsilon of the clip: how far the probability ratio may move from 1 before the objective goes flat."""
 
     def passes(self) -> tuple[int, int]:
         return self.epochs, self.minibatches

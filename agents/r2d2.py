@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 import pydantic
 
 from oribi.agents import losses
 from oribi.agents.agent import Agent, Batch, Context, Loss, Replay, required_extra
-from oribi.networks import Model, Network, Prediction
-from oribi.networks.model import Needs, Spaces
+from oribi.networks.model import Model, Needs, Network, Prediction, Spaces
 from oribi.settings import Count, Fraction, NonNegative, Positive, PositiveCount
 from oribi.types import Tree
 
@@ -20,15 +20,15 @@ class R2D2(Agent):
     """Recurrent Q-learning from prioritised replay. Without memory it is a distributed DQN."""
 
     burn_in: Count = 0
-    """Steps that warm the memory up before the trained ones. They pass no gradient."""
+    """Steps that warm up the recurrent state before the trained ones. They pass no gradient."""
     stored_state: bool = True
-    """Start each sequence from the actor's memory, rather than from a fresh one."""
+    """Start each sequence from the actor's stored recurrent state, rather than from an initial one."""
     n_step: PositiveCount = 5
     """Rewards in each target before it bootstraps."""
     double_q: bool = True
     """Choose the bootstrap action with the online network."""
     dueling: bool = True
-    """Read the head as advantages and a value."""
+    """Use a dueling head, which gives advantages and a value."""
     value_rescaling: bool = True
     """Learn values on a square-root scale."""
     quantiles: Annotated[PositiveCount, pydantic.Field(le=1024)] | None = None
@@ -44,11 +44,11 @@ class R2D2(Agent):
     sequence_period: PositiveCount | None = None
     """Steps between the starts of stored sequences. By default, half of unroll_length."""
     priority_exponent: NonNegative = 0.9
-    """0 samples uniformly."""
+    """Alpha of prioritised replay. 0 samples uniformly."""
     importance_exponent: Fraction = 0.6
-    """How far weights undo the bias of prioritised sampling. 0 does without them."""
+    """Beta: how far importance weights undo the bias of prioritised sampling. 0 does without them."""
     ladder_base: Fraction = 0.4
-    """Epsilon of the first env. Setting any epsilon_ value replaces the ladder with a schedule."""
+    """Epsilon of the first env, in Ape-X's ladder. Setting any epsilon_ value replaces the ladder with a schedule."""
     ladder_spread: NonNegative = 7.0
     """The last env's epsilon is ladder_base ** (1 + ladder_spread)."""
     epsilon_start: Fraction | None = None
@@ -91,8 +91,8 @@ class R2D2(Agent):
     def first_priorities(self, batch: Batch) -> jax.Array | None:
         if self.unroll_length == 1:
             return None
-        # The actor's own values stand in for both networks. It kept two for each step, and they serve as the Q-values
-        # of two actions, of which the first was taken. It kept none for the sequence's last step.
+        # The actor's Q-values stand in for both networks. The taken and the best one of each step are treated as the
+        # Q-values of two actions, of which the first was taken. The sequence's last step has none, and is left out.
         q = jnp.stack([required_extra(batch, name, "act") for name in ("q_taken", "q_best")], axis=-1)[self.burn_in :]
         batch = batch[self.burn_in : -1]
         first_action = jnp.zeros(batch.valid.shape, jnp.int32)
@@ -131,13 +131,12 @@ class R2D2(Agent):
         return {"target": params}
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        due = updates % self.target_period == 0
-        return state | {"target": jax.tree.map(lambda new, old: jnp.where(due, new, old), params, state["target"])}
+        return state | {"target": optax.periodic_update(params, state["target"], updates, self.target_period)}
 
     def _mean_q_values(self, prediction: Prediction) -> jax.Array:
         if not (self.quantiles and self.value_rescaling):
             return prediction.q_values
-        # The mean of rescaled quantiles would shy away from risk.
+        # Quantiles are unscaled first, since the mean of rescaled ones would be risk-averse.
         return losses.rescale_value(losses.unscale_value(prediction.wide_q_values).mean(-1))
 
     def _q_loss(
@@ -147,6 +146,7 @@ class R2D2(Agent):
         return loss(q, target_q, actions, batch.rewards, batch.discounts, valid=batch.valid, **options)
 
     def _epsilon(self, context: Context) -> jax.Array:
+        """Each env's epsilon from the ladder, or one for all from the linear schedule."""
         start, end, steps = self.epsilon_start, self.epsilon_end, self.epsilon_steps
         if start is None and end is None and steps is None:
             assert context.env_position is not None

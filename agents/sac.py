@@ -12,31 +12,11 @@ import optax
 from oribi.agents import losses
 from oribi.agents.agent import Agent, Batch, Context, Loss, Replay
 from oribi.errors import OribiError
-from oribi.networks import Model, Network, Prediction
-from oribi.networks.model import Module, Needs, Spaces
+from oribi.networks.model import Model, Module, Needs, Network, Prediction, Spaces
 from oribi.settings import Count, Fraction, Positive, PositiveCount
 from oribi.types import Tree
 
 _BATCHES_AT_ONCE = 8  # A call into JAX takes a third as long as a small update.
-
-
-class Critics(nn.Module):
-    """Two networks from a state `[..., n]` and an action `[..., A]` to their values `[2, ...]`."""
-
-    widths: tuple[int, ...]
-    layer_norm: bool
-
-    @nn.compact
-    def __call__(self, state: jax.Array, action: jax.Array) -> jax.Array:
-        rows = jnp.concatenate([state, action], axis=-1).reshape(-1, state.shape[-1] + action.shape[-1])
-        values = []
-        for _ in range(2):
-            x = rows
-            for width in self.widths:
-                x = nn.Dense(width)(x)
-                x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
-            values.append(nn.Dense(1)(x).reshape(state.shape[:-1]))
-        return jnp.stack(values)
 
 
 class SAC(Agent):
@@ -49,11 +29,11 @@ class SAC(Agent):
     n_step: PositiveCount = 3
     """Rewards in each target before it bootstraps."""
     target_rate: Fraction = 0.01
-    """How far each update moves the target critics toward the critics."""
+    """Tau: how far each update moves the target critics toward the critics."""
     initial_temperature: Positive = 0.2
-    """The first weight on entropy."""
+    """The initial weight on entropy, alpha."""
     target_entropy: float = -1.0
-    """The entropy for each continuous value that the temperature steers toward."""
+    """The entropy per action dimension that the temperature is tuned to reach."""
     replay_capacity: PositiveCount = 1_000_000
     """Steps that replay holds."""
     replay_min_size: Count = 1_000
@@ -78,7 +58,7 @@ class SAC(Agent):
     def own_parts(self, model: Model) -> dict[str, Any]:
         example = model.example
         action = example.outputs[:, : model.spaces.action_size]
-        critics = Module(Critics(self.critic_dense, self.layer_norm), _critics_input(example), action)
+        critics = Module(_Critics(self.critic_dense, self.layer_norm), _critics_input(example), action)
         return {"critics": critics, "log_temperature": math.log(self.initial_temperature)}
 
     def replay(self) -> Replay:
@@ -99,7 +79,7 @@ class SAC(Agent):
         log_temperature = prediction.parts["log_temperature"]
         temperature = jax.lax.stop_gradient(jnp.exp(log_temperature))
         # One draw for each step serves both the policy's loss there and the targets of the steps before it.
-        actions, log_probs = _draw_by_unroll(prediction, context)
+        actions, log_probs = _sample_by_unroll(prediction, context)
 
         states = _critics_input(prediction)[:-1]
         taken = prediction.parts["critics"](states, batch.actions)
@@ -119,13 +99,32 @@ class SAC(Agent):
         return Loss(critic_loss + policy_loss + temperature_loss, metrics, values=taken[0], targets=targets)
 
     def initial_state(self, params: Tree) -> Tree:
-        return _behind_the_critics(params)
+        return _critic_weights(params)
 
     def next_state(self, state: Tree, params: Tree, metrics: dict[str, jax.Array], updates: jax.Array) -> Tree:
-        return state | optax.incremental_update(_behind_the_critics(params), _targets(state), self.target_rate)
+        return state | optax.incremental_update(_critic_weights(params), _targets(state), self.target_rate)
 
 
-def _draw_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array, jax.Array]:
+class _Critics(nn.Module):
+    """Twin Q-networks, from a state `[..., n]` and an action `[..., A]` to their values `[2, ...]`."""
+
+    widths: tuple[int, ...]
+    layer_norm: bool
+
+    @nn.compact
+    def __call__(self, state: jax.Array, action: jax.Array) -> jax.Array:
+        rows = jnp.concatenate([state, action], axis=-1).reshape(-1, state.shape[-1] + action.shape[-1])
+        values = []
+        for _ in range(2):
+            x = rows
+            for width in self.widths:
+                x = nn.Dense(width)(x)
+                x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            values.append(nn.Dense(1)(x).reshape(state.shape[:-1]))
+        return jnp.stack(values)
+
+
+def _sample_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array, jax.Array]:
     """Actions and their log probabilities, from noise that does not depend on how the batch is split."""
     assert context.unroll_keys is not None
 
@@ -136,22 +135,24 @@ def _draw_by_unroll(prediction: Prediction, context: Context) -> tuple[jax.Array
 
 
 def _critics_input(prediction: Prediction) -> jax.Array:
+    """The state that the critics read: the features of the value's own tower, or else the flat observation."""
     if prediction.separate_value:
         return prediction.value_features
     leaves = jax.tree.leaves(prediction.observation)
     return jnp.concatenate([leaf.reshape(*prediction.value.shape, -1) for leaf in leaves], axis=-1)
 
 
-def _behind_the_critics(params: Tree) -> Tree:
-    """The weights that a critic's value depends on, of which the agent's state is a slow copy."""
+def _critic_weights(params: Tree) -> Tree:
+    """The weights that a critic's value depends on, of which the agent's state is the target copy."""
     towers = {name: weights for name, weights in params["weights"].items() if name == "value"}
     return {"weights": towers, "parts": {"critics": params["parts"]["critics"]}}
 
 
 def _targets(state: Tree) -> Tree:
-    """The slow copy of the critics' weights, without any entries that a subclass has added to the state."""
+    """The target critics' weights, without any entries that a subclass has added to the state."""
     return {group: state[group] for group in ("weights", "parts")}
 
 
 def _with_targets(params: Tree, state: Tree) -> Tree:
+    """The parameters with the target critics in place of the critics."""
     return params | {group: params[group] | slow for group, slow in _targets(state).items()}

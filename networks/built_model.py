@@ -1,15 +1,14 @@
-"""The modules and plain parameters that an agent has beside its network.
+"""The implementation of `Model`: a `Network` fitted to an env's spaces.
 
-One torso, memory and head in a row.
-
-A `Network` fitted to an env's spaces, with all that the runtime needs of it besides `unroll`.
+A tower is a torso, a memory and a head in a row. A `BuiltModel` runs one tower, or one each for the policy and the
+value, behind the observation normaliser. The agent's own modules and parameters lie beside it, in `OwnParts`.
 """
 
 import functools
 import json
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import chex
 import flax.linen as nn
@@ -17,193 +16,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from oribi.errors import OribiError
-from oribi.networks import distributions as distribution
-from oribi.networks import normalizer, torsos
-from oribi.networks import parts as places
+from oribi.errors import OribiError, suggestion
+from oribi.networks import distributions, normalizer, parts, torsos
 from oribi.networks.heads import FurtherOutputs, Head, with_log_std_in_range
 from oribi.networks.memory import TowerMemory, make_memory
-from oribi.networks.model import Q_OUTPUTS, Model, Module, Needs, Outputs, Prediction, check_outputs, spaces_of
+from oribi.networks.model import Q_OUTPUTS, Model, Module, Needs, Network, Outputs, Prediction, spaces_of
 from oribi.networks.parts import CONSTANTS, Part, Place, as_linen, describe_shapes
-from oribi.networks.settings import Network
 from oribi.specs import Spec
 from oribi.types import TimeStep, Tree, leaves
 
-
-class OwnParts:
-    """`declared` is what `Agent.own_parts` returned."""
-
-    def __init__(self, declared: dict[str, Any]) -> None:
-        _check(declared)
-        self.declared = declared
-        self.modules = {
-            name: Part(name, as_linen(part.module)) for name, part in declared.items() if isinstance(part, Module)
-        }
-
-    def init(self, key: jax.Array) -> dict[str, Tree]:
-        """New weights for each module, and the first values of each plain parameter."""
-        weights: dict[str, Tree] = {}
-        for number, (name, part) in enumerate(self.declared.items()):
-            if name in self.modules:
-                weights |= self.modules[name].init(jax.random.fold_in(key, number), *part.inputs)
-            else:
-                weights[name] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), part)
-        return weights
-
-    def key(self) -> Hashable:
-        """The declared parts as a value: each module with its inputs' shapes, and each plain parameter's numbers."""
-
-        def describe(part: Any) -> Hashable:
-            if isinstance(part, Module):
-                return part.module, describe_shapes(part.inputs)
-            return repr(jax.tree.map(lambda x: np.asarray(x).tolist(), part))
-
-        return tuple((name, describe(part)) for name, part in self.declared.items())
-
-    def bind(self, weights: dict[str, Tree]) -> dict[str, Any]:
-        """A function for each module, and the arrays of each plain parameter. JAX can pass all of them around."""
-        plain = {name: arrays for name, arrays in weights.items() if not name.endswith(CONSTANTS)}
-        return plain | {name: jax.tree_util.Partial(part.apply, weights) for name, part in self.modules.items()}
-
-
-def _check(declared: Any) -> None:
-    if not isinstance(declared, dict):
-        raise OribiError(f"own_parts returned a {type(declared).__name__}. Return a dict of parts by name.")
-    for name, part in declared.items():
-        if not (isinstance(name, str) and name.isidentifier()) or name in places.NETWORK_NAMES or CONSTANTS in name:
-            taken = ", ".join(places.NETWORK_NAMES)
-            raise OribiError(f"own_parts has a part named {name!r}. Use a plain name other than {taken}.")
-        if isinstance(part, nn.Module):
-            remedy = f"Module({type(part).__name__}(...), model.example.features)"
-            raise OribiError(f"own_parts must give examples of the inputs of {name!r}, as in {remedy}.")
-
-
-MOST_ENUMERATED_ACTIONS = 4096
-
-
-class TowerOutput(NamedTuple):
-    """What a tower makes of `[T, B]` steps."""
-
-    torso_features: jax.Array  # [T * B, n]
-    features: jax.Array  # [T * B, n], from the memory
-    outputs: jax.Array  # [T * B, n]
-    value: jax.Array  # [T * B]
-    memory: Tree  # [B, ...], after the last step
-
-
-class Tower:
-    """The torso and the head see all steps at once, as rows. Only the memory sees them as sequences."""
-
-    def __init__(self, torso: nn.Module, memory: TowerMemory, head: nn.Module, num_outputs: int) -> None:
-        self._torso, self._memory, self._head = Part("torso", torso), memory, Part("head", head)
-        self._num_outputs = num_outputs
-        self.parts = (self._torso, *memory.parts, self._head)
-        self.head = self._head.module
-
-    def init(self, key: jax.Array, observation: Tree, side_inputs: list[jax.Array]) -> tuple[Tree, Tree, jax.Array]:
-        """New weights for inputs `[N, ...]`, the memory's state and the features. Each part's result is checked."""
-        torso_key, *memory_keys, head_key = jax.random.split(key, 2 + len(self._memory.parts))
-        weights = self._torso.init(torso_key, observation)
-        features = self._features(weights, observation, side_inputs)
-        memory_weights, state = self._memory.init(memory_keys, features)
-        weights |= memory_weights
-        features, _ = self._remember(weights, features, jnp.ones((1, len(features)), bool), state)
-        weights |= self._head.init(head_key, features)
-        self._outputs_and_value(weights, features)
-        return weights, state, features
-
-    def unroll(
-        self, weights: Tree, observation: Tree, side_inputs: list[jax.Array], first: jax.Array, state: Tree
-    ) -> TowerOutput:
-        """`observation` and `side_inputs` have `T * B` rows, `first` is `[T, B]` and `state` is `[B, ...]`."""
-        torso_features = self._features(weights, observation, side_inputs)
-        features, state = self._remember(weights, torso_features, first, state)
-        return TowerOutput(torso_features, features, *self._outputs_and_value(weights, features), state)
-
-    def _features(self, weights: Tree, observation: Tree, side_inputs: list[jax.Array]) -> jax.Array:
-        features = self._torso.apply(weights, observation)
-        rows = len(jax.tree.leaves(observation)[0])
-        if not isinstance(features, jax.Array) or features.shape[:1] != (rows,) or not features.size:
-            raise self._torso.refusal(
-                f"returned {describe_shapes(features)} for {rows} rows. Return one array [{rows}, n]."
-            )
-        return jnp.concatenate([features.reshape(rows, -1).astype(jnp.float32), *side_inputs], axis=-1)
-
-    def _remember(self, weights: Tree, features: jax.Array, first: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        sequences, state = self._memory.unroll(weights, features.reshape(*first.shape, -1), first, state)
-        return sequences.reshape(first.size, -1), state
-
-    def _outputs_and_value(self, weights: Tree, features: jax.Array) -> tuple[jax.Array, jax.Array]:
-        result = self._head.apply(weights, features)
-        rows, count = len(features), self._num_outputs
-        is_pair = isinstance(result, tuple | list) and len(result) == 2
-        if not (is_pair and all(isinstance(x, jax.Array) for x in result)):
-            raise self._head.refusal(f"returned {describe_shapes(result)}. Return (outputs [N, {count}], value [N]).")
-        outputs, value = result
-        if outputs.shape != (rows, count):
-            raise self._head.refusal(
-                f"returned outputs of shape {outputs.shape}, but ({rows}, {count}) is needed. Use the number it is "
-                "called with: a policy has a logit for each choice, and a mean and a log deviation for each Box value."
-            )
-        if value.shape not in ((rows,), (rows, 1)):
-            raise self._head.refusal(
-                f"returned a value of shape {value.shape} for N = {rows} rows, but ({rows},) or ({rows}, 1) is needed."
-            )
-        return outputs.astype(jnp.float32), value.reshape(rows).astype(jnp.float32)
-
-
-def make_tower(network: Network, spec: Spec, outputs: Outputs, width: int) -> Tower:
-    """The tower that the settings describe, with `width` times the outputs that such spaces take."""
-    num_outputs = _count_outputs(spec, outputs) * width
-    head = _make_head(network, spec, outputs, num_outputs)
-    return Tower(_make_torso(network, spec), make_memory(dict(network)), head, num_outputs)
-
-
-def _count_outputs(spec: Spec, outputs: Outputs) -> int:
-    if outputs not in Q_OUTPUTS:
-        return distribution.count_parameters(spec)
-    count = math.prod(spec.choices)
-    if spec.continuous_size or count > MOST_ENUMERATED_ACTIONS:
-        found = "is continuous" if spec.continuous_size else f"has {count:,} combinations of choices"
-        raise OribiError(
-            f"Q-learning needs a value for every action, up to {MOST_ENUMERATED_ACTIONS:,}, but this env's action "
-            f"{found}. Use IMPALA, A3C or PPO, which can act in this space{'' if spec.choices else ', or SAC'}."
-        )
-    return count
-
-
-def _make_torso(network: Network, spec: Spec) -> nn.Module:
-    if isinstance(network.torso, nn.Module):
-        return network.torso
-    wants_images = network.convolutions is not None or network.torso in ("nature", "deep")
-    if wants_images and not any(torsos.is_convolved(leaf, network) for leaf in leaves(spec.observation)):
-        raise OribiError("The network has convolutions, but the observation has no image. Use torso='auto'.")
-    return torsos.Torso(spec, network)
-
-
-def _make_head(network: Network, spec: Spec, outputs: Outputs, num_outputs: int) -> nn.Module:
-    if network.head is None:
-        num_log_stds = spec.continuous_size if outputs == "policy" else 0  # A squashed policy's follow the state.
-        return Head(num_outputs, num_log_stds, network.head_dense, network.activation, network.initial_log_std)
-    remedy = "It must take the number of outputs and return a flax.linen module."
-    try:
-        head = as_linen(network.head(num_outputs))
-    except TypeError as error:
-        raise OribiError(f"head({num_outputs}) failed: {error}. {remedy}") from error
-    if not isinstance(head, nn.Module):
-        raise OribiError(f"head({num_outputs}) returned a {type(head).__name__}. {remedy}")
-    return head
-
-
+_MAX_ENUMERATED_ACTIONS = 4096
 _TRACED_SHAPES: dict[Hashable, tuple[Tree, Tree]] = {}  # of the parameters and the memory, for each built-in network
-_PARTS_STREAM, _FURTHER_STREAM = 2, 3  # of the initial key. Those before them are the towers'.
+_PARTS_STREAM, _FURTHER_STREAM = 2, 3  # folded into the initial key, apart from the towers' keys
 
 
 class BuiltModel(Model):
-    """Building it traces every module, so a fault in one is raised here.
+    """A `Model` with all that the runtime needs besides. Building one traces every module, and raises any fault.
 
-    Parameters are `{"weights": {tower: {role: ...}}, "normalizer": ...}`, with `"parts"` if the agent has any. Memory
-    is `{tower: state}`. The towers are "shared", or "policy" and "value".
+    Parameters are `{"weights": {tower: {role: ...}}, "normalizer": ...}`, with `"parts"` if the agent has any. The
+    recurrent state is `{tower: state}`. The towers are "shared", or "policy" and "value".
 
     Models that hold none of a user's code or weights are equal if they compute the same function, so that runs can
     share compiled code. Any other model equals only itself.
@@ -221,8 +52,8 @@ class BuiltModel(Model):
     ) -> None:
         self.network, self.spec, self.spaces = network, spec, spaces_of(spec)
         self.outputs, self.needs = outputs, needs or Needs()
-        check_outputs(outputs, self.needs)
-        self.tower = make_tower(network, spec, outputs, self.needs.width)  # It holds no parameters, so one serves all.
+        _check_outputs(outputs, self.needs)
+        self.tower = _make_tower(network, spec, outputs, self.needs.width)  # It holds no parameters, so one serves all.
         self._tower_names = ("policy", "value") if network.separate_value else ("shared",)
         self.normalizer = normalizer.ObservationNormalizer(
             spec, vectors=network.normalize_observations, images=network.normalize_images
@@ -238,9 +69,9 @@ class BuiltModel(Model):
 
         self.own_parts = OwnParts(declare_parts(self))
         self.param_shapes = self._network_shapes | jax.eval_shape(lambda: self._create_parts(jax.random.key(0)))
-        self.frozen = places.find(self.param_shapes, network.frozen)
-        if any(place[-1] == "torso" for place in self.frozen):  # Its inputs must stay what they were, too.
-            self.frozen.add(places.NORMALIZER)
+        self.frozen = parts.find(self.param_shapes, network.frozen)
+        if any(path[-1] == "torso" for path in self.frozen):  # Its inputs must stay what they were, too.
+            self.frozen.add(parts.NORMALIZER)
         has_users_parts = self.own_parts.declared and not declare_parts.__module__.startswith("oribi.")
         if network_key and not has_users_parts:
             self._key = network_key, self.own_parts.key()
@@ -263,7 +94,7 @@ class BuiltModel(Model):
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     def init(self, key: jax.Array) -> Tree:
-        """New parameters. Those of `pretrained` are left for the caller to put in, so that they are not compiled in."""
+        """New parameters. The caller puts in the `pretrained` weights, so that they are not compiled in."""
         params, _ = self._create_network(1, key)
         return params | self._create_parts(key)
 
@@ -313,44 +144,44 @@ class BuiltModel(Model):
         return self.own_parts.bind(params["parts"]) if "parts" in params else {}
 
     def stop_gradient(self, params: Tree, *names: str) -> Tree:
-        stopped, pieces = places.find(params, names), places.by_place(params)
-        return places.nest(pieces | {place: jax.lax.stop_gradient(pieces[place]) for place in stopped})
+        stopped, pieces = parts.find(params, names), parts.by_place(params)
+        return parts.nest(pieces | {path: jax.lax.stop_gradient(pieces[path]) for path in stopped})
 
     def step(self, params: Tree, step: TimeStep, memory: Tree) -> tuple[Prediction, Tree]:
-        """Predicts for `[N]` steps. It is an unroll of length one, so that actor and learner cannot differ."""
+        """The prediction for steps `[N]`. It is an unroll of length one, so that actor and learner cannot differ."""
         prediction, memory = self.unroll(params, jax.tree.map(lambda x: x[None], step), memory)
         return prediction[0], memory
 
     def initial_memory(self, rows: int) -> Tree:
-        """Zeros of the memory's shape. They serve before a first step, which replaces them."""
+        """A recurrent state of zeros. It only ever precedes an episode's first step, which resets it."""
         return jax.tree.map(lambda x: np.zeros((rows, *x.shape[1:]), x.dtype), self._memory_shapes)
 
     def trainable(self, params: Tree) -> dict[str, Tree]:
-        """What optimisers change: `{"weights": ..., "parts": ...}` without whatever is frozen or constant."""
-        pieces = places.by_place(params).items()
-        kept = {place: x for place, x in pieces if place not in self.frozen and not places.is_constant(place)}
-        return {"weights": {}, "parts": {}} | places.nest(kept)
+        """The parameters that optimisers change, as `{"weights": ..., "parts": ...}`, without the frozen ones."""
+        pieces = parts.by_place(params).items()
+        kept = {path: x for path, x in pieces if path not in self.frozen and not parts.is_constant(path)}
+        return {"weights": {}, "parts": {}} | parts.nest(kept)
 
     def with_trainable(self, params: Tree, trainable: dict[str, Tree]) -> Tree:
-        """The parameters with those replaced."""
-        return places.nest(places.by_place(params) | places.by_place(trainable | {"normalizer": params["normalizer"]}))
+        """All parameters, with the trainable ones replaced by `trainable`."""
+        return parts.nest(parts.by_place(params) | parts.by_place(trainable | {"normalizer": params["normalizer"]}))
 
     def constrain(self, params: Tree) -> Tree:
-        """Brings weights that an update has taken out of their range back to its edge."""
+        """Clips the built-in head's log standard deviation back into its range, after an update."""
         if self.network.head is not None:
             return params
         towers = params["weights"].items()
         return params | {"weights": {name: x | {"head": with_log_std_in_range(x["head"])} for name, x in towers}}
 
     def _network_key(self) -> Hashable:
-        """All that decides the network, as a value. It is None if the network has a module of the user's."""
+        """A hashable description of the network. It is None if the network has a module of the user's."""
         network = self.network
         if not (isinstance(network.torso, str) and isinstance(network.memory, str) and network.head is None):
             return None
         return tuple(network), json.dumps(self.spec.to_json()), self.outputs, repr(self.needs)
 
     def _create_network(self, rows: int, key: jax.Array) -> tuple[Tree, Tree]:
-        """New parameters without the agent's own parts, and the memory of `rows` envs."""
+        """New parameters without the agent's own parts, and the recurrent state of `rows` envs."""
         moments = self.normalizer.initial_moments()
         inputs = self._inputs(moments, jax.tree.map(jnp.asarray, self.spec.dummy_step(rows)))
         weights, memory = {}, {}
@@ -367,11 +198,185 @@ class BuiltModel(Model):
         return self._further.apply(weights, features) if self.needs.further_outputs else {}
 
     def _inputs(self, moments: Tree, rows: TimeStep) -> tuple[Tree, list[jax.Array]]:
-        """The torso's input, and what is appended to its features."""
+        """The torso's input, and the previous action and reward that are appended to its features."""
         side_inputs = []
         if self.network.previous_action:
-            side_inputs.append(distribution.action_features(self.spec, rows.previous_action))
+            side_inputs.append(distributions.action_features(self.spec, rows.previous_action))
         if self.network.previous_reward:
             side_inputs.append(torsos.signed_log(rows.reward)[:, None])
         side_inputs = [jnp.where(rows.first[:, None], 0.0, x) for x in side_inputs]
         return self.normalizer.standardize(moments, rows.observation), side_inputs
+
+
+class _TowerOutput(NamedTuple):
+    """A tower's results for `[T, B]` steps."""
+
+    torso_features: jax.Array  # [T * B, n]
+    features: jax.Array  # [T * B, n], from the memory
+    outputs: jax.Array  # [T * B, n]
+    value: jax.Array  # [T * B]
+    memory: Tree  # [B, ...], after the last step
+
+
+class _Tower:
+    """A torso, a memory and a head. The torso and the head see all steps at once, and only the memory sees time."""
+
+    def __init__(self, torso: nn.Module, memory: TowerMemory, head: nn.Module, num_outputs: int) -> None:
+        self._torso, self._memory, self._head = Part("torso", torso), memory, Part("head", head)
+        self._num_outputs = num_outputs
+        self.parts = (self._torso, *memory.parts, self._head)
+        self.head = self._head.module
+
+    def init(self, key: jax.Array, observation: Tree, side_inputs: list[jax.Array]) -> tuple[Tree, Tree, jax.Array]:
+        """New weights, a recurrent state and the features, for inputs `[N, ...]`. Each part's result is checked."""
+        torso_key, *memory_keys, head_key = jax.random.split(key, 2 + len(self._memory.parts))
+        weights = self._torso.init(torso_key, observation)
+        features = self._features(weights, observation, side_inputs)
+        memory_weights, state = self._memory.init(memory_keys, features)
+        weights |= memory_weights
+        features, _ = self._unroll_memory(weights, features, jnp.ones((1, len(features)), bool), state)
+        weights |= self._head.init(head_key, features)
+        self._outputs_and_value(weights, features)
+        return weights, state, features
+
+    def unroll(
+        self, weights: Tree, observation: Tree, side_inputs: list[jax.Array], first: jax.Array, state: Tree
+    ) -> _TowerOutput:
+        """Runs the tower. `observation` and `side_inputs` have `T * B` rows, and `first` is `[T, B]`."""
+        torso_features = self._features(weights, observation, side_inputs)
+        features, state = self._unroll_memory(weights, torso_features, first, state)
+        return _TowerOutput(torso_features, features, *self._outputs_and_value(weights, features), state)
+
+    def _features(self, weights: Tree, observation: Tree, side_inputs: list[jax.Array]) -> jax.Array:
+        features = self._torso.apply(weights, observation)
+        rows = len(jax.tree.leaves(observation)[0])
+        if not isinstance(features, jax.Array) or features.shape[:1] != (rows,) or not features.size:
+            raise self._torso.refusal(
+                f"returned {describe_shapes(features)} for {rows} rows. Return one array [{rows}, n]."
+            )
+        return jnp.concatenate([features.reshape(rows, -1).astype(jnp.float32), *side_inputs], axis=-1)
+
+    def _unroll_memory(
+        self, weights: Tree, features: jax.Array, first: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
+        sequences, state = self._memory.unroll(weights, features.reshape(*first.shape, -1), first, state)
+        return sequences.reshape(first.size, -1), state
+
+    def _outputs_and_value(self, weights: Tree, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+        result = self._head.apply(weights, features)
+        rows, count = len(features), self._num_outputs
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and all(isinstance(x, jax.Array) for x in result)):
+            raise self._head.refusal(f"returned {describe_shapes(result)}. Return (outputs [N, {count}], value [N]).")
+        outputs, value = result
+        if outputs.shape != (rows, count):
+            raise self._head.refusal(
+                f"returned outputs of shape {outputs.shape}, but ({rows}, {count}) is needed. Use the number it is "
+                "called with: a policy has a logit for each choice, and a mean and a log deviation for each Box value."
+            )
+        if value.shape not in ((rows,), (rows, 1)):
+            raise self._head.refusal(
+                f"returned a value of shape {value.shape} for N = {rows} rows, but ({rows},) or ({rows}, 1) is needed."
+            )
+        return outputs.astype(jnp.float32), value.reshape(rows).astype(jnp.float32)
+
+
+def _make_tower(network: Network, spec: Spec, outputs: Outputs, width: int) -> _Tower:
+    """The tower that the settings describe, with `width` outputs for each one that the action needs."""
+    num_outputs = _count_outputs(spec, outputs) * width
+    head = _make_head(network, spec, outputs, num_outputs)
+    return _Tower(_make_torso(network, spec), make_memory(dict(network)), head, num_outputs)
+
+
+def _count_outputs(spec: Spec, outputs: Outputs) -> int:
+    if outputs not in Q_OUTPUTS:
+        return distributions.count_parameters(spec)
+    count = math.prod(spec.choices)
+    if spec.continuous_size or count > _MAX_ENUMERATED_ACTIONS:
+        found = "is continuous" if spec.continuous_size else f"has {count:,} combinations of choices"
+        raise OribiError(
+            f"Q-learning needs a value for every action, up to {_MAX_ENUMERATED_ACTIONS:,}, but this env's action "
+            f"{found}. Use IMPALA, A3C or PPO, which can act in this space{'' if spec.choices else ', or SAC'}."
+        )
+    return count
+
+
+def _make_torso(network: Network, spec: Spec) -> nn.Module:
+    if isinstance(network.torso, nn.Module):
+        return network.torso
+    wants_images = network.convolutions is not None or network.torso in ("nature", "deep")
+    if wants_images and not any(torsos.is_convolved(leaf, network) for leaf in leaves(spec.observation)):
+        raise OribiError("The network has convolutions, but the observation has no image. Use torso='auto'.")
+    return torsos.Torso(spec, network)
+
+
+def _make_head(network: Network, spec: Spec, outputs: Outputs, num_outputs: int) -> nn.Module:
+    if network.head is None:
+        num_log_stds = spec.continuous_size if outputs == "policy" else 0  # SAC's depend on the state.
+        return Head(num_outputs, num_log_stds, network.head_dense, network.activation, network.initial_log_std)
+    remedy = "It must take the number of outputs and return a flax.linen module."
+    try:
+        head = as_linen(network.head(num_outputs))
+    except TypeError as error:
+        raise OribiError(f"head({num_outputs}) failed: {error}. {remedy}") from error
+    if not isinstance(head, nn.Module):
+        raise OribiError(f"head({num_outputs}) returned a {type(head).__name__}. {remedy}")
+    return head
+
+
+def _check_outputs(outputs: Any, needs: Needs) -> None:
+    """Raises unless an agent's `outputs()` and `Needs` describe a head that can be built."""
+    known = get_args(Outputs)
+    if not (isinstance(outputs, str) and outputs in known):
+        hint = suggestion(outputs, known) if isinstance(outputs, str) else ""
+        raise OribiError(f"outputs() returned {outputs!r}.{hint} Return one of {', '.join(map(repr, known))}.")
+    if needs.width > 1 and outputs not in Q_OUTPUTS:
+        raise OribiError("Needs(width=...) widens Q-values alone. Ask for further_outputs beside a policy.")
+
+
+class OwnParts:
+    """An agent's own modules and plain parameters. `declared` is what `Agent.own_parts` returned."""
+
+    def __init__(self, declared: dict[str, Any]) -> None:
+        _check_parts(declared)
+        self.declared = declared
+        self.modules = {
+            name: Part(name, as_linen(part.module)) for name, part in declared.items() if isinstance(part, Module)
+        }
+
+    def init(self, key: jax.Array) -> dict[str, Tree]:
+        """New weights for each module, and the initial values of each plain parameter."""
+        weights: dict[str, Tree] = {}
+        for number, (name, part) in enumerate(self.declared.items()):
+            if name in self.modules:
+                weights |= self.modules[name].init(jax.random.fold_in(key, number), *part.inputs)
+            else:
+                weights[name] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), part)
+        return weights
+
+    def key(self) -> Hashable:
+        """The declared parts as a value: each module with its inputs' shapes, and each plain parameter's numbers."""
+
+        def describe(part: Any) -> Hashable:
+            if isinstance(part, Module):
+                return part.module, describe_shapes(part.inputs)
+            return repr(jax.tree.map(lambda x: np.asarray(x).tolist(), part))
+
+        return tuple((name, describe(part)) for name, part in self.declared.items())
+
+    def bind(self, weights: dict[str, Tree]) -> dict[str, Any]:
+        """A function for each module, and the arrays of each plain parameter. The result is a pytree."""
+        plain = {name: arrays for name, arrays in weights.items() if not name.endswith(CONSTANTS)}
+        return plain | {name: jax.tree_util.Partial(part.apply, weights) for name, part in self.modules.items()}
+
+
+def _check_parts(declared: Any) -> None:
+    if not isinstance(declared, dict):
+        raise OribiError(f"own_parts returned a {type(declared).__name__}. Return a dict of parts by name.")
+    for name, part in declared.items():
+        if not (isinstance(name, str) and name.isidentifier()) or name in parts.NETWORK_NAMES or CONSTANTS in name:
+            taken = ", ".join(parts.NETWORK_NAMES)
+            raise OribiError(f"own_parts has a part named {name!r}. Use a plain name other than {taken}.")
+        if isinstance(part, nn.Module):
+            remedy = f"Module({type(part).__name__}(...), model.example.features)"
+            raise OribiError(f"own_parts must give examples of the inputs of {name!r}, as in {remedy}.")

@@ -21,10 +21,10 @@ class Lstm(nn.Module):
     def __call__(self, state: tuple[jax.Array, ...], projected: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
         cell, hidden = state
         mixed = projected + nn.Dense(self.gates * self.size, use_bias=False)(hidden)
-        admit, forget, candidate, emit = jnp.split(mixed, self.gates, axis=-1)
+        input_gate, forget_gate, candidate, output_gate = jnp.split(mixed, self.gates, axis=-1)
         # The bias of 1 makes an untrained cell keep most of what it holds.
-        cell = nn.sigmoid(forget + 1) * cell + nn.sigmoid(admit) * jnp.tanh(candidate)
-        hidden = nn.sigmoid(emit) * jnp.tanh(cell)
+        cell = nn.sigmoid(forget_gate + 1) * cell + nn.sigmoid(input_gate) * jnp.tanh(candidate)
+        hidden = nn.sigmoid(output_gate) * jnp.tanh(cell)
         return (cell, hidden), hidden
 
     def initialize_carry(self, key: jax.Array, input_shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
@@ -39,12 +39,12 @@ class Gru(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
-        reset, keep, candidate = jnp.split(projected, self.gates, axis=-1)
+        reset, update, candidate = jnp.split(projected, self.gates, axis=-1)
         recurrent = nn.Dense(self.gates * self.size)(hidden)
-        recurrent_reset, recurrent_keep, recurrent_candidate = jnp.split(recurrent, self.gates, axis=-1)
+        recurrent_reset, recurrent_update, recurrent_candidate = jnp.split(recurrent, self.gates, axis=-1)
         candidate = jnp.tanh(candidate + nn.sigmoid(reset + recurrent_reset) * recurrent_candidate)
-        keep = nn.sigmoid(keep + recurrent_keep + 1)
-        hidden = keep * hidden + (1 - keep) * candidate
+        update = nn.sigmoid(update + recurrent_update + 1)
+        hidden = update * hidden + (1 - update) * candidate
         return hidden, hidden
 
     def initialize_carry(self, key: jax.Array, input_shape: tuple[int, ...]) -> jax.Array:

@@ -1,7 +1,8 @@
-"""Checking by numbers that a user's modules act as they learn, which shapes cannot show.
+"""A numerical check that a user's modules compute the same for the actor as for the learner.
 
 Actors run the network on one step of a few envs, and the learner on whole unrolls of others. So what a module gives
-for one env must not depend on the other envs, on an earlier episode, or on how many steps it gets at once.
+for one env must not depend on the other envs, on an earlier episode, or on how many steps it gets at once. Shapes
+cannot show that, so each module is run on random inputs, once as they are and once with the other rows changed.
 """
 
 import functools
@@ -10,11 +11,10 @@ import math
 import jax
 import numpy as np
 
-from oribi.networks import parts as places
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.memory import Memory
 from oribi.networks.model import Prediction
-from oribi.networks.parts import Part
+from oribi.networks.parts import Part, by_place, is_constant, nest
 from oribi.specs import Leaf, Spec
 from oribi.types import TimeStep, Tree, map_tree
 
@@ -26,7 +26,7 @@ _MIXES_ROWS = (
     "mixes the rows of its batch, so actor and learner would disagree. Treat each row on its own: "
     "use nn.LayerNorm or normalize_observations instead of statistics over the first axis."
 )
-_DEPENDS_ON_PLACE = (
+_DEPENDS_ON_ROW = (
     "treats a row by its place in the batch, as dropout does, so actor and learner would disagree. "
     "Remove the dropout or give it deterministic=True."
 )
@@ -38,7 +38,7 @@ _NEEDS_THE_SEQUENCE = (
 
 
 def check_agreement(model: BuiltModel) -> None:
-    """Raises at the first module that fails. Oribi's own are tested elsewhere, and cost nothing here."""
+    """Raises at the first of a user's modules that would disagree. Oribi's own modules are not run."""
     suspects = [part for part in model.tower.parts if _is_the_users(part)]
     own_suspects = [part for part in model.own_parts.modules.values() if _is_the_users(part)]
     if not (suspects or own_suspects):
@@ -56,6 +56,8 @@ def _is_the_users(part: Part) -> bool:
 
 
 def _check_network(model: BuiltModel, params: Tree, suspects: list[Part], rng: np.random.Generator) -> None:
+    """Compares env 0's results with those from changed batches, which should give it the same ones."""
+
     def compare(found: dict[str, Tree], times: slice, tolerance: float, fault: str) -> None:
         for part in suspects:
             watched = jax.tree.map(lambda x: np.asarray(x)[times, 0], (expected[part.role], found[part.role]))
@@ -70,7 +72,7 @@ def _check_network(model: BuiltModel, params: Tree, suspects: list[Part], rng: n
     compare(at_once(_where(is_watched, steps, others)), slice(None), _SAME_PROGRAM, _MIXES_ROWS)
     # Dropout with a fixed key, as behind the NNX bridge, treats a row by its place in the batch.
     moved = at_once(jax.tree.map(lambda x: np.roll(x, 1, axis=1), steps))
-    compare(jax.tree.map(lambda x: np.roll(x, -1, axis=1), moved), slice(None), _ANOTHER_PROGRAM, _DEPENDS_ON_PLACE)
+    compare(jax.tree.map(lambda x: np.roll(x, -1, axis=1), moved), slice(None), _ANOTHER_PROGRAM, _DEPENDS_ON_ROW)
     compare(at_once(_where(is_later, steps, others)), slice(_RESTART, None), _SAME_PROGRAM, _LEAKS)
     if any(isinstance(part.module, Memory) for part in suspects):
         stepwise = jax.jit(functools.partial(_step_by_step, model))(params, steps)
@@ -78,6 +80,8 @@ def _check_network(model: BuiltModel, params: Tree, suspects: list[Part], rng: n
 
 
 def _check_own_module(part: Part, weights: Tree, examples: tuple[Tree, ...], rng: np.random.Generator) -> None:
+    """Raises if the first row's result from a module of the agent's own depends on the other rows."""
+
     def draw(x: Tree) -> Tree:
         is_float_rows = np.ndim(x) > 0 and x.dtype.kind == "f"
         return rng.normal(size=x.shape).astype(x.dtype) if is_float_rows else x
@@ -114,7 +118,7 @@ def _by_role(prediction: Prediction) -> dict[str, Tree]:
 
 
 def differ(first: Tree, second: Tree, tolerance: float) -> bool:
-    """Whether any two arrays differ by more than that share of the first one's largest finite value."""
+    """Whether a pair of leaves differs by more than `tolerance` times the first one's largest finite value."""
     for pair in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         x, y = (np.nan_to_num(np.asarray(each, np.float64), posinf=0, neginf=0) for each in pair)
         if np.abs(x - y).max(initial=0) > tolerance * np.abs(x).max(initial=0):
@@ -132,8 +136,8 @@ def random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
     def ones(x: jax.ShapeDtypeStruct) -> np.ndarray:
         return np.ones(x.shape, x.dtype)
 
-    pieces = places.by_place(model.param_shapes).items()
-    return places.nest({place: jax.tree.map(ones if places.is_constant(place) else draw, x) for place, x in pieces})
+    pieces = by_place(model.param_shapes).items()
+    return nest({path: jax.tree.map(ones if is_constant(path) else draw, x) for path, x in pieces})
 
 
 def random_steps(spec: Spec, rng: np.random.Generator, length: int, envs: int) -> TimeStep:

@@ -1,4 +1,4 @@
-"""Convolution and pooling in the form that is fastest on the device at hand, with the same parameters on each."""
+"""Convolution and max-pooling, each in the form that is fastest on the present device, with Flax's parameters."""
 
 import contextlib
 import contextvars
@@ -123,11 +123,11 @@ def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME
 
 
 def _pool_axis(images: jax.Array, axis: int, length: int, size: int, stride: int) -> jax.Array:
-    """The maximum over each of `length` windows along one axis, from one slice for each place in the window."""
+    """The maximum over each of `length` windows along one axis, from one slice for each offset in the window."""
     blocks = images.reshape(*images.shape[:axis], -1, stride, *images.shape[axis + 1 :])
     earlier_axes = (slice(None),) * axis
-    places = [divmod(offset, stride) for offset in range(size)]
-    shifted = [blocks[(*earlier_axes, slice(block, block + length), phase)] for block, phase in places]
+    offsets = [divmod(offset, stride) for offset in range(size)]
+    shifted = [blocks[(*earlier_axes, slice(block, block + length), phase)] for block, phase in offsets]
     # Unlike `jnp.maximum`, this gives a tie's whole gradient to the first, as Flax does.
     return functools.reduce(lambda a, b: jnp.where(a >= b, a, b), shifted)
 

@@ -1,4 +1,8 @@
-"""Distributions over flat actions: the index of each discrete choice, then each continuous value."""
+"""Action distributions: a categorical for each discrete part of the action, and a Gaussian for each continuous value.
+
+An action is flat: the index of each discrete choice, then each continuous value. Illegal choices have no probability.
+In evaluation, `sample` obeys an `EvaluationMode`, so an agent's `act` needs no branch of its own to be greedy.
+"""
 
 # ruff: noqa: SLF001  (Distributions read each other's members.)
 
@@ -20,33 +24,9 @@ _NEARLY_ONE = 1 - 1e-6
 _QUADRATURE_POINTS = 16
 
 
-def count_parameters(spec: Spec) -> int:
-    """A logit for each choice, and a mean and a log standard deviation for each continuous value."""
-    return sum(spec.choices) + 2 * spec.continuous_size
-
-
-def _clip_log_std(log_std: jax.Array) -> jax.Array:
-    """Clips the value and passes the gradient on whole. A plain clip has none outside, from where nothing returns."""
-    fixed = jax.lax.stop_gradient(log_std)
-    zero_with_gradient = jnp.where(jnp.isfinite(fixed), log_std - fixed, 0.0)
-    return jnp.clip(fixed, *LOG_STD_RANGE) + zero_with_gradient
-
-
-def _choice_slices(spec: Spec) -> list[slice]:
-    """Where each discrete part's logits lie."""
-    edges = itertools.accumulate(spec.choices, initial=0)
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-
-
-def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
-    """One mask for each discrete part. A part with nothing legal, as in a final state, counts as unmasked."""
-    parts = [mask[..., columns] for columns in _choice_slices(spec)]
-    return [part | ~part.any(-1, keepdims=True) for part in parts]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class EvaluationMode:
-    """The mode of one call of `act` by a saved policy, which `sample` and `epsilon_greedy` obey.
+    """The mode of one call of `act` outside training, which `sample` and `epsilon_greedy` obey.
 
     Attributes:
         greedy: whether they give the most likely action.
@@ -57,7 +37,7 @@ class EvaluationMode:
     draws: list[tuple[jax.Array, tuple[jax.Array | None, ...]]] = dataclasses.field(default_factory=list)
 
     def noise_can_replace(self, key: jax.Array, noise: jax.Array) -> bool:
-        """Whether `noise` is enough for a draw. It serves one, and a key under `jax.vmap` stands for many."""
+        """Whether a draw can use `noise` in place of `key`. It serves one draw, and a vmapped key stands for many."""
         return not self.draws and not (isinstance(key, jax.core.Tracer) and type(key) is not type(noise))
 
 
@@ -131,15 +111,15 @@ class ActionDistribution:
         return total
 
     def entropy(self) -> jax.Array:
-        """`[...]`, summed over the parts of the action."""
+        """The entropy `[...]`, summed over the parts of the action."""
         gaussian = (self._log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
         return gaussian - sum((jnp.exp(x) * x).sum(-1) for x in self._log_probs)
 
     def kl(self, other: "ActionDistribution") -> jax.Array:
-        """`[...]`, the Kullback-Leibler divergence of this distribution from another.
+        """The Kullback-Leibler divergence KL(self || other), `[...]`.
 
         Args:
-            other: one over the same actions, at the same steps.
+            other: a distribution over the same actions, at the same steps.
         """
         log_ratio = self._log_std - other._log_std
         shift = (self._mean - other._mean) * jnp.exp(-other._log_std)
@@ -150,7 +130,7 @@ class ActionDistribution:
     def implied_by(self, behaviour: "ActionDistribution", rho_bar: jax.Array | float) -> "ActionDistribution":
         """The policy whose value V-trace learns, in proportion to min(rho_bar * behaviour, this) in each discrete part.
 
-        For a Gaussian that has no closed form, and the behaviour's own stands in, which errs on the far side.
+        For a Gaussian there is no closed form, so the behaviour's own stands in. That overstates the divergence.
 
         Args:
             behaviour: the policy that acted.
@@ -176,10 +156,10 @@ class ActionDistribution:
         edges = list(itertools.accumulate(x.shape[-1] for x in self._log_probs))
         *for_choices, for_values = jnp.split(noise, edges, axis=-1)
         gumbels = [-jnp.log(-jnp.log(uniform_from_normal(x))) for x in for_choices]
-        shaken = copy.copy(self)
-        shaken._log_probs = [x + gumbel for x, gumbel in zip(self._log_probs, gumbels, strict=True)]
-        shaken._mean = self._mean + jnp.exp(self._log_std) * for_values
-        return shaken.mode()
+        perturbed = copy.copy(self)
+        perturbed._log_probs = [x + gumbel for x, gumbel in zip(self._log_probs, gumbels, strict=True)]
+        perturbed._mean = self._mean + jnp.exp(self._log_std) * for_values
+        return perturbed.mode()
 
     @property
     def _has_several_parts(self) -> bool:
@@ -209,7 +189,7 @@ class SquashedDistribution(ActionDistribution):
         return self._log_prob_before_squashing(jnp.concatenate([chosen, unsquashed], axis=-1))
 
     def entropy(self) -> jax.Array:
-        """By Gauss-Hermite quadrature, since it has no closed form."""
+        """The entropy by Gauss-Hermite quadrature, since it has no closed form."""
         points, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_POINTS)
         spread = jnp.tensordot(points, jnp.exp(self._log_std), axes=0)
         mean_log_slope = jnp.tensordot(weights / weights.sum(), _log_slope_of_tanh(self._mean[None] + spread), axes=1)
@@ -230,9 +210,9 @@ class SquashedDistribution(ActionDistribution):
         return super().log_prob(unsquashed) - _log_slope_of_tanh(continuous).sum(-1)
 
 
-def _log_slope_of_tanh(x: jax.Array) -> jax.Array:
-    """log(1 - tanh(x)^2), in a form that stays finite."""
-    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+def count_parameters(spec: Spec) -> int:
+    """The outputs that a policy needs: a logit for each choice, and a mean and a log deviation for each Box value."""
+    return sum(spec.choices) + 2 * spec.continuous_size
 
 
 def uniform_from_normal(noise: jax.Array) -> jax.Array:
@@ -246,7 +226,7 @@ def select(values: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def legal_combinations(spec: Spec, mask: jax.Array) -> jax.Array:
-    """`[..., prod(choices)]`: which combinations of choices are legal."""
+    """A mask `[..., prod(choices)]` of the combinations of choices that are legal."""
     combinations = np.indices(spec.choices).reshape(len(spec.choices), -1)
     parts = zip(_legal_parts(spec, mask), combinations, strict=True)
     return jnp.stack([legal[..., choice] for legal, choice in parts]).all(0)
@@ -256,3 +236,27 @@ def action_features(spec: Spec, action: jax.Array) -> jax.Array:
     """An action as network input: one-hot choices, and continuous values clipped as the env saw them."""
     chosen = [jax.nn.one_hot(action[..., part].astype(jnp.int32), n) for part, n in enumerate(spec.choices)]
     return jnp.concatenate([*chosen, jnp.clip(action[..., len(spec.choices) :], -1, 1)], axis=-1)
+
+
+def _clip_log_std(log_std: jax.Array) -> jax.Array:
+    """A clip with a straight-through gradient. Under a plain clip, a value that left the range could never return."""
+    fixed = jax.lax.stop_gradient(log_std)
+    zero_with_gradient = jnp.where(jnp.isfinite(fixed), log_std - fixed, 0.0)
+    return jnp.clip(fixed, *LOG_STD_RANGE) + zero_with_gradient
+
+
+def _choice_slices(spec: Spec) -> list[slice]:
+    """The slice of the outputs that holds each discrete part's logits."""
+    edges = itertools.accumulate(spec.choices, initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _legal_parts(spec: Spec, mask: jax.Array) -> list[jax.Array]:
+    """One mask for each discrete part. A part with nothing legal, as in a final state, counts as unmasked."""
+    parts = [mask[..., columns] for columns in _choice_slices(spec)]
+    return [part | ~part.any(-1, keepdims=True) for part in parts]
+
+
+def _log_slope_of_tanh(x: jax.Array) -> jax.Array:
+    """log(1 - tanh(x)^2), in a form that stays finite."""
+    return 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))

@@ -1,4 +1,4 @@
-"""The built-in heads."""
+"""The built-in heads, from features to a policy's outputs or Q-values, a value, and any auxiliary outputs."""
 
 import flax.linen as nn
 import jax
@@ -14,7 +14,7 @@ _BASELINE_GAIN = 50.0
 
 
 class Head(nn.Module):
-    """A branch for the outputs and one for the value, each with hidden layers of `widths`.
+    """The built-in head: a branch for the outputs and one for the value, each with hidden layers of `widths`.
 
     The last `num_log_stds` outputs are learned constants, which explore more steadily than functions of the state.
     """
@@ -43,7 +43,7 @@ class Head(nn.Module):
 
 
 class FurtherOutputs(nn.Module):
-    """A branch like the value's for each name in `sizes`. Each starts at zero."""
+    """Auxiliary heads: a branch like the value's for each name in `sizes`. Each starts at zero."""
 
     sizes: tuple[tuple[str, int], ...]
     widths: tuple[int, ...]
@@ -61,7 +61,7 @@ class FurtherOutputs(nn.Module):
 
 
 def with_log_std_in_range(weights: Tree) -> Tree:
-    """The weights of a `Head`. Past its clip a log standard deviation changes nothing, and would drift ever further."""
+    """A `Head`'s weights with the log standard deviation clipped. Beyond the clip it would drift ever further."""
     if "log_std" not in weights:
         return weights
     return weights | {"log_std": jnp.clip(weights["log_std"], *LOG_STD_RANGE)}

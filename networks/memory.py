@@ -1,14 +1,8 @@
-"""The seam between a tower and whatever carries information through time.
+"""Memory: the part of a network that carries a recurrent state from one step to the next.
 
-Memory as a Flax module over whole sequences: the public form of the seam.
-
-Memory from a recurrent cell, scanned over time.
-
-A gated transformer over a window of steps (Parisotto et al. 2020, "Stabilizing Transformers").
-
-A linear recurrent unit (Orvieto et al. 2023), with resets inside its scan (Lu et al. 2023).
-
-The kinds of memory. A new one is a file here, and a line in `MEMORIES`.
+A memory is either a Flax RNN cell, which is scanned over time, or a `Memory`, which sees a whole sequence at once. The
+built-in cells are in `cells.py`, and the built-in `Attention` and `LinearRecurrence` are here. `make_memory` puts any
+of them behind `TowerMemory`, the one interface that a tower uses. A new built-in kind needs a line in `MEMORIES`.
 """
 
 import abc
@@ -26,44 +20,14 @@ from oribi.networks.parts import Part, describe_shapes
 from oribi.types import Array, Tree
 
 
-class TowerMemory(abc.ABC):
-    """A function of whole sequences. Unrolling one step at a time must give the same as unrolling them all at once.
-
-    Its state is any nest of arrays that begin with the batch axis.
-    """
-
-    parts: tuple[Part, ...] = ()  # its Flax modules, whose roles name their weights in checkpoints
-
-    @abc.abstractmethod
-    def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        """New weights by role, from a key for each part, and a state for `inputs` of `[B, n]`."""
-
-    @abc.abstractmethod
-    def unroll(self, weights: Tree, inputs: jax.Array, first: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        """From `inputs` `[T, B, n]` and the state before them, to outputs `[T, B, m]` and the state after them.
-
-        Where `first` `[T, B]` is true an episode begins, and nothing from before that step may show.
-        """
-
-
-class NoMemory(TowerMemory):
-    """Passes its inputs on."""
-
-    def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        return {}, None
-
-    def unroll(self, weights: Tree, inputs: jax.Array, first: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        return inputs, state
-
-
 class Memory(nn.Module):
-    """Subclass it to write a memory that sees a whole sequence at once, such as attention or a convolution over time.
+    """The base class of a memory that sees a whole sequence at once, such as attention or a convolution over time.
 
     Unrolling one step at a time must give the same as unrolling them all at once. That is checked before training.
     """
 
     def blank_state(self, rows: int, input_size: int) -> Tree:
-        """Zeros in the shape of the state: any nest of arrays `[rows, ...]`. They only ever precede a first step.
+        """A state of zeros, as any tree of arrays `[rows, ...]`. It only ever precedes an episode's first step.
 
         Args:
             rows: `B`, the number of sequences.
@@ -85,8 +49,38 @@ class Memory(nn.Module):
         raise NotImplementedError("a Memory needs a method unroll(self, inputs, first, state)")
 
 
-class SequenceMemory(TowerMemory):
-    """A `Memory` in a tower."""
+class TowerMemory(abc.ABC):
+    """Any memory as a tower uses it: a function of whole sequences, whose state is a tree of arrays `[B, ...]`.
+
+    Unrolling one step at a time must give the same as unrolling them all at once.
+    """
+
+    parts: tuple[Part, ...] = ()  # its Flax modules, whose roles name their weights in checkpoints
+
+    @abc.abstractmethod
+    def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:
+        """New weights by role, from a key for each part, and a state for `inputs` of `[B, n]`."""
+
+    @abc.abstractmethod
+    def unroll(self, weights: Tree, inputs: jax.Array, first: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
+        """Maps `inputs` `[T, B, n]` and the state before them to outputs `[T, B, m]` and the state after them.
+
+        Where `first` `[T, B]` is true an episode begins, and nothing from before that step may show.
+        """
+
+
+class _NoMemory(TowerMemory):
+    """The identity, for a network without memory."""
+
+    def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:
+        return {}, None
+
+    def unroll(self, weights: Tree, inputs: jax.Array, first: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
+        return inputs, state
+
+
+class _SequenceMemory(TowerMemory):
+    """A `Memory` module, whose results are checked for their shapes."""
 
     def __init__(self, module: Memory) -> None:
         self._part = Part("memory", module, method="unroll")
@@ -112,8 +106,8 @@ class SequenceMemory(TowerMemory):
         return jnp.asarray(outputs), jax.tree.map(lambda new, old: new.astype(old.dtype), new_state, state)
 
 
-class ScannedCell(TowerMemory):
-    """Any Flax RNN cell. It needs no reset logic: each episode starts from its `initialize_carry`."""
+class _ScannedCell(TowerMemory):
+    """A Flax RNN cell, scanned over time. It needs no reset logic: each episode starts from its `initialize_carry`."""
 
     def __init__(self, cell: nn.Module) -> None:
         self._cell = Part("memory", cell)
@@ -136,7 +130,7 @@ class ScannedCell(TowerMemory):
         return outputs, state
 
     def _initial_state(self, rows: int, input_size: int) -> Tree:
-        """The same for every row, so that it does not depend on the size of the batch."""
+        """The cell's initial state. One row is repeated, so that it does not depend on the size of the batch."""
         with self._cell.blaming("initialize_carry(key, input_shape)"):
             state = self._cell.module.initialize_carry(jax.random.key(0), (1, input_size))
         state = jax.tree.map(jnp.asarray, state)
@@ -160,12 +154,12 @@ class ScannedCell(TowerMemory):
         return jax.tree.map(lambda new, old: new.astype(old.dtype), new_state, state), output.reshape(rows, -1)
 
 
-class ProjectedCell(TowerMemory):
+class _ProjectedCell(TowerMemory):
     """A built-in cell. Its inputs are projected for all steps at once, so only the recurrent product is scanned."""
 
     def __init__(self, cell: Lstm | Gru) -> None:
         self._projection = Part("projection", nn.Dense(cell.gates * cell.size))
-        self._scanned = ScannedCell(cell)
+        self._scanned = _ScannedCell(cell)
         self.parts = (self._projection, *self._scanned.parts)
 
     def init(self, keys: list[jax.Array], inputs: jax.Array) -> tuple[dict[str, Tree], Tree]:
@@ -185,9 +179,10 @@ _DISTANCE_GAIN = 20.0
 
 
 class Attention(Memory):
-    """Each step attends to itself and to the `window` steps before it, as far as they lie in its episode.
+    """A gated transformer (Parisotto et al. 2020, "Stabilizing Transformers for Reinforcement Learning").
 
-    The state holds each layer's inputs at those steps, and how many of them belong to the present episode.
+    Each step attends to itself and to the `window` steps before it, as far as they lie in its episode. The state holds
+    each layer's inputs at those steps, and how many of them belong to the present episode.
     """
 
     size: int
@@ -219,7 +214,7 @@ class Attention(Memory):
 
 
 class _Heads(nn.Module):
-    """Attention with a learned bias for each distance.
+    """Multi-head attention with a learned bias for each distance.
 
     The projections of keys and values are folded into those of queries and outputs. So the cache is never projected
     again as an actor steps, and holds nothing that those weights have since outdated.
@@ -251,14 +246,18 @@ class _Gate(nn.Module):
         return (1 - update) * x + update * candidate
 
 
-_HALF_LIVES = (2.0, 200.0)  # in steps: the range over which untrained traces fade
+_HALF_LIVES = (2.0, 200.0)  # in steps: the range over which untrained traces decay
 
 # A complex number is a pair along the second-last axis, since ONNX has no complex arithmetic.
-Affine = tuple[jax.Array, jax.Array]  # the map from h to factor * h + offset
+_Affine = tuple[jax.Array, jax.Array]  # the map from h to factor * h + offset
 
 
 class LinearRecurrence(Memory):
-    """Layers of `size` complex traces that fade and turn at learned rates. The state holds their two parts."""
+    """A linear recurrent unit (Orvieto et al. 2023), with resets inside its associative scan (Lu et al. 2023).
+
+    Each layer has `size` complex traces, which decay and rotate at learned rates. The state holds their real and
+    imaginary parts.
+    """
 
     size: int
     layers: int
@@ -278,7 +277,7 @@ class LinearRecurrence(Memory):
 
 
 class _Traces(nn.Module):
-    """From inputs `[T, B, size]` and traces `[B, 2, size]` to the traces `[T, B, 2, size]` after each step."""
+    """The recurrence, from inputs `[T, B, size]` and earlier traces `[B, 2, size]` to traces `[T, B, 2, size]`."""
 
     @nn.compact
     def __call__(self, x: jax.Array, first: jax.Array, before: jax.Array) -> jax.Array:
@@ -289,15 +288,15 @@ class _Traces(nn.Module):
         offsets = gain[:, :, None] * nn.Dense(2 * size)(x).reshape(*first.shape, 2, size)
         factor = jnp.exp(-fading)[:, :, None] * jnp.stack([jnp.cos(turning), jnp.sin(turning)], axis=2)
         factors = jnp.where(first[..., None, None], 0, factor)
-        factors, offsets = jax.lax.associative_scan(_one_after_the_other, (factors, offsets))
-        return _times(factors, before[None]) + offsets
+        factors, offsets = jax.lax.associative_scan(_compose, (factors, offsets))
+        return _complex_product(factors, before[None]) + offsets
 
 
-def _one_after_the_other(earlier: Affine, later: Affine) -> Affine:
-    return _times(later[0], earlier[0]), _times(later[0], earlier[1]) + later[1]
+def _compose(earlier: _Affine, later: _Affine) -> _Affine:
+    return _complex_product(later[0], earlier[0]), _complex_product(later[0], earlier[1]) + later[1]
 
 
-def _times(x: jax.Array, y: jax.Array) -> jax.Array:
+def _complex_product(x: jax.Array, y: jax.Array) -> jax.Array:
     (a, b), (c, d) = jnp.split(x, 2, axis=-2), jnp.split(y, 2, axis=-2)
     return jnp.concatenate([a * c - b * d, a * d + b * c], axis=-2)
 
@@ -307,19 +306,19 @@ def _initial_log_fading(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.log(jnp.log(2.0)) - jax.random.uniform(key, shape, minval=shortest, maxval=longest)
 
 
-class Kind(NamedTuple):
-    """A built-in memory."""
+class _MemoryKind(NamedTuple):
+    """A built-in memory, and the settings that it is made from."""
 
     make: Callable[..., nn.Module | None]
-    settings: tuple[str, ...]  # those of `Network` that it is made from, in order
+    settings: tuple[str, ...]  # the names in `Network` of the arguments of `make`
 
 
 MEMORIES = {
-    "none": Kind(lambda: None, ()),
-    "lstm": Kind(Lstm, ("memory_size",)),
-    "gru": Kind(Gru, ("memory_size",)),
-    "attention": Kind(Attention, ("memory_size", "memory_window", "memory_layers")),
-    "linear": Kind(LinearRecurrence, ("memory_size", "memory_layers")),
+    "none": _MemoryKind(lambda: None, ()),
+    "lstm": _MemoryKind(Lstm, ("memory_size",)),
+    "gru": _MemoryKind(Gru, ("memory_size",)),
+    "attention": _MemoryKind(Attention, ("memory_size", "memory_window", "memory_layers")),
+    "linear": _MemoryKind(LinearRecurrence, ("memory_size", "memory_layers")),
 }
 
 
@@ -330,7 +329,7 @@ def make_memory(settings: dict[str, object]) -> TowerMemory:
         kind = MEMORIES[module]
         module = kind.make(*(settings[name] for name in kind.settings))
     if not isinstance(module, nn.Module):
-        return NoMemory()
+        return _NoMemory()
     if isinstance(module, Memory):
-        return SequenceMemory(module)
-    return ProjectedCell(module) if isinstance(module, Lstm | Gru) else ScannedCell(module)
+        return _SequenceMemory(module)
+    return _ProjectedCell(module) if isinstance(module, Lstm | Gru) else _ScannedCell(module)

@@ -1,39 +1,130 @@
-"""What an agent sees of the env before its network is built, and what it may ask of that network.
+"""The network as users and agents see it.
 
-What the network says about some steps.
-
-The network as an agent sees it.
+A user describes a network with `Network`. An agent sees the env's `Spaces`, and may add `Needs` and `Module`s of its
+own. Oribi then builds a `Model`, whose `unroll` gives a `Prediction` for each step. `built_model.py` implements it.
 """
 
 import abc
 import dataclasses
 import numbers
-from typing import Any, Literal, Self, get_args
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import pydantic
 
 from oribi.errors import OribiError, suggestion
-from oribi.networks import distributions as distribution
-from oribi.networks.settings import Network
+from oribi.networks import distributions
+from oribi.networks.memory import MEMORIES
+from oribi.networks.parts import as_linen
+from oribi.settings import PositiveCount, Settings
 from oribi.specs import Spec
 from oribi.types import TimeStep, Tree, leaves, map_tree
 
 Outputs = Literal["policy", "squashed_policy", "q", "dueling_q"]
 Q_OUTPUTS = ("q", "dueling_q")
+_EVALUATION_EPSILON = 0.001  # as in the R2D2 paper
+_STATIC = {"static": True}
+_Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+_NAMED_PARTS = {"torso": ("auto", "mlp", "nature", "deep"), "memory": tuple(MEMORIES)}
+
+
+class Network(Settings):
+    """The settings of a network's torso, memory and head. Any that are left out come from the env's preset."""
+
+    torso: str | nn.Module = "auto"
+    """auto, mlp, nature, deep, or a Flax module from the encoded observation to features. A bound one is pretrained."""
+    memory: str | nn.Module = "none"
+    """The recurrent core: none, lstm, gru, attention, linear, a Flax RNN cell, or an oribi.networks.Memory."""
+    memory_size: PositiveCount = 256
+    """Width of a built-in memory."""
+    memory_layers: Annotated[PositiveCount, pydantic.Field(le=64)] = 1
+    """Layers of attention or of the linear recurrence."""
+    memory_window: Annotated[PositiveCount, pydantic.Field(le=4096)] = 64
+    """Earlier steps that each layer of attention sees, up to 4,096."""
+    head: Callable[..., Any] | None = None
+    """Called with the number of outputs; returns a Flax module from features to (outputs, value)."""
+    previous_action: bool = False
+    """Append the previous action to the torso's features."""
+    previous_reward: bool = False
+    """Append the previous reward to the torso's features, as sign(r) log(1 + |r|)."""
+    convolutions: tuple[tuple[PositiveCount, ...], ...] | None = None
+    """For images, each layer as [channels, kernel, stride] or [channels, kernel, stride, max-pool size]."""
+    dense: tuple[PositiveCount, ...] | None = None
+    """Widths of the torso's dense layers."""
+    head_dense: tuple[PositiveCount, ...] = ()
+    """Widths of hidden layers in each of the head's two branches."""
+    initial_log_std: Annotated[float, pydantic.Field(gt=-5, lt=2)] = -0.5
+    """Where the built-in head's log standard deviation starts, for continuous actions scaled to [-1, 1]."""
+    activation: _Activation = "relu"
+    """Activation after dense layers."""
+    convolution_activation: _Activation = "relu"
+    """Activation after convolutions."""
+    normalize_layers: bool = False
+    """Layer norm before the activation of each of the torso's dense layers."""
+    separate_value: bool = False
+    """Give the value function a torso, memory and head of its own."""
+    normalize_observations: bool = False
+    """Standardise float observations other than images by running statistics, which are saved with the policy."""
+    normalize_images: bool = False
+    """Subtract each pixel's running mean and divide by one deviation for all, so that what moves stands out."""
+    image_layout: Literal["auto", "channels_first", "channels_last"] = "auto"
+    """Where an image's channels are. auto takes the shorter end."""
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Type that the built-in torsos compute in. Parameters stay float32."""
+    frozen: tuple[str, ...] = ()
+    """Parts that do not learn, such as torso, memory, head or value.torso. A torso takes its normaliser with it."""
+
+    @pydantic.field_validator("torso", "memory", mode="plain")
+    @classmethod
+    def _name_or_module(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
+        names = _NAMED_PARTS[str(field.field_name)]
+        value = as_linen(value)
+        if isinstance(value, nn.Module) or (isinstance(value, str) and value in names):
+            return value
+        if isinstance(value, type) and issubclass(value, nn.Module):
+            raise ValueError(f"pass an instance, {value.__name__}(...), rather than the class")
+        hint = suggestion(value, names) if isinstance(value, str) else ""
+        raise ValueError(f"it should be {', '.join(names)} or a flax.linen module.{hint}".rstrip("."))
+
+    @pydantic.field_validator("head")
+    @classmethod
+    def _head_factory(cls, head: Any) -> Any:
+        if isinstance(head, nn.Module):
+            raise ValueError(f"pass the class {type(head).__name__}, or a function of the number of outputs")
+        return head
+
+    @pydantic.field_validator("frozen", mode="before")
+    @classmethod
+    def _one_name_or_several(cls, names: Any) -> Any:
+        return (names,) if isinstance(names, str) else names
+
+    @pydantic.field_validator("convolutions")
+    @classmethod
+    def _whole_layers(cls, layers: Any) -> Any:
+        if any(len(layer) not in (3, 4) for layer in layers or ()):
+            raise ValueError("each layer is [channels, kernel, stride], with an optional max-pool size")
+        return layers
+
+    @pydantic.model_validator(mode="after")
+    def _one_description_of_the_torso(self) -> Self:
+        if self.convolutions is not None and self.torso != "auto":
+            raise ValueError("convolutions describes a torso of its own, so leave out torso")
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
-    """The env's spaces, as the network meets them. Oribi makes this.
+    """The env's observation and action spaces, as an agent sees them.
 
     Attributes:
-        observation: the observation's nest, with the `shape` and `dtype` of one step at each leaf.
+        observation: the observation's tree, with the `shape` and `dtype` of one step at each leaf.
         is_vector: whether every leaf of the observation is a vector of floats.
         choices: the number of choices in each discrete part of the action.
         continuous_size: the number of continuous values in the action.
-        is_bounded: whether each of those has finite bounds, for which -1 and 1 then stand.
+        is_bounded: whether each continuous value has finite bounds, for which -1 and 1 then stand.
         num_tasks: how many tasks the run trains on.
     """
 
@@ -46,12 +137,12 @@ class Spaces:
 
     @property
     def action_size(self) -> int:
-        """`A`, the numbers in an action."""
+        """`A`, the length of a flat action."""
         return len(self.choices) + self.continuous_size
 
 
 def spaces_of(spec: Spec) -> Spaces:
-    """What an agent is shown of a spec."""
+    """The `Spaces` that an agent sees of a spec."""
     boxes = [leaf for leaf in leaves(spec.action) if leaf.kind == "box"]
     return Spaces(
         observation=map_tree(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.encoded_dtype), spec.observation),
@@ -65,12 +156,12 @@ def spaces_of(spec: Spec) -> Spaces:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What an agent asks of its network.
+    """An agent's requirements of its network.
 
     Attributes:
-        settings: values of `Network` that it requires. They replace the preset's, and a user's others are refused.
+        settings: required values of `Network`. They replace the preset's, and a user's conflicting ones are refused.
         width: outputs for each action of a Q-network, such as quantiles. `prediction.wide_q_values` has them.
-        further_outputs: sizes by name. Each is a branch beside the value, in `prediction.further_outputs`.
+        further_outputs: the sizes of auxiliary heads beside the value, by name. See `prediction.further_outputs`.
     """
 
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -92,33 +183,21 @@ class Module:
     """
 
     def __init__(self, module: nn.Module, *inputs: Tree) -> None:
-        """Declares it.
+        """Declares a module and its inputs.
 
         Args:
             module: a Flax module.
-            *inputs: what it is called with, such as `model.example.features`.
+            *inputs: examples of what the module is called with, such as `model.example.features`.
         """
         self.module, self.inputs = module, inputs
-
-
-def check_outputs(outputs: Any, needs: Needs) -> None:
-    """Raises unless the two describe outputs that exist."""
-    known = get_args(Outputs)
-    if not (isinstance(outputs, str) and outputs in known):
-        hint = suggestion(outputs, known) if isinstance(outputs, str) else ""
-        raise OribiError(f"outputs() returned {outputs!r}.{hint} Return one of {', '.join(map(repr, known))}.")
-    if needs.width > 1 and outputs not in Q_OUTPUTS:
-        raise OribiError("Needs(width=...) widens Q-values alone. Ask for further_outputs beside a policy.")
-
-
-_EVALUATION_EPSILON = 0.001  # as in the R2D2 paper
-_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """The steps' axes, written `...`, are `[N]` in acting and `[T, B]` in a loss.
+    """The network's outputs and features for some steps.
+
+    The steps' axes, written `...`, are `[N]` in acting and `[T, B]` in a loss.
 
     Attributes:
         outputs: `[..., n]`, the head's raw outputs.
@@ -148,7 +227,7 @@ class Prediction:
     _spec: Spec = dataclasses.field(metadata=_STATIC)
     _meaning: Outputs = dataclasses.field(metadata=_STATIC)
     _width: int = dataclasses.field(metadata=_STATIC)
-    _evaluation: distribution.EvaluationMode | None = dataclasses.field(default=None, metadata=_STATIC)
+    _evaluation: distributions.EvaluationMode | None = dataclasses.field(default=None, metadata=_STATIC)
     _noise: jax.Array | None = None  # standard normal numbers, which an exported policy draws from in place of a key
 
     def __getitem__(self, index: int | slice) -> Self:
@@ -157,27 +236,27 @@ class Prediction:
         return dataclasses.replace(self, **jax.tree.map(lambda x: x[index], by_step))
 
     @property
-    def policy(self) -> distribution.ActionDistribution:
+    def policy(self) -> distributions.ActionDistribution:
         """The distribution over legal actions, for agents whose outputs are "policy" or "squashed_policy"."""
         squashed = self._meaning == "squashed_policy"
-        kind = distribution.SquashedDistribution if squashed else distribution.ActionDistribution
+        kind = distributions.SquashedDistribution if squashed else distributions.ActionDistribution
         return kind(self._spec, self.outputs, self._mask, self._evaluation, self._noise)
 
     @property
     def q_values(self) -> jax.Array:
-        """`[..., actions]`, for agents whose outputs are "q" or "dueling_q". Illegal actions are at -1e9."""
+        """Q-values `[..., actions]`, for agents whose outputs are "q" or "dueling_q". Illegal actions are at -1e9."""
         return self.wide_q_values.mean(-1)
 
     @property
     def wide_q_values(self) -> jax.Array:
-        """`[..., actions, width]`, whose means are `q_values`. The agent's `Needs` give the width."""
+        """Quantiles or the like, `[..., actions, width]`, whose means are `q_values`. `Needs` gives the width."""
         legal, q = self._legal[..., None], self.outputs.reshape(*self.value.shape, -1, self._width)
         if self._meaning == "dueling_q":  # The mean is over the width too, or no spread could be left.
             q = self.value[..., None, None] + q - q.mean((-2, -1), keepdims=True, where=legal)
-        return jnp.where(legal, q, distribution.ILLEGAL)
+        return jnp.where(legal, q, distributions.ILLEGAL)
 
     def action_index(self, action: jax.Array) -> jax.Array:
-        """Where each action stands in `q_values`.
+        """The index of each action in `q_values`.
 
         Args:
             action: `[..., A]`, a choice for each discrete part.
@@ -204,7 +283,7 @@ class Prediction:
         if not (evaluation and evaluation.greedy):
             # One uniform number decides whether to explore, and one for each action decides which to take then.
             if evaluation and self._noise is not None and evaluation.noise_can_replace(key, self._noise):
-                uniform = distribution.uniform_from_normal(self._noise)
+                uniform = distributions.uniform_from_normal(self._noise)
             else:
                 uniform = jax.random.uniform(key, (*self.value.shape, 1 + legal.shape[-1]))
             explores = uniform[..., 0] < (_EVALUATION_EPSILON if evaluation else epsilon)
@@ -227,13 +306,13 @@ class Prediction:
     def _legal(self) -> jax.Array:
         if self._mask is None:
             return jnp.ones((*self.value.shape, self.outputs.shape[-1] // self._width), bool)
-        return distribution.legal_combinations(self._spec, self._mask)
+        return distributions.legal_combinations(self._spec, self._mask)
 
 
 def in_evaluation_mode(
-    prediction: Prediction, mode: distribution.EvaluationMode, noise: jax.Array | None
+    prediction: Prediction, mode: distributions.EvaluationMode, noise: jax.Array | None
 ) -> Prediction:
-    """The prediction as a saved policy's `act` gets it."""
+    """The prediction with `sample` and `epsilon_greedy` set to act as in evaluation, with any `noise` given."""
     return dataclasses.replace(prediction, _evaluation=mode, _noise=noise)
 
 
@@ -244,7 +323,7 @@ class Model(abc.ABC):
     """The run's network, as a pure function of its parameters. Oribi builds it and hands it to the agent.
 
     Attributes:
-        spaces: those of the env.
+        spaces: the env's spaces.
         network: the settings that it was built from, with none left out.
         example: a prediction of zeros for some steps `[N]`, which shows its shapes to `Agent.own_parts`.
     """
@@ -255,15 +334,15 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def unroll(self, params: Tree, steps: TimeStep, memory: Tree) -> tuple[Prediction, Tree]:
-        """Predicts for a sequence of steps. The memory starts afresh wherever `steps.first` is true.
+        """Runs the network over a sequence of steps. The recurrent state is reset wherever `steps.first` is true.
 
         Args:
             params: the weights, the normaliser's statistics and the agent's own parts.
             steps: `[T, B, ...]`.
-            memory: `[B, ...]`, the state before the first step.
+            memory: `[B, ...]`, the recurrent state before the first step.
 
         Returns:
-            The prediction `[T, B, ...]`, and the memory after the last step.
+            The prediction `[T, B, ...]`, and the recurrent state after the last step.
         """
 
     @abc.abstractmethod
@@ -276,7 +355,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def stop_gradient(self, params: Tree, *names: str) -> Tree:
-        """The same parameters, with no gradient into the weights of some parts. It still flows through them.
+        """Parameters under which some parts' weights get no gradient. The gradient still flows through those parts.
 
         Args:
             params: as for `unroll`.

@@ -1,4 +1,4 @@
-"""Running means and variances, and observations standardised by them."""
+"""Running means and variances, and the normalisation of observations by them."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,18 @@ from oribi.specs import Leaf, Spec
 from oribi.types import Tree, leaves, map_tree
 
 Moments = dict[str, jax.Array]  # count, mean and variance
-Total = Callable[[jax.Array], jax.Array]  # sums over devices
-_MOST_DEVIATIONS = 10.0
-_LEAST_IMAGE_DEVIATION = 0.02  # as a share of the pixels' range, because the first frames of a game hardly differ
+_SumOverDevices = Callable[[jax.Array], jax.Array]
+_MAX_DEVIATIONS = 10.0
+_MIN_IMAGE_DEVIATION = 0.02  # as a share of the pixels' range, because the first frames of a game hardly differ
 
 
 def initial_moments(shape: tuple[int, ...] = ()) -> Moments:
-    """The moments of no values yet."""
+    """The moments before any value has been seen."""
     return {"count": jnp.zeros(()), "mean": jnp.zeros(shape), "variance": jnp.ones(shape)}
 
 
-def update_moments(moments: Moments, values: jax.Array, included: jax.Array, total: Total) -> Moments:
-    """Merges in the rows of `values` where `included`, which has their leading axes, is true (Chan et al. 1979)."""
+def update_moments(moments: Moments, values: jax.Array, included: jax.Array, total: _SumOverDevices) -> Moments:
+    """The moments with the rows of `values` merged in where the mask `included` is true (Chan et al. 1979)."""
     values = values.astype(jnp.float32).reshape(included.size, *moments["mean"].shape)
     counted = included.astype(jnp.float32).reshape(-1, *(1,) * (values.ndim - 1))
     count = total(counted.sum())
@@ -39,26 +39,26 @@ def update_moments(moments: Moments, values: jax.Array, included: jax.Array, tot
 
 
 def standardize_vectors(moments: Moments, rows: jax.Array) -> jax.Array:
-    """Divides by the deviation, and removes only the part of the mean that exceeds it.
+    """Divides vectors by their deviation, and removes only the part of the mean that exceeds it.
 
     Following the whole mean is unstable: a policy that balances around "zero" leans with the mean, which moves
     the mean further.
     """
     deviation = jnp.sqrt(moments["variance"] + 1e-8)
     offset = moments["mean"] - jnp.clip(moments["mean"], -deviation, deviation)
-    return jnp.clip((rows - offset[None]) / deviation[None], -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    return jnp.clip((rows - offset[None]) / deviation[None], -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
-def standardize_images(moments: Moments, rows: jax.Array, span: float) -> jax.Array:
-    """Removes the background of images whose pixels have a range of `span`. Until one has been seen, all are 0.
+def _standardize_images(moments: Moments, rows: jax.Array, span: float) -> jax.Array:
+    """Subtracts the mean image from images whose pixels have a range of `span`. Until one has been seen, all are 0.
 
     All pixels share one deviation. Their own would blow up those that seldom change.
     """
-    least = _LEAST_IMAGE_DEVIATION * span if math.isfinite(span) else 1e-4
+    least = _MIN_IMAGE_DEVIATION * span if math.isfinite(span) else 1e-4
     scale = jnp.where(moments["count"] > 0, jax.lax.rsqrt(moments["variance"].mean() + least**2), 0.0)
     scaled = (rows.astype(jnp.float32) - moments["mean"][None]) * scale
     # Without the barrier, XLA fuses this into the transposition that follows and computes it one pixel at a time.
-    return jax.lax.optimization_barrier(jnp.clip(scaled, -_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+    return jax.lax.optimization_barrier(jnp.clip(scaled, -_MAX_DEVIATIONS, _MAX_DEVIATIONS))
 
 
 class ObservationNormalizer:
@@ -78,12 +78,14 @@ class ObservationNormalizer:
         """The statistics before any observation."""
         return {name: initial_moments(leaf.shape) for leaf, name in self._names.items()}
 
-    def update(self, moments: Tree, observation: Tree, included: jax.Array, total: Total) -> dict[str, Moments]:
-        """Merges in observations `[T, B, ...]` where `included` `[T, B]` is true."""
+    def update(
+        self, moments: Tree, observation: Tree, included: jax.Array, total: _SumOverDevices
+    ) -> dict[str, Moments]:
+        """The statistics with observations `[T, B, ...]` merged in where `included` `[T, B]` is true."""
         values = dict(zip(leaves(self._observation), leaves(observation), strict=True))
         updated = {}
         for leaf, name in self._names.items():
-            times = slice(1 if leaf.role == "image" else None)  # Images are costly and alike, so one an unroll serves.
+            times = slice(1 if leaf.role == "image" else None)  # Images are costly and alike: use one per unroll.
             updated[name] = update_moments(moments[name], values[leaf][times], included[times], total)
         return updated
 
@@ -95,7 +97,7 @@ class ObservationNormalizer:
                 return rows
             if leaf.role == "image":
                 span = float(leaf.high.max()) - float(leaf.low.min())
-                return standardize_images(moments[self._names[leaf]], rows, span)
+                return _standardize_images(moments[self._names[leaf]], rows, span)
             return standardize_vectors(moments[self._names[leaf]], rows)
 
         return map_tree(standardize_leaf, self._observation, observation)

@@ -1,8 +1,7 @@
-"""Flax NNX modules as linen modules.
+"""The parts of a network: each Flax module in its role, and where its weights lie in the parameters.
 
-A Flax module in its role in the network. A fault in it is reported in terms of that module.
-
-Where each part's weights lie in a model's parameters, and what users call those parts.
+A `Part` wraps one module, such as the torso, and reports any fault in terms of that module. The functions below it cut
+a model's parameters into those of each part, which is how they are frozen, kept from a gradient or copied.
 """
 
 import contextlib
@@ -18,26 +17,15 @@ import jax
 from oribi.errors import OribiError, suggestion
 from oribi.types import Tree
 
-
-def as_linen(module: Any) -> Any:
-    """An NNX module behind Flax's bridge, which starts from the weights that it has. Anything else stays as it is."""
-    nnx = sys.modules.get("flax.nnx")  # It is slow to import, and whoever has such a module has done so.
-    if nnx is None or not isinstance(module, nnx.Module):
-        return module
-    snapshot = nnx.clone(module)
-    return nnx.bridge.ToLinen(lambda: nnx.clone(snapshot), skip_rng=True)
-
-
-def brings_weights(module: Any) -> bool:
-    """Whether it starts from weights of its own: it is bound to variables, or comes from `as_linen`."""
-    return getattr(module, "scope", None) is not None or getattr(module, "skip_rng", False)
-
-
-CONSTANTS = "_constants"  # after a role, for the module's variables that are no parameters
+CONSTANTS = "_constants"  # the suffix on a role, for the module's variables that are not parameters
+Place = tuple[str, ...]  # ("weights", tower, role), ("parts", role) or NORMALIZER
+NORMALIZER: Place = ("normalizer",)
+NETWORK_NAMES = ("torso", "memory", "head", "policy", "value", "shared", "normalizer", "network")
+_BELONGS_TO = {"projection": "memory", "further_outputs": "head"}
 
 
 class Part:
-    """`role` names the module in messages, and its weights among those of its neighbours.
+    """A Flax module in a role such as "torso", which names it in messages and names its weights in checkpoints.
 
     A module that is bound to variables starts from those, as `pretrained`.
     """
@@ -48,7 +36,7 @@ class Part:
         self.pretrained = {} if variables is None else self._by_role(variables)
 
     def init(self, key: jax.Array, *inputs: Tree) -> dict[str, Tree]:
-        """New weights for such inputs, as `{role: weights}`. Any batch statistics and the like stand beside them."""
+        """New weights, as `{role: weights}`. Other collections, such as batch statistics, go under `CONSTANTS`."""
         with self.blaming(inputs):
             return self._by_role(self.module.init(key, *inputs, method=self._method))
 
@@ -64,7 +52,7 @@ class Part:
 
     @contextlib.contextmanager
     def blaming(self, call: str | tuple[Tree, ...]) -> Iterator[None]:
-        """Turns any error into a refusal. `call` is the module's inputs, or the name of what was called."""
+        """Turns any error into one that names the module. `call` is its inputs, or the name of the method."""
         try:
             yield
         except flax.errors.InvalidRngError:
@@ -80,9 +68,9 @@ class Part:
         except Exception as error:
             below_oribi = traceback.extract_tb(error.__traceback__)[2:]  # The first two are this and its caller.
             users = [frame for frame in below_oribi if "site-packages" not in frame.filename]
-            place = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
+            line = f" at {users[-1].filename}:{users[-1].lineno}" if users else ""
             called = call if isinstance(call, str) else ", ".join(map(describe_shapes, call))
-            raise self.refusal(f"failed on {called}{place}: {type(error).__name__}: {error}") from error
+            raise self.refusal(f"failed on {called}{line}: {type(error).__name__}: {error}") from error
 
     def _by_role(self, variables: Any) -> dict[str, Tree]:
         constants = dict(flax.core.unfreeze(variables))
@@ -90,19 +78,27 @@ class Part:
         return weights | {self.role + CONSTANTS: constants} if constants else weights
 
 
+def as_linen(module: Any) -> Any:
+    """Wraps an NNX module as a linen module that starts from its weights. Anything else is returned as it is."""
+    nnx = sys.modules.get("flax.nnx")  # It is slow to import, and whoever has such a module has done so.
+    if nnx is None or not isinstance(module, nnx.Module):
+        return module
+    snapshot = nnx.clone(module)
+    return nnx.bridge.ToLinen(lambda: nnx.clone(snapshot), skip_rng=True)
+
+
+def brings_weights(module: Any) -> bool:
+    """Whether a module starts from weights of its own: it is bound to variables, or comes from `as_linen`."""
+    return getattr(module, "scope", None) is not None or getattr(module, "skip_rng", False)
+
+
 def describe_shapes(tree: Tree) -> str:
-    """The nest with each array replaced by its shape, and anything else by its type."""
+    """A tree as text, with each array replaced by its shape and anything else by its type."""
     return str(jax.tree.map(lambda x: list(x.shape) if hasattr(x, "shape") else type(x).__name__, tree))
 
 
-Place = tuple[str, ...]  # ("weights", tower, role), ("parts", role) or NORMALIZER
-NORMALIZER: Place = ("normalizer",)
-NETWORK_NAMES = ("torso", "memory", "head", "policy", "value", "shared", "normalizer", "network")
-_BELONGS_TO = {"projection": "memory", "further_outputs": "head"}
-
-
 def by_place(params: Tree) -> dict[Place, Tree]:
-    """The parameters, cut into those of each module."""
+    """The parameters of each part, by their path."""
     towers = params["weights"].items()
     found: dict[Place, Tree] = {("weights", name, role): x for name, tower in towers for role, x in tower.items()}
     found |= {("parts", role): weights for role, weights in params.get("parts", {}).items()}
@@ -110,39 +106,33 @@ def by_place(params: Tree) -> dict[Place, Tree]:
 
 
 def nest(pieces: dict[Place, Tree]) -> dict[str, Tree]:
-    """The inverse of `by_place`, for all the places or some."""
-    nested: dict[str, Tree] = {}
-    for (*path, last), piece in pieces.items():
-        level = nested
-        for key in path:
-            level = level.setdefault(key, {})
-        level[last] = piece
-    return nested
+    """Nests parameters that are given by path, for all parts or only some."""
+    return flax.traverse_util.unflatten_dict(pieces)
 
 
-def name_of(place: Place) -> str:
-    """Such as "torso", "value.torso" or "critics". Several places may have one."""
-    role = place[-1].removesuffix(CONSTANTS)
-    if place[0] != "weights":
+def name_of(path: Place) -> str:
+    """The name that users know a path by, such as "torso", "value.torso" or "critics". Paths may share a name."""
+    role = path[-1].removesuffix(CONSTANTS)
+    if path[0] != "weights":
         return role
     role = _BELONGS_TO.get(role, role)
-    return role if place[1] == "shared" else f"{place[1]}.{role}"
+    return role if path[1] == "shared" else f"{path[1]}.{role}"
 
 
-def is_constant(place: Place) -> bool:
-    """Whether it holds what no optimiser changes, such as statistics."""
-    return place == NORMALIZER or place[-1].endswith(CONSTANTS)
+def is_constant(path: Place) -> bool:
+    """Whether a path holds variables that no optimiser changes, such as statistics."""
+    return path == NORMALIZER or path[-1].endswith(CONSTANTS)
 
 
 def find(params: Tree, names: Iterable[str]) -> set[Place]:
-    """The places of the parts with those names. "torso" is that of every tower, and "value" is all of one."""
+    """The paths of the named parts. "torso" means the torso of every tower, and "value" means that whole tower."""
     known: dict[str, set[Place]] = {}
-    for place in by_place(params):
-        for name in (name_of(place), *name_of(place).split(".")):
-            known.setdefault(name, set()).add(place)
+    for path in by_place(params):
+        for name in (name_of(path), *name_of(path).split(".")):
+            known.setdefault(name, set()).add(path)
     for name in names:
         if name not in known:
             raise OribiError(
                 f"There is no part {name!r}.{suggestion(name, known)} There are {', '.join(sorted(known))}."
             )
-    return {place for name in names for place in known[name]}
+    return {path for name in names for path in known[name]}

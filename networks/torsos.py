@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from oribi.networks.convolution import Conv, Padding, max_pool
-from oribi.networks.settings import Network
+from oribi.networks.model import Network
 from oribi.specs import Leaf, Spec
 from oribi.types import Tree, leaves
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL_IMAGE = ((32, 4, 2), (64, 4, 2), (64, 3, 1))
 _DEEP_CHANNELS = (16, 32, 32)
-_MOST_ONE_HOT_CHOICES = 1024
+_MAX_ONE_HOT_CHOICES = 1024
 _GRID_SYMBOLS = 12  # for grids that declare all of 0..255, as MiniGrid does for its 11 objects
 
 
 def signed_log(x: jax.Array) -> jax.Array:
-    """Squashes large values and leaves small ones nearly as they are."""
+    """sign(x) log(1 + |x|), which squashes large values and leaves small ones nearly as they are."""
     return jnp.sign(x) * jnp.log1p(jnp.abs(x))
 
 
@@ -31,14 +31,14 @@ def _channels_come_first(leaf: Leaf, network: Network) -> bool:
 
 
 def _image_shape(leaf: Leaf, network: Network) -> tuple[int, int, int]:
-    """Height, width and channels. Stacked frames count as channels."""
+    """An image's height, width and channels. Stacked frames count as channels."""
     planar = len(leaf.shape) == 2 or _channels_come_first(leaf, network)
     height, width = leaf.shape[-2:] if planar else leaf.shape[-3:-1]
     return height, width, leaf.size // (height * width)
 
 
 def is_convolved(leaf: Leaf, network: Network) -> bool:
-    """Images are by default. Where the user asks for convolutions, so is any other Box that has the axes for them."""
+    """Whether a leaf gets convolutions. An image does, and so does any Box of 2 to 4 axes on request."""
     if network.torso == "mlp":
         return False
     asked = network.convolutions is not None or network.torso != "auto"
@@ -80,7 +80,7 @@ def describe_encoder(leaf: Leaf, network: Network) -> str:
 
 
 class Torso(nn.Module):
-    """From an encoded observation `[N, ...]` to features `[N, n]`.
+    """The built-in torso, from an encoded observation `[N, ...]` to features `[N, n]`.
 
     Checkpoints use Flax's automatic names for the layers, so the order in which they are made must stay.
     """
@@ -102,7 +102,7 @@ class Torso(nn.Module):
         if leaf.role == "text":
             return _Words()(x)
         if leaf.role == "discrete":
-            if leaf.counts.max() > _MOST_ONE_HOT_CHOICES:
+            if leaf.counts.max() > _MAX_ONE_HOT_CHOICES:
                 return nn.Embed(int(leaf.counts.max()), 32)(x)
             return jax.nn.one_hot(x, int(leaf.counts.max()))
         if leaf.role == "grid":
@@ -121,6 +121,8 @@ class Torso(nn.Module):
         return images
 
     def _deep_stages(self, images: jax.Array, dtype: Any) -> jax.Array:
+        """The residual network of the IMPALA paper."""
+
         def conv(x: jax.Array, channels: int) -> jax.Array:
             return Conv(channels, 3, 1, "SAME", nn.initializers.lecun_normal(), dtype)(x)
 

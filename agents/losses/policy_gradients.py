@@ -1,4 +1,4 @@
-"""The losses of actor-critics."""
+"""The policy-gradient losses of IMPALA, A3C and PPO."""
 
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def impala_loss(
 
     Args:
         log_probs: `[T, B]`, the logarithm of the learner's probability of each action.
-        actor_log_probs: `[T, B]`, the same for the actor.
+        actor_log_probs: `[T, B]`, the logarithm of the actor's probability of each action.
         entropies: `[T, B]`, of the learner's policy.
         values: `[T + 1, B]`, the value of each step. The last only bootstraps.
         rewards: `[T, B]`.
@@ -72,7 +72,7 @@ def impala_loss(
         advantage_lambda: the share of the next target, against the next value, that an advantage bootstraps from.
         advantage_shift: a baseline to subtract from the advantages, such as their running mean.
         advantage_scale: a factor on the shifted advantages.
-        clip: as in PPO, an action has no policy gradient once its ratio is so far from 1 on the side that it gains by.
+        clip: as in PPO, an action's policy gradient stops once its ratio is this far from 1, on its advantage's side.
 
     Returns:
         The terms of the loss, each `[T, B]`.
@@ -149,7 +149,7 @@ def ppo_loss(
 
     Args:
         log_probs: `[T, B]`, the logarithm of the learner's probability of each action.
-        old_log_probs: `[T, B]`, the same for the policy that the clip is centred on.
+        old_log_probs: `[T, B]`, the log probabilities under the policy that the clip is centred on.
         entropies: `[T, B]`, of the learner's policy.
         values: `[T, B]`, with no step to bootstrap from.
         targets: `[T, B]`, what the values are trained toward.

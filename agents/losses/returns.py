@@ -1,4 +1,4 @@
-"""Value targets and advantages."""
+"""Value targets and advantages: V-trace, GAE, n-step returns and SAC's soft returns."""
 
 import functools
 from typing import NamedTuple
@@ -112,7 +112,7 @@ def n_step_returns(
     """
     valid = check_shapes(values, valid, rewards, discounts)
     returns = values
-    for _ in range(min(n, len(rewards))):  # Each turn looks one step further ahead.
+    for _ in range(min(n, len(rewards))):  # Each iteration looks one step further ahead.
         longer = jnp.where(valid, rewards + discounts * returns[1:], values[:-1])
         returns = jnp.concatenate([longer, values[-1:]])
     return returns[:-1]
