@@ -1,8 +1,10 @@
-"""A policy's network as a pure function of what its env gives, which JAX can compile and differentiate.
+"""`Policy`: a trained network that takes an env's own observations, and gives actions in the env's own space.
 
-A trained policy, in the env's own spaces.
+`Policy.act` is stateful, and acts through the `Player` of `serving.py`. `Policy.apply` is the network as a pure
+function. Both turn raw observations into a `TimeStep` with `encode_steps`, and so does an exported policy.
 """
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -14,113 +16,14 @@ import numpy as np
 
 from oribi.envs.actions import ActionDecoder, single_action
 from oribi.envs.masks import MASK_KEY, as_mask, mask_keys
-from oribi.envs.spaces import encode_mask, encode_observation
+from oribi.envs.spaces import encode_observation
 from oribi.errors import OribiError
 from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.parts import describe_shapes
 from oribi.runtime.serving import Player, Serving, TrainedModel
-from oribi.specs import Leaf
+from oribi.specs import Leaf, Spec
 from oribi.types import TimeStep, Tree, leaves, map_tree
-
-
-def leading_axes(spec: Tree, value: Any) -> tuple[int, ...]:
-    """The axes that the observation's first leaf has before those of its space."""
-    try:
-        while not isinstance(spec, Leaf):
-            key = next(iter(spec)) if isinstance(spec, dict) else 0
-            spec, value = spec[key], value[key]
-        if spec.kind == "text":
-            single = isinstance(value, str | bytes) or (np.ndim(value) == 1 and np.asarray(value).dtype == np.uint8)
-            return () if single else (len(value),)
-        return np.shape(value)[: max(0, np.ndim(value) - len(spec.shape))]
-    except (LookupError, TypeError, ValueError):
-        return ()  # Encoding names what is wrong with it.
-
-
-def shown_memory(memory: Tree) -> Tree:
-    """The memory as users see it: with separate_value a dict of "policy" and "value", and otherwise the one state."""
-    return memory.get("shared", memory)
-
-
-def memory_by_tower(model: BuiltModel, shown: Tree) -> tuple[Tree, tuple[int, ...]]:
-    """The inverse of `shown_memory`, always with an axis of rows, and the batch axis that it came with, if any."""
-    dummy, given = model.initial_memory(1), jax.tree.leaves(shown)
-    wanted, structure = jax.tree.flatten(dummy)
-    batch = np.shape(given[0])[: max(0, np.ndim(given[0]) - wanted[0].ndim + 1)] if given and wanted else ()
-    if len(batch) > 1 or [np.shape(x) for x in given] != [batch + x.shape[1:] for x in wanted]:
-        one = describe_shapes(shown_memory(jax.tree.map(lambda x: x[0], dummy)))
-        raise OribiError(f"The memory is {describe_shapes(shown)}, but that of one episode is {one}.")
-    rows = [jnp.asarray(x, like.dtype).reshape(-1, *like.shape[1:]) for x, like in zip(given, wanted, strict=True)]
-    return jax.tree.unflatten(structure, rows), batch
-
-
-def apply(model: BuiltModel, params: Tree, observation: Any, memory: Tree, **given: Any) -> tuple[Prediction, Tree]:
-    """`Policy.apply`. `given` has the other fields of the steps, of which any may be None."""
-    leading = leading_axes(model.spec.observation, observation)
-    if len(leading) > 2:
-        raise OribiError(f"The observation has the axes {leading} before its own. Give none, [N] or [T, N].")
-    length, rows = (1, 1, *leading)[-2:]
-    has_memory = bool(jax.tree.leaves(model.initial_memory(1)))
-    read = {"previous_action": model.network.previous_action, "reward": model.network.previous_reward}
-    if missing := [name for name in read if read[name] and given[name] is None]:
-        # Neither is read on an episode's first step. Without a memory, a step is one if it comes with nothing else.
-        begins = memory is None if has_memory else all(given[name] is None for name in (*read, "first"))
-        if length > 1 or not begins:
-            raise OribiError(f"This policy's network reads {' and '.join(missing)}. Pass that to apply.")
-        given = given | {"first": True}
-    steps = encode_steps(model, observation, leading, given)
-    if model.spec.mask_source == "info" and given["action_mask"] is None:
-        steps = steps._replace(action_mask=None)  # The prediction then refuses what depends on the mask.
-    steps = jax.tree.map(lambda x: jnp.asarray(x).reshape(length, rows, *x.shape[len(leading) :]), steps)
-    if has_memory and memory is not None:
-        state, batch = memory_by_tower(model, memory)
-        if batch != leading[-1:]:
-            raise OribiError(f"The memory has the batch axis {batch}, but the observation has {leading[-1:]}.")
-    else:
-        state = model.initial_memory(rows)
-    if has_memory and memory is None:
-        steps = steps._replace(first=steps.first.at[0].set(True))
-
-    prediction, state = model.unroll(params, steps, state)
-    for _ in range(2 - len(leading)):
-        prediction = prediction[0]
-    return prediction, shown_memory(state if leading else jax.tree.map(lambda x: x[0], state))
-
-
-def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], given: dict[str, Any]) -> TimeStep:
-    """Steps from an env's own observations, which may be traced. `given` is as in `apply`."""
-    spec = model.spec
-    if spec.mask_source == "observation":
-        mask = functools.reduce(operator.getitem, mask_keys(spec), observation)
-        parts = [jnp.reshape(jnp.asarray(part), (*leading, -1)) for part in leaves(mask)]
-        mask, further = jnp.concatenate(parts, axis=-1), given.get("action_mask")
-        given = given | {"action_mask": mask if further is None else jnp.logical_and(mask, jnp.asarray(further))}
-    dummy = spec.dummy_step(*leading)._replace(first=np.zeros(leading, bool))
-    fields = {}
-    for name, value in given.items():
-        like = getattr(dummy, name)
-        if value is not None and (like is None or np.shape(value) not in ((), like.shape)):
-            needed = "this policy takes none" if like is None else f"{like.shape} is needed"
-            raise OribiError(f"{name} has the shape {np.shape(value)}, but {needed}.")
-        if value is not None:
-            fields[name] = jnp.broadcast_to(jnp.asarray(value).astype(like.dtype), like.shape)
-    try:
-        encoded = map_tree(lambda leaf, x: _encode(leaf, x, leading), spec.observation, observation)
-    except (LookupError, TypeError, ValueError):
-        encoded = encode_observation(spec.observation, observation, leading)  # It names what is wrong.
-    return dummy._replace(observation=encoded, **fields)
-
-
-def _encode(leaf: Leaf, value: Any, leading: tuple[int, ...]) -> Any:
-    """Values that JAX holds may be traced, so only their shape is checked."""
-    if not isinstance(value, jax.Array):
-        return encode_observation(leaf, value, leading)
-    if value.shape != leading + leaf.shape:
-        raise OribiError(f"The observation has the shape {value.shape}, but its space says {leading + leaf.shape}.")
-    offset = leaf.low.reshape((1,) * len(leading) + leaf.shape) if leaf.kind == "discrete" else 0
-    return (value - offset).astype(leaf.encoded_dtype)
-
 
 # The defaults of `act`, which are zeros that can be told from a caller's by their identity.
 _NO_REWARD, _NO_TASK = (type("Default", (kind,), {})(0) for kind in (float, int))
@@ -128,7 +31,7 @@ _SERVING_BY_ARRAY: dict[int, Serving] = {}  # by the id of a policy's first arra
 
 
 class Policy:
-    """Acts on one observation or a batch, and keeps its own memory and previous action.
+    """A trained policy. It acts on one observation or a batch, and keeps its recurrent state and previous action.
 
     Get one from `run.policy`, `trainer.policy` or `oribi.load`. After acting on a batch of `N`, its `outputs`,
     `value` and `memory` have a leading axis of `N`. Before the first action and after `reset()`, they are None.
@@ -150,7 +53,7 @@ class Policy:
 
     @property
     def outputs(self) -> np.ndarray | None:
-        """`[n]`: the distribution's parameters, or the Q-values, behind the last action."""
+        """The distribution's parameters or the Q-values, `[n]`, from which the last action was chosen."""
         last = self._player.last
         return None if last is None else self._show(last.outputs)
 
@@ -162,31 +65,31 @@ class Policy:
 
     @property
     def env_value(self) -> np.ndarray | None:
-        """That value as a discounted sum of the env's own rewards. With clip_rewards, they count as clipped."""
+        """`value` as a discounted sum of the env's own rewards. With clip_rewards, they count as clipped."""
         last, scale = self._player.last, self._trained.reward_scale
         return None if last is None or scale is None else self._show(last.unscaled_value) / scale
 
     @property
     def memory(self) -> Tree:
-        """The memory's state after the last action. With separate_value, a dict of "policy" and "value".
+        """The recurrent state after the last action. With separate_value, a dict of "policy" and "value".
 
         Set it to go on from another state, of one episode or of a batch.
         """
         episodes = self._player.episodes
-        return None if episodes is None else self._show(shown_memory(episodes.memory))
+        return None if episodes is None else self._show(_without_shared_tower(episodes.memory))
 
     @memory.setter
     def memory(self, state: Tree) -> None:
         if not jax.tree.leaves(state):
             self._player.reset()
             return
-        memory, batch = memory_by_tower(self._trained.model, state)
+        memory, batch = _by_tower(self._trained.model, state)
         self._player.go_on_from(batch[0] if batch else 1, memory=memory)
         self._batched = bool(batch)
 
     @property
     def previous_action(self) -> np.ndarray | None:
-        """`[A]`, the last action as `encode_action` gives it. Set it beside `memory` if the network reads it."""
+        """The last action `[A]`, as `encode_action` gives it. Set it beside `memory` if the network reads it."""
         episodes = self._player.episodes
         return None if episodes is None else self._show(episodes.previous_action)
 
@@ -203,7 +106,7 @@ class Policy:
 
         Args:
             where: `[N]` booleans, to begin them only in those rows of a batch. By default, in all.
-            seed: starts sampling anew from this seed.
+            seed: restarts the random stream that actions are sampled from.
         """
         if seed is not None:
             self._player.reseed(seed)
@@ -223,7 +126,7 @@ class Policy:
         Args:
             observation: one from the env, or a batch with a leading axis of `N` on every leaf, as gymnasium's
                 vector envs give.
-            reward: the one that came with the observation, or `[N]` of them. A network with `previous_reward`
+            reward: the reward that came with the observation, or `[N]` of them. A network with `previous_reward`
                 requires it after an episode's first step.
             greedy: take the most likely action instead of sampling.
             action_mask: `[choices]` or `[N, choices]`, the legal choices. A policy that was trained with a mask
@@ -234,28 +137,18 @@ class Policy:
         Returns:
             An action in the env's space, or a batch of them.
         """
-        leading = leading_axes(self._spec.observation, observation)
+        leading = _leading_axes(self._spec.observation, observation)
         leading = leading if len(leading) == 1 else ()
-        rows = leading[0] if leading else 1
+        rows, tasks = leading[0] if leading else 1, len(self._spec.tasks) or 1
         self._refuse_missing_inputs(reward, action_mask, task, bool(greedy))
         if np.size(reward) not in (1, rows):
             raise OribiError(f"There are {np.size(reward)} rewards for {rows} observation(s).")
-        encoded = encode_observation(self._spec.observation, observation, leading)
-        mask = encode_mask(self._spec, observation, {MASK_KEY: action_mask}, leading)
-        if action_mask is not None and self._spec.mask_source != "info":
-            given = as_mask(self._spec, action_mask, "action_mask", leading)
-            mask = given if mask is None else mask & given
-        if not leading:
-            encoded, mask = jax.tree.map(lambda x: x[None], (encoded, mask))
-        step = self._spec.dummy_step(rows)._replace(observation=encoded, action_mask=mask)
-        step.reward[:] = np.ravel(reward)
-        if np.size(task) not in (1, rows) or not np.isin(task, range(self._trained.model.spaces.num_tasks)).all():
-            raise OribiError(
-                f"task={task!r} is not valid. The policy has {len(self._spec.tasks) or 1} task(s), from 0."
-            )
-        if step.task is not None:
-            step.task[:] = np.ravel(task)
-        actions = self._player.act(step, bool(greedy))
+        if np.size(task) not in (1, rows) or not np.isin(task, range(tasks)).all():
+            raise OribiError(f"task={task!r} is not valid. The policy has {tasks} task(s), from 0.")
+        given = {"reward": np.squeeze(reward), "action_mask": action_mask}
+        given |= {"task": np.squeeze(task)} if self._spec.tasks else {}
+        step = encode_steps(self._trained.model, observation, leading, given)
+        actions = self._player.act(step if leading else jax.tree.map(lambda x: x[None], step), bool(greedy))
         self._batched = bool(leading)
         return actions if self._batched else single_action(actions, 0)
 
@@ -280,7 +173,7 @@ class Policy:
             first: `[...]`, true where an episode begins.
             previous_action: `[..., A]`, as from `encode_action`. A network that reads it requires it, except on
                 a single step with which episodes begin.
-            reward: `[...]`, the one that came with each observation. It is required as `previous_action` is.
+            reward: `[...]`, the reward that came with each observation. It is required like `previous_action`.
             action_mask: `[..., choices]`, for envs that do not give it in the observation, or True to allow every
                 action. Without it, such a policy's prediction has its `value` and features, but no `policy` and no
                 `q_values`.
@@ -289,8 +182,34 @@ class Policy:
         Returns:
             The prediction `[...]`, and the memory after the last step.
         """
-        steps = {"first": first, "previous_action": previous_action, "reward": reward, "action_mask": action_mask}
-        return apply(self._trained.model, params, observation, memory, task=task, **steps)
+        model = self._trained.model
+        leading = _leading_axes(self._spec.observation, observation)
+        if len(leading) > 2:
+            raise OribiError(f"The observation has the axes {leading} before its own. Give none, [N] or [T, N].")
+        length, rows = (1, 1, *leading)[-2:]
+        state = model.initial_memory(rows)
+        has_memory = bool(jax.tree.leaves(state))
+        given = {"first": first, "previous_action": previous_action, "reward": reward}
+        read = {"previous_action": model.network.previous_action, "reward": model.network.previous_reward}
+        if missing := [name for name in read if read[name] and given[name] is None]:
+            # Neither is read on an episode's first step. Without a memory, a step is one if it comes with nothing else.
+            begins = memory is None if has_memory else all(value is None for value in given.values())
+            if length > 1 or not begins:
+                raise OribiError(f"This policy's network reads {' and '.join(missing)}. Pass that to apply.")
+            given["first"] = True
+        steps = encode_steps(model, observation, leading, given | {"action_mask": action_mask, "task": task})
+        steps = jax.tree.map(lambda x: jnp.asarray(x).reshape(length, rows, *x.shape[len(leading) :]), steps)
+
+        if has_memory and memory is None:
+            steps = steps._replace(first=steps.first.at[0].set(True))
+        elif has_memory:
+            state, batch = _by_tower(model, memory)
+            if batch != leading[-1:]:
+                raise OribiError(f"The memory has the batch axis {batch}, but the observation has {leading[-1:]}.")
+        prediction, state = model.unroll(params, steps, state)
+        for _ in range(2 - len(leading)):
+            prediction = prediction[0]
+        return prediction, _without_shared_tower(state if leading else jax.tree.map(lambda x: x[0], state))
 
     def encode_action(self, action: Any) -> np.ndarray:
         """Actions from the env's space as the rows `[..., A]` that a prediction's `policy` and `action_index` take.
@@ -322,18 +241,112 @@ class Policy:
                 "This policy was trained with previous_reward. Call act(observation, reward), or reset() if a new "
                 "episode begins here."
             )
-        if task is _NO_TASK and self._spec.tasks and self._trained.serving.action_reads("task", greedy):
+        if task is _NO_TASK and self._spec.tasks and self._trained.serving.acts_by_task(greedy):
             raise OribiError(f"This policy acts by its task. Pass task, as an index into {list(self._spec.tasks)}.")
 
     def _show(self, tree: Tree) -> Tree:
+        """Arrays `[N, ...]` in NumPy, without their first axis unless the last observation was a batch."""
         return jax.tree.map(lambda x: np.asarray(x) if self._batched else np.asarray(x)[0], tree)
 
 
 def trained_model_of(policy: Policy) -> TrainedModel:
-    """What a policy is made of. It is no method, because those of `Policy` are public."""
+    """A policy's `TrainedModel`. This is not a method, because all methods of `Policy` are public."""
     return policy._trained  # noqa: SLF001
 
 
 def serving_of(params: Tree) -> Serving | None:
     """The network and the agent of the policy that these very arrays came from, if they came from one."""
     return _SERVING_BY_ARRAY.get(id(next(iter(jax.tree.leaves(params)), None)))
+
+
+def encode_steps(model: BuiltModel, observation: Any, leading: tuple[int, ...], given: dict[str, Any]) -> TimeStep:
+    """Steps with the `leading` axes, from an env's own observations and other `given` fields, which may be None.
+
+    Any of the arrays may be traced, and then only its shape is checked. The others are checked as an env's are, and
+    stay in NumPy. If the env's mask lies outside its observation and is not given, the steps have none.
+    """
+    spec = model.spec
+    encoded = _encode_observation(spec.observation, observation, leading)
+    given = {name: value for name, value in given.items() if value is not None}
+    masks = [_encode_mask(spec, given.pop("action_mask"), "action_mask", leading)] if "action_mask" in given else []
+    if spec.mask_source == "observation":
+        in_observation = functools.reduce(operator.getitem, mask_keys(spec), observation)
+        masks.append(_encode_mask(spec, in_observation, "The observation's mask", leading))
+    mask = functools.reduce(operator.and_, masks) if masks else None
+    steps = spec.dummy_step(*leading)._replace(observation=encoded, action_mask=mask, first=np.zeros(leading, bool))
+    return steps._replace(**{name: _encode_field(name, value, getattr(steps, name)) for name, value in given.items()})
+
+
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _encode_observation(space: Tree, observation: Any, leading: tuple[int, ...]) -> Tree:
+    def encode_leaf(leaf: Leaf, value: Any) -> Any:
+        if not _is_traced(value):
+            return encode_observation(leaf, value, leading)
+        value = jnp.asarray(value)
+        if value.shape != leading + leaf.shape:
+            raise OribiError(f"The observation has the shape {value.shape}, but its space says {leading + leaf.shape}.")
+        offset = leaf.low.reshape((1,) * len(leading) + leaf.shape) if leaf.kind == "discrete" else 0
+        return (value - offset).astype(leaf.encoded_dtype)
+
+    if _is_traced(observation):
+        with contextlib.suppress(LookupError, TypeError, ValueError):  # `encode_observation` names what is wrong.
+            return map_tree(encode_leaf, space, observation)
+    return encode_observation(space, observation, leading)
+
+
+def _encode_mask(spec: Spec, mask: Any, name: str, leading: tuple[int, ...]) -> Any:
+    """Booleans `[..., choices]`, from a flat mask, one for each part of the action, or one boolean for all choices."""
+    shape = (*leading, sum(spec.choices))
+    if isinstance(mask, bool) or (getattr(mask, "shape", None) == () and mask.dtype == bool):
+        return _encode_field(name, mask, np.ones(shape, bool))
+    try:
+        if not _is_traced(mask):
+            return as_mask(spec, mask, name, leading)
+        parts = [jnp.asarray(part).reshape(*leading, -1) for part in leaves(mask)]
+        return jnp.concatenate(parts, axis=-1).reshape(shape).astype(bool)
+    except (TypeError, ValueError):
+        raise OribiError(f"{name} is {describe_shapes(mask)[:300]}, but the shape {shape} is needed.") from None
+
+
+def _encode_field(name: str, value: Any, like: np.ndarray | None) -> Any:
+    """A field of the steps in the shape and dtype of `like`. A scalar is broadcast."""
+    numpy = jnp if _is_traced(value) else np
+    value = numpy.asarray(value)
+    if like is None or value.shape not in ((), like.shape):
+        needed = "this policy takes none" if like is None else f"{like.shape} is needed"
+        raise OribiError(f"{name} has the shape {value.shape}, but {needed}.")
+    return numpy.full(like.shape, value, like.dtype)
+
+
+def _leading_axes(space: Tree, value: Any) -> tuple[int, ...]:
+    """The batch axes of an observation: those that its first leaf has before the axes of its space."""
+    try:
+        while not isinstance(space, Leaf):
+            key = next(iter(space)) if isinstance(space, dict) else 0
+            space, value = space[key], value[key]
+        if space.kind == "text":
+            single = isinstance(value, str | bytes) or (np.ndim(value) == 1 and np.asarray(value).dtype == np.uint8)
+            return () if single else (len(value),)
+        return np.shape(value)[: max(0, np.ndim(value) - len(space.shape))]
+    except (LookupError, TypeError, ValueError):
+        return ()  # Encoding names what is wrong with it.
+
+
+def _without_shared_tower(memory: Tree) -> Tree:
+    """The recurrent state as users see it. Only with separate_value is it a dict by tower, of "policy" and "value"."""
+    return memory.get("shared", memory)
+
+
+def _by_tower(model: BuiltModel, memory: Tree) -> tuple[Tree, tuple[int, ...]]:
+    """A user's recurrent state as the model takes it, `{tower: [N, ...]}`, and the batch axis that it came with."""
+    dummy, given = model.initial_memory(1), jax.tree.leaves(memory)
+    wanted, structure = jax.tree.flatten(dummy)
+    batch = np.shape(given[0])[: max(0, np.ndim(given[0]) - wanted[0].ndim + 1)] if given and wanted else ()
+    if len(batch) > 1 or [np.shape(x) for x in given] != [batch + x.shape[1:] for x in wanted]:
+        one = describe_shapes(_without_shared_tower(jax.tree.map(lambda x: x[0], dummy)))
+        raise OribiError(f"The memory is {describe_shapes(memory)}, but that of one episode is {one}.")
+    rows = [jnp.asarray(x, like.dtype).reshape(-1, *like.shape[1:]) for x, like in zip(given, wanted, strict=True)]
+    return jax.tree.unflatten(structure, rows), batch

@@ -1,8 +1,10 @@
-"""An agent's own `act` in evaluation mode, as a compiled function.
+"""Acting with a trained network, on encoded steps. Evaluation, export and `Policy` all act through this module.
 
-Which agent a saved policy acts with: one of Oribi's wherever that decides alike, so that it loads anywhere.
+`Serving` compiles `act` in evaluation mode. A `TrainedModel` adds the parameters of one moment of a run. A `Player`
+acts with one, and carries each episode's recurrent state and previous action from one step to the next.
 
-Playing with a trained model: the memory and the previous action of each episode, from one step to the next.
+A saved policy acts with one of Oribi's own agents wherever that acts as the user's does, so that it loads without the
+user's code. `serving_agent` makes that choice when a run is set up, and the run's record names the class.
 """
 
 import contextlib
@@ -19,12 +21,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from oribi.agents import R2D2, SAC, Agent, Context, Impala
 from oribi.envs.actions import ActionDecoder
 from oribi.errors import OribiError
-from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.distributions import EvaluationMode
-from oribi.networks.model import Q_OUTPUTS, Outputs, in_evaluation_mode
-from oribi.runtime.act import choose_actions
-from oribi.runtime.component import make_key, wrap_key
+from oribi.networks.model import Q_OUTPUTS, Outputs, Prediction, in_evaluation_mode
+from oribi.runtime.act import ActorState, Behaviour, act
+from oribi.runtime.component import make_key
 from oribi.runtime.hyperparameters import traced_agent
 from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters
 from oribi.types import Array, TimeStep, Tree
@@ -33,7 +34,7 @@ _KEYS_TO_TRY = 8192  # enough to notice an epsilon of 0.001
 
 
 class Decision(NamedTuple):
-    """An action for each of `N` episodes, and what lay behind it."""
+    """An action for each of `N` episodes, with the network's outputs and value at that step."""
 
     action: Array  # [N, A]
     outputs: Array  # [N, n]: the distribution's parameters, or the Q-values
@@ -41,7 +42,7 @@ class Decision(NamedTuple):
     unscaled_value: Array  # [N], as a sum of the rewards that the agent learns from
 
 
-Decide = Callable[[Tree, Hyperparameters, TimeStep, Tree, Array, Array | None], tuple[Decision, Tree, Array]]
+_Decide = Callable[[Tree, Hyperparameters, TimeStep, Tree, Array, Array | None], tuple[Decision, Tree, Array]]
 
 
 class Serving:
@@ -49,61 +50,59 @@ class Serving:
 
     def __init__(self, model: BuiltModel, agent: Agent) -> None:
         self.model, self.agent = model, agent
-        self._compiled: dict[bool, Decide] = {}
-        self._inputs_read: dict[bool, set[str]] = {}
+        self._has_own_act = not type(agent).act.__module__.startswith("oribi.")
+        self._compiled: dict[bool, _Decide] = {}
+        self._acts_by_task: dict[bool, bool] = {}
 
-    def decide(self, greedy: bool) -> Decide:
-        """From parameters, a clock, steps `[N]`, memory, key data and noise, to a decision and the next memory and key.
+    def decide(self, greedy: bool) -> _Decide:
+        """The compiled function `(params, hparams, step, memory, key, noise) -> (decision, memory, key)`.
 
-        Noise is None, or standard normal numbers `[N, noise_size]` to sample with in place of the key.
+        `step` is `[N]`, and `key` is raw key data. `noise` is None, or standard normal numbers `[N, noise_size]` to
+        sample from in place of the key.
         """
         if greedy not in self._compiled:
-            self._compiled[greedy] = jax.jit(functools.partial(_decide, self.model, self.agent, greedy))
+            self._compiled[greedy] = _compile_decide(self.agent, self.model, greedy)
         return self._compiled[greedy]
 
     def check_greedy(self, params: Tree, hparams: Hyperparameters) -> None:
-        """Raises if the greedy action is random. An `act` may draw noise and scale it to zero, so keys are tried."""
-        if self.action_reads("key", greedy=True):
-            step, memory = self.model.spec.dummy_step(1), self.model.initial_memory(1)
-            keys = np.random.default_rng(0).integers(2**32, size=(_KEYS_TO_TRY, 2), dtype=np.uint32)
-            actions = jax.vmap(lambda key: self.decide(True)(params, hparams, step, memory, key, None)[0].action)(keys)
-            if np.ptp(np.asarray(actions), axis=0).any():
-                raise OribiError(
-                    f"{type(self.agent).__name__}.act draws random numbers of its own, so it has no greedy action. "
-                    "Have it draw none where context.greedy is true, or leave out greedy."
-                )
+        """Raises if a user's `act` gives different greedy actions for different keys."""
+        if not self._has_own_act:
+            return
+        step, memory = self.model.spec.dummy_step(1), self.model.initial_memory(1)
+        keys = np.random.default_rng(0).integers(2**32, size=(_KEYS_TO_TRY, 2), dtype=np.uint32)
+        actions = jax.vmap(lambda key: self.decide(True)(params, hparams, step, memory, key, None)[0].action)(keys)
+        if np.ptp(np.asarray(actions), axis=0).any():
+            raise OribiError(
+                f"{type(self.agent).__name__}.act draws random numbers of its own, so it has no greedy action. "
+                "Have it draw none where context.greedy is true, or leave out greedy."
+            )
 
-    def action_reads(self, name: str, greedy: bool) -> bool:
-        """Whether the action is computed from the "task" or the "key". Oribi's own agents need no tracing for that."""
-        if type(self.agent).act.__module__.startswith("oribi."):
-            return name == "key" and not greedy
-        if greedy not in self._inputs_read:
+    def acts_by_task(self, greedy: bool) -> bool:
+        """Whether the action is computed from `prediction.task`, as only that of a user's `act` can be."""
+        if self._has_own_act and greedy not in self._acts_by_task:
             model, rows = self.model, self.model.EXAMPLE_ROWS
 
-            def action(key: Array, task: Array, params: Tree) -> Array:
+            def action(task: Array, params: Tree) -> Array:
                 step, memory = model.spec.dummy_step(rows)._replace(task=task), model.initial_memory(rows)
-                return _decide(model, self.agent, greedy, params, ZERO_HPARAMS, step, memory, key, None)[0].action
+                decision, *_ = _decide(self.agent, model, greedy, params, ZERO_HPARAMS, step, memory, make_key(0), None)
+                return decision.action
 
-            traced = jax.make_jaxpr(action)(make_key(0), np.zeros(rows, np.int32), model.param_shapes)
-            _, is_used = dce_jaxpr(traced.jaxpr, [True])
-            self._inputs_read[greedy] = {each for each, used in zip(("key", "task"), is_used[:2], strict=True) if used}
-        return name in self._inputs_read[greedy]
+            traced = jax.make_jaxpr(action)(np.zeros(rows, np.int32), model.param_shapes)
+            _, (self._acts_by_task[greedy], *_) = dce_jaxpr(traced.jaxpr, [True])
+        return self._acts_by_task.get(greedy, False)
 
-
-def noise_size(model: BuiltModel) -> int:
-    """The count of random numbers that one action takes. Epsilon-greedy takes one more than there are actions."""
-    spec = model.spec
-    return 1 + math.prod(spec.choices) if model.outputs in Q_OUTPUTS else sum(spec.choices) + spec.continuous_size
+    def action_reads(self, name: str, greedy: bool) -> bool:
+        """`acts_by_task`."""
+        return self.acts_by_task(greedy)
 
 
-def evaluation_context(hparams: Hyperparameters, key: jax.Array, rows: int, greedy: bool) -> Context:
-    """The context of a saved policy. Every row counts as the run's last env, which explores least."""
-    return Context(hparams.steps, hparams.progress, key, jnp.ones(rows), exploring=False, greedy=greedy)
+def _compile_decide(agent: Agent, model: BuiltModel, greedy: bool) -> _Decide:
+    return jax.jit(functools.partial(_decide, agent, model, greedy))
 
 
 def _decide(
-    model: BuiltModel,
     agent: Agent,
+    model: BuiltModel,
     greedy: bool,
     params: Tree,
     hparams: Hyperparameters,
@@ -112,76 +111,24 @@ def _decide(
     key: Array,
     noise: Array | None,
 ) -> tuple[Decision, Tree, Array]:
-    own_key, next_key = jax.random.split(wrap_key(key))
-    agent, rows = traced_agent(agent, hparams), len(step.reward)
-    prediction, memory = model.step(params, step, memory)
-    prediction = in_evaluation_mode(prediction, EvaluationMode(greedy), noise)
-    context = evaluation_context(hparams, own_key, rows, greedy)
-    action, _ = choose_actions(agent, prediction, context, (rows, model.spaces.action_size))
+    # Every row counts as the run's last env, which explores least.
+    behaviour = Behaviour(params, hparams, env_position=jnp.ones(len(step.reward)))
+    mode = EvaluationMode(greedy)
+    action, _, state, prediction = act(agent, model, behaviour, ActorState(memory, key), step, mode, noise)
+    agent = traced_agent(agent, hparams)
     value = agent.learned_value(prediction, action)
     outputs = prediction.q_values if model.outputs in Q_OUTPUTS else prediction.outputs
-    return Decision(action, outputs, value, agent.unscaled_value(value)), memory, jax.random.key_data(next_key)
+    return Decision(action, outputs, value, agent.unscaled_value(value)), state.memory, state.key
 
 
-class PlainAgent(Agent):
-    """An agent that samples its policy, or takes the best Q-value. It never learns."""
-
-    meaning: Outputs
-
-    def outputs(self) -> Outputs:
-        return self.meaning
-
-    def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
-        if self.meaning in Q_OUTPUTS:
-            return prediction.epsilon_greedy(context.key, 0.0), {}
-        return prediction.policy.sample(context.key), {}
-
-
-# By the name that a run stores. A3C and PPO decide as the plain agent does.
-STAND_INS: dict[str, type[Agent]] = {kind.__name__: kind for kind in (Impala, R2D2, SAC)}
-
-
-def serving_agent(agent: Agent, model: BuiltModel) -> Agent:
-    """The built-in agent that acts as this one does, or else the agent itself."""
-    stand_in = _nearest_stand_in(agent, model)
-    kind, parent = type(agent), Agent if isinstance(stand_in, PlainAgent) else type(stand_in)
-    if kind.own_parts is not parent.own_parts and stand_in.own_parts(model):
-        return agent  # The stand-in's parts would not fit the stored ones.
-    if kind.learned_value is not parent.learned_value or kind.unscaled_value is not parent.unscaled_value:
-        return agent
-    samples_q_values = parent is Agent and model.outputs in Q_OUTPUTS  # `Agent.act` would take them for logits.
-    inherits_act = kind.act is parent.act and not samples_q_values
-    return stand_in if inherits_act or _return_the_same_draw(agent, stand_in, model) else agent
-
-
-def _return_the_same_draw(agent: Agent, stand_in: Agent, model: BuiltModel) -> bool:
-    """Whether both return the very array that `sample` or `epsilon_greedy` gave them, drawn from the same arrays."""
-    rows, agreements = model.EXAMPLE_ROWS, []
-
-    def trace(params: Tree) -> None:
-        prediction, _ = model.step(params, model.spec.dummy_step(rows), model.initial_memory(rows))
-        for greedy in (False, True):
-            mode, context = EvaluationMode(greedy), evaluation_context(ZERO_HPARAMS, jax.random.key(0), rows, greedy)
-            actions = [each.act(in_evaluation_mode(prediction, mode, None), context)[0] for each in (agent, stand_in)]
-            sources = {id(action): list(map(id, arrays)) for action, arrays in mode.draws}
-            agreements.append(sources.get(id(actions[0])) == sources[id(actions[1])])
-
-    jax.eval_shape(trace, model.param_shapes)
-    return all(agreements)
-
-
-def _nearest_stand_in(agent: Agent, model: BuiltModel) -> Agent:
-    for kind in STAND_INS.values():
-        if isinstance(agent, kind):
-            with contextlib.suppress(OribiError):  # A subclass may give a setting another type.
-                stand_in = kind(**{name: getattr(agent, name) for name in kind.model_fields})
-                if stand_in.outputs() == model.outputs:
-                    return stand_in
-    return PlainAgent(meaning=model.outputs)
+def noise_size(model: BuiltModel) -> int:
+    """The number of random numbers that one action takes. Epsilon-greedy takes one more than there are actions."""
+    spec = model.spec
+    return 1 + math.prod(spec.choices) if model.outputs in Q_OUTPUTS else sum(spec.choices) + spec.continuous_size
 
 
 class TrainedModel(NamedTuple):
-    """What a policy is made of: a run at one moment."""
+    """A run's network, agent and parameters at one moment, from which a policy is made."""
 
     serving: Serving
     params: Tree
@@ -196,54 +143,39 @@ class TrainedModel(NamedTuple):
         return self.serving.model
 
 
-class Episodes(NamedTuple):
-    """What a player carries for `N` episodes."""
+class _EpisodeState(NamedTuple):
+    """The state of `N` episodes between two steps."""
 
-    beginning: np.ndarray  # [N]: those whose next step is their first
+    beginning: np.ndarray  # [N]: true where the next step is an episode's first
     previous_action: Array  # [N, A]
     memory: Tree  # [N, ...]
 
 
 class Player:
-    """Acts on encoded steps, in any number of episodes at once. After a reset of all, it has none."""
+    """A stateful actor for a trained model, in any number of episodes at once.
+
+    Attributes:
+        episodes: the state of the episodes under way. It is None at the start, and after all of them are reset.
+        last: the last decision, or None when `episodes` is.
+    """
 
     def __init__(self, trained: TrainedModel, seed: int) -> None:
         self._trained, self._model = trained, trained.model
         self._decode = ActionDecoder(trained.model.spec)
-        self.episodes: Episodes | None = None
+        self.episodes: _EpisodeState | None = None
         self.last: Decision | None = None
-        self._may_be_greedy = False
+        self._has_checked_greedy = False
         self.reseed(seed)
 
-    def reseed(self, seed: int) -> None:
-        """Starts sampling anew."""
-        self._key = make_key(seed)
-
-    def reset(self, where: Array | None = None) -> None:
-        """Begins new episodes: all, or those `where` it is true."""
-        if where is None:
-            self.episodes = self.last = None
-        elif self.episodes is not None:
-            beginning = self.episodes.beginning
-            if np.size(where) != len(beginning):
-                rows = len(beginning)
-                raise OribiError(f"reset needs one boolean for each of the {rows} rows, not {np.size(where)}.")
-            self.episodes = self.episodes._replace(beginning=beginning | np.asarray(where, bool).reshape(-1))
-
-    def go_on_from(self, rows: int, **state: Tree) -> None:
-        """Replaces the memory or the previous action of so many episodes, which then count as under way."""
-        known = self.episodes if self.episodes and len(self.episodes.beginning) == rows else self._new_episodes(rows)
-        self.episodes = known._replace(beginning=np.zeros(rows, bool), **state)
-
     def act(self, step: TimeStep, greedy: bool, noise: Array | None = None) -> Tree:
-        """Actions `[N, ...]` in the env's space. The step's own `first` and `previous_action` are ignored.
+        """Chooses actions `[N, ...]` in the env's space. The step's own `first` and `previous_action` are ignored.
 
         `noise` is as in `Serving.decide`.
         """
         rows, network, trained = len(step.reward), self._model.network, self._trained
-        if greedy and not self._may_be_greedy:
+        if greedy and not self._has_checked_greedy:
             trained.serving.check_greedy(trained.params, trained.hparams)
-            self._may_be_greedy = True
+            self._has_checked_greedy = True
         if self.episodes is not None and rows != len(self.episodes.beginning):
             if network.memory != "none" or network.previous_action:
                 remembered = len(self.episodes.beginning)
@@ -253,9 +185,91 @@ class Player:
         step = step._replace(first=beginning, previous_action=previous_action)
         decide = trained.serving.decide(greedy)
         self.last, memory, self._key = decide(trained.params, trained.hparams, step, memory, self._key, noise)
-        self.episodes = Episodes(np.zeros(rows, bool), self.last.action, memory)
+        self.episodes = _EpisodeState(np.zeros(rows, bool), self.last.action, memory)
         return self._decode(np.asarray(self.last.action))
 
-    def _new_episodes(self, rows: int) -> Episodes:
+    def reset(self, where: Array | None = None) -> None:
+        """Begins new episodes, in all rows or in those that the booleans `where` mark."""
+        if where is None:
+            self.episodes = self.last = None
+        elif self.episodes is not None:
+            beginning = self.episodes.beginning
+            if np.size(where) != len(beginning):
+                rows = len(beginning)
+                raise OribiError(f"reset needs one boolean for each of the {rows} rows, not {np.size(where)}.")
+            self.episodes = self.episodes._replace(beginning=beginning | np.asarray(where, bool).reshape(-1))
+
+    def reseed(self, seed: int) -> None:
+        """Restarts the random stream that actions are sampled from."""
+        self._key = make_key(seed)
+
+    def go_on_from(self, rows: int, **state: Tree) -> None:
+        """Sets the `memory` or the `previous_action` of `rows` episodes, which then count as under way."""
+        known = self.episodes if self.episodes and len(self.episodes.beginning) == rows else self._new_episodes(rows)
+        self.episodes = known._replace(beginning=np.zeros(rows, bool), **state)
+
+    def _new_episodes(self, rows: int) -> _EpisodeState:
         no_action = np.zeros((rows, self._model.spaces.action_size), np.float32)
-        return Episodes(np.ones(rows, bool), no_action, self._model.initial_memory(rows))
+        return _EpisodeState(np.ones(rows, bool), no_action, self._model.initial_memory(rows))
+
+
+class PlainAgent(Agent):
+    """An agent that only acts: it samples its policy, or takes the best Q-value. Saved A3C and PPO policies use it."""
+
+    meaning: Outputs
+
+    def outputs(self) -> Outputs:
+        return self.meaning
+
+    def act(self, prediction: Prediction, context: Context) -> tuple[jax.Array, dict[str, jax.Array]]:
+        if self.meaning in Q_OUTPUTS:
+            return prediction.epsilon_greedy(context.key, 0.0), {}
+        return prediction.policy.sample(context.key), {}
+
+
+# The built-in agents whose actions or values can differ from `PlainAgent`'s, by the name that a run stores.
+STAND_INS: dict[str, type[Agent]] = {kind.__name__: kind for kind in (Impala, R2D2, SAC)}
+
+
+def serving_agent(agent: Agent, model: BuiltModel) -> Agent:
+    """The agent that a saved policy acts with: the nearest built-in one if it acts alike, and otherwise `agent`."""
+    built_in = _nearest_built_in(agent, model)
+    kind, parent = type(agent), Agent if isinstance(built_in, PlainAgent) else type(built_in)
+    if kind.own_parts is not parent.own_parts and built_in.own_parts(model):
+        return agent  # The built-in agent's parts would not fit the stored ones.
+    if kind.learned_value is not parent.learned_value or kind.unscaled_value is not parent.unscaled_value:
+        return agent
+    samples_q_values = parent is Agent and model.outputs in Q_OUTPUTS  # `Agent.act` would take them for logits.
+    inherits_act = kind.act is parent.act and not samples_q_values
+    return built_in if inherits_act or _return_the_same_draw(agent, built_in, model) else agent
+
+
+def _nearest_built_in(agent: Agent, model: BuiltModel) -> Agent:
+    """The built-in class that the agent derives from, with the agent's settings, or else a `PlainAgent`."""
+    for kind in STAND_INS.values():
+        if isinstance(agent, kind):
+            with contextlib.suppress(OribiError):  # A subclass may give a setting another type.
+                built_in = kind(**{name: getattr(agent, name) for name in kind.model_fields})
+                if built_in.outputs() == model.outputs:
+                    return built_in
+    return PlainAgent(meaning=model.outputs)
+
+
+def _return_the_same_draw(agent: Agent, built_in: Agent, model: BuiltModel) -> bool:
+    """Whether both agents return a result of `sample` or `epsilon_greedy` unchanged, drawn from the same arrays.
+
+    Those two methods obey the mode, so such agents differ only in how they explore during training.
+    """
+    rows, agreements = model.EXAMPLE_ROWS, []
+
+    def trace(params: Tree) -> None:
+        prediction, _ = model.step(params, model.spec.dummy_step(rows), model.initial_memory(rows))
+        for greedy in (False, True):
+            mode = EvaluationMode(greedy)
+            context = Context(jnp.zeros(()), jnp.zeros(()), jax.random.key(0), jnp.ones(rows), False, greedy)
+            actions = [each.act(in_evaluation_mode(prediction, mode, None), context)[0] for each in (agent, built_in)]
+            sources = {id(action): list(map(id, arrays)) for action, arrays in mode.draws}
+            agreements.append(sources.get(id(actions[0])) == sources[id(actions[1])])
+
+    jax.eval_shape(trace, model.param_shapes)
+    return all(agreements)
