@@ -10,7 +10,11 @@ from numpy.testing import assert_allclose
 from oribi.agents import losses
 
 T, B, ACTIONS = 9, 4, 3
+
+
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
 SEEDS = pytest.mark.parametrize("seed", range(5))
 
 

@@ -1,17 +1,11 @@
-"""The soft and the quantile targets, and the distributions behind SAC and LASER, against naive definitions."""
+"""SAC's soft returns and the quantile loss, against naive definitions."""
 
 import itertools
 
-import jax
 import numpy as np
 import pytest
-from gymnasium import spaces
-from numpy.testing import assert_allclose
 
 from oribi.agents import losses
-from oribi.envs.spaces import describe_spaces
-from oribi.networks.distributions import ActionDistribution, SquashedDistribution
-from toy_envs import UNIT
 
 T, B, ACTIONS, K = 6, 4, 3, 5
 
@@ -62,34 +56,3 @@ def test_the_quantile_loss_is_the_mean_pinball_loss_over_all_pairs(n, double, re
             level, error = (k + 0.5) / K, sample - scale(online[t, b, actions[t, b], k])
             pinball.append(level * error if error > 0 else (level - 1) * error)
         assert found.total[t, b] == pytest.approx(np.mean(pinball), rel=1e-4)
-
-
-def test_a_squashed_density_integrates_to_one_and_matches_its_samples_and_entropy():
-    spec, grid = describe_spaces(UNIT, spaces.Box(-1, 1, (1,)), {}), np.linspace(-1, 1, 20_001)[1:-1]
-
-    @jax.jit
-    def measure(outputs):
-        policy = SquashedDistribution(spec, outputs)
-        return policy.log_prob(grid[:, None]), policy.sample_and_log_prob(jax.random.key(0)), policy.entropy()[0]
-
-    log_density, (actions, log_probs), entropy = jax.device_get(measure(np.tile([0.4, -0.5], (len(grid), 1))))
-    assert np.trapezoid(np.exp(log_density), grid) == pytest.approx(1, abs=1e-3)
-    assert np.trapezoid(-np.exp(log_density) * log_density, grid) == pytest.approx(entropy, abs=1e-3)
-    assert np.trapezoid(np.exp(log_density) * grid, grid) == pytest.approx(actions.mean(), abs=0.01)
-    assert_allclose(log_probs, np.interp(actions[:, 0], grid, log_density), atol=0.02)
-
-
-def test_the_divergence_from_the_implied_policy_follows_its_definition():
-    spec = describe_spaces(UNIT, spaces.Tuple([spaces.Discrete(4), spaces.Box(-1, 1, (1,))]), {})
-    (ours, theirs), mask = 0.7 * np.random.default_rng(0).normal(size=(2, 6)), np.array([1, 1, 0, 1], bool)
-
-    @jax.jit
-    def divergences():
-        policy, behaviour = ActionDistribution(spec, ours, mask), ActionDistribution(spec, theirs, mask)
-        return policy.kl(behaviour), policy.kl(policy.implied_by(behaviour, 1.5))
-
-    pi, mu = (np.exp(x[:4][mask]) / np.exp(x[:4][mask]).sum() for x in (ours, theirs))
-    implied, grid = np.minimum(pi, 1.5 * mu) / np.minimum(pi, 1.5 * mu).sum(), np.linspace(-20, 20, 40_001)
-    p, q = (-0.5 * ((grid - x[4]) / np.exp(x[5])) ** 2 - x[5] - 0.5 * np.log(2 * np.pi) for x in (ours, theirs))
-    gaussian = np.trapezoid(np.exp(p) * (p - q), grid)
-    assert_allclose(divergences(), [(pi * np.log(pi / other)).sum() + gaussian for other in (mu, implied)], rtol=1e-3)

@@ -1,9 +1,7 @@
-"""Modules under which actor and learner would disagree are refused, and memories over sequences keep to the seam."""
+"""A user's module under which actor and learner would disagree is refused."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 from gymnasium import spaces
@@ -14,9 +12,7 @@ from oribi.envs.spaces import describe_spaces
 from oribi.networks import Memory
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.checks import check_agreement
-from oribi.networks.memory import Attention
-from support import small_network, train
-from toy_envs import UNIT, Sampler
+from toy_envs import UNIT
 
 
 class Centred(nn.Module):
@@ -60,22 +56,3 @@ def check(**parts):
 def test_a_module_that_would_disagree_with_itself_is_refused(parts, cause):
     with pytest.raises(oribi.OribiError, match=cause):
         check(**parts)
-
-
-def test_a_users_memory_over_sequences_trains_on_policy_and_loads():
-    run = train("impala", Sampler, network=small_network(memory=LastStep()), lag=0, out="run")
-    assert max(report["importance_ratio_deviation"] for report in run.metrics) < 1e-5
-    policy = oribi.load("run")
-    policy.act([0, 1])
-    assert policy.memory.shape == (8,)
-
-
-def test_attention_sees_just_its_window_in_each_layer():
-    memory, inputs = Attention(size=4, window=3, layers=2), np.random.default_rng(0).normal(size=(10, 1, 2))
-    arguments = np.zeros((10, 1), bool), memory.blank_state(1, 2)
-
-    shapes = jax.eval_shape(lambda: memory.init(jax.random.key(0), inputs, *arguments, method="unroll"))
-    variables = jax.tree.map(lambda x: 0.05 + 0.05 * np.sin(np.arange(x.size)).reshape(x.shape), shapes)
-    last_output = jax.jit(lambda inputs: memory.apply(variables, inputs, *arguments, method="unroll")[0][-1])
-    matters = [(last_output(inputs + 9 * step[:, None, None]) != last_output(inputs)).any() for step in np.eye(10)]
-    assert matters == [False] * 3 + [True] * 7

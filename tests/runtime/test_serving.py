@@ -19,6 +19,7 @@ from custom_agents import Gentle
 from oribi.envs.spaces import describe_spaces
 from oribi.experiments.export.program import trace_program
 from oribi.networks.built_model import BuiltModel
+from oribi.networks.checks import random_params
 from oribi.runtime.metrics import ZERO_HPARAMS
 from oribi.runtime.policy import trained_model_of
 from oribi.runtime.serving import Serving, TrainedModel, serving_agent
@@ -56,15 +57,15 @@ OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (200, 2))
 
 
 @functools.cache
-def model_and_params(outputs, tasks):
+def model_for(outputs, tasks):
     spec = dataclasses.replace(describe_spaces(UNIT, gym.spaces.Discrete(3), {}), tasks=tasks)
     model = BuiltModel(small_network(), spec, outputs)
-    return model, jax.jit(model.init)(jax.random.key(0))
+    return model, random_params(model, np.random.default_rng(0))
 
 
 def served(agent, tasks=()):
     """The name of the class that the agent's saved policy acts with, and that policy."""
-    model, params = model_and_params(agent.outputs(), tasks)
+    model, params = model_for(agent.outputs(), tasks)
     serving = Serving(model, serving_agent(agent, model))
     return type(serving.agent).__name__, oribi.Policy(TrainedModel(serving, params, ZERO_HPARAMS, None, None))
 
