@@ -172,7 +172,8 @@ class Concatenated(BatchedEnv):
         self._batches, self.events = batches, EnvEvents()
         edges = [0, *itertools.accumulate(batch.num_envs for batch in batches)]
         self.num_envs, self._is_interleaved = edges[-1], rows is not None
-        self._indices: Sequence[Any] = rows or [slice(*pair) for pair in itertools.pairwise(edges)]
+        slices = [slice(*pair) for pair in itertools.pairwise(edges)]
+        self._indices: Sequence[slice | np.ndarray] = slices if rows is None else rows
         self._rows = [np.arange(self.num_envs)[index].tolist() for index in self._indices]
         first = batches[0]
         self.spec, self.width, self.are_players = first.spec, first.width, first.are_players
@@ -332,7 +333,7 @@ class EnvSource(abc.ABC):
         return self.default_workers(cores, processes=False)
 
     def fit_num_envs(self, wanted: int, is_given: bool) -> int:
-        return fit_num_envs(self, wanted, is_given)
+        return round_num_envs(self, wanted, is_given)
 
     # END
 
@@ -350,8 +351,8 @@ def _probe_for_mask(envs: BatchedEnv) -> Spec:
     return with_late_mask(envs.spec, origin) if origin else envs.spec
 
 
-def fit_num_envs(source: EnvSource, wanted: int, is_given: bool) -> int:
-    """The nearest `num_envs` that whole objects fill, with one for each task. `is_given` means the user set it."""
+def round_num_envs(source: EnvSource, wanted: int, is_given: bool) -> int:
+    """Rounds `num_envs` up to whole objects, with one or more for each task. `is_given` means the user set it."""
     width, tasks = source.width, len(source.tasks) or 1
     one_each = width * tasks
     if not is_given:

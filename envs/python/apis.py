@@ -244,7 +244,8 @@ class _ParallelGame(EnvObject):
 
     def reset(self) -> TimeStep:
         start, self._unused_start, self._playing = self._unused_start, None, {}
-        return self._join(self._add_players(*(start or self._reset_game()), gone=set()))
+        observations, infos = start or self._reset_game()
+        return self._join(self._add_players(observations, infos, gone=set()))
 
     def step(self, actions: Tree) -> TimeStep:
         self.steps_taken += 1

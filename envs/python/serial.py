@@ -87,7 +87,7 @@ class SerialEnvs(Concatenated):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = super().call(name, *args, **kwargs)
-        self._calls.append((name, *own_copy((args, kwargs), 0)))
+        self._calls.append(own_copy((name, args, kwargs), 0))
         return results
 
     def take_events(self) -> EnvEvents:

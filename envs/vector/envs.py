@@ -215,7 +215,7 @@ class _DelayedResets(NextStepView):
     def step(self, actions: Any) -> Step:
         waiting, self._starts = self._starts, {}
         if len(waiting) == self.num_envs:
-            observation, info = self._latest_observation, {}
+            observation, info = self._latest_observation, Info()
             reward = np.zeros(self.num_envs)
             terminated = truncated = np.zeros(self.num_envs, bool)
         else:

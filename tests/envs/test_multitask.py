@@ -7,7 +7,7 @@ import pytest
 import oribi
 from batches import assert_same_steps, opened, play, run_steps
 from odd_envs import Plain
-from oribi.envs.batched import env_seeds
+from oribi.envs.batched import env_seeds, round_num_envs
 from oribi.envs.lookup import SUITES, find_env
 from oribi.experiments.reports import published as atari57
 from oribi.types import map_tree
@@ -63,6 +63,6 @@ def test_tasks_that_cannot_share_a_policy_are_refused(env, message):
 
 def test_num_envs_suits_the_tasks():
     source = find_env(PAYING, {})
-    assert (source.fit_num_envs(32, is_given=False), source.fit_num_envs(32, is_given=True)) == (33, 32)
+    assert (round_num_envs(source, 32, is_given=False), round_num_envs(source, 32, is_given=True)) == (33, 32)
     with pytest.raises(oribi.OribiError, match="too few for 3 tasks"):
-        source.fit_num_envs(2, is_given=True)
+        round_num_envs(source, 2, is_given=True)
