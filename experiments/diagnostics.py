@@ -1,22 +1,48 @@
-"""The usual reasons why a run does not learn, told from its reports."""
+"""Diagnostics, which tell the user why a run does not learn and where its time goes.
+
+`Diagnosis` finds faults in a run's reports, both during training and for `oribi report`. The listeners from
+`make_diagnostics` warn of those faults and of what never happened, and print the profile.
+"""
 
 import collections
+import logging
 import math
 import statistics
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
+from oribi.experiments.loggers import format_rows
+from oribi.experiments.terminal import say
+from oribi.runtime.hosts import Hosts
+from oribi.runtime.loop import Components, Listener, Report
+
+if TYPE_CHECKING:
+    from oribi.experiments.setup import Experiment
+
+_QUIET_SHARE = 0.2  # of a run's steps, before which no fault gets a warning
 _RECENT_REPORTS = 10
-_FEWEST_STEPS = 20_000  # Before so many, any run may look stuck.
-_FEWEST_GAMES = 20
+_FEWEST_STEPS = 20_000  # Before this step, any run may look stuck.
+_FEWEST_EPISODES = 20
 _NO_ENTROPY = 0.02
 _STALE_KL = 0.3
-_LONGEST_HORIZON = 10_000  # stands in for that of a discount of 1
+_LONGEST_HORIZON = 10_000  # the horizon that a discount of 1 is taken to have
 _WATCHED = ("step", "episodes", "episode_return", "entropy", "kl", "policy_lag", "reward_rms", "value_rms")
+_log = logging.getLogger("oribi")
+
+
+def make_diagnostics(experiment: "Experiment", earlier: list[Report]) -> Iterator[Listener]:
+    """This host's diagnostic listeners. `earlier` holds the reports of a resumed run's earlier starts."""
+    settings, leads = experiment.config.run, experiment.layout.hosts.leads
+    if settings.profile and leads:
+        yield _Profile(experiment.components)
+    if leads:
+        yield _FaultWarnings(f"Seed {settings.seed}", experiment.record.agent, settings.steps, earlier)
+    yield _EndWarnings(settings.steps, settings.info_keys, earlier)
 
 
 class Diagnosis:
-    """It hears a run's reports in their order, and keeps only a few numbers of them."""
+    """Finds the usual reasons why a run does not learn, from a few numbers that it keeps of the run's reports."""
 
     def __init__(self) -> None:
         self._first: dict[str, float] = {}
@@ -25,7 +51,7 @@ class Diagnosis:
         self._recent = {name: collections.deque[float](maxlen=_RECENT_REPORTS) for name in _WATCHED}
 
     def add(self, report: Mapping[str, Any]) -> None:
-        """Takes the next report. Whatever is not a number is passed over."""
+        """Takes the run's next report. Any value that is not a number is passed over."""
         for name, recent in self._recent.items():
             value: Any = report.get(name)
             if type(value) in (int, float) and abs(value) < 1e40:
@@ -35,7 +61,7 @@ class Diagnosis:
                 self._highest[name] = max(value, self._highest.get(name, value))
 
     def faults(self, settings: Mapping[str, Any]) -> dict[str, str]:
-        """By kind, a line on each fault that the run shows now. `settings` are the agent's."""
+        """A message for each fault that the run shows now, by kind. `settings` are the agent's."""
         if self._highest.get("step", 0) < _FEWEST_STEPS:
             return {}
         found = {
@@ -53,14 +79,11 @@ class Diagnosis:
             can_lean = "lean_steps" in settings and settings["lean_steps"] is None
             leaning = " If it takes holding a discrete action down, set lean_steps." if can_lean else ""
             return f"No reward has been seen. {remedy}{leaning}"
-        score = self._highest.get("episode_return")
-        has_reports = len(self._recent["episode_return"]) == _RECENT_REPORTS  # Each has only a mean.
-        if (
-            has_reports
-            and self._highest.get("episodes", 0) >= _FEWEST_GAMES
-            and score == self._lowest["episode_return"]
-        ):
-            return f"No reward has told one game from another: all have scored {score:g}. {remedy}"
+        # A report has only a mean return, so it takes several to show that the returns are all equal.
+        if len(self._recent["episode_return"]) < _RECENT_REPORTS or self._highest.get("episodes", 0) < _FEWEST_EPISODES:
+            return None
+        if (highest := self._highest["episode_return"]) == self._lowest["episode_return"]:
+            return f"No reward has told one episode from another: all have had the return {highest:g}. {remedy}"
         return None
 
     def _collapsed_entropy(self, settings: Mapping[str, Any]) -> str | None:
@@ -105,6 +128,114 @@ class Diagnosis:
         return gain <= max(0.1 * abs(first), 0.5 * best_gain)
 
     def _mean(self, name: str) -> float:
-        """Over the recent reports. It is NaN, for which no comparison holds, until there are enough."""
+        """A metric's mean over the recent reports. Until there are enough it is NaN, for which no comparison holds."""
         recent = self._recent[name]
         return statistics.fmean(recent) if len(recent) == _RECENT_REPORTS else math.nan
+
+
+class _FaultWarnings(Listener):
+    """Warns once of each fault that `Diagnosis` finds.
+
+    `settings` are the agent's, and `name` tells the run from any others that train beside it.
+    """
+
+    def __init__(self, name: str, settings: Mapping[str, Any], total_steps: int, earlier: list[Report]) -> None:
+        self._name, self._settings, self._first_step = name, settings, _QUIET_SHARE * total_steps
+        self._diagnosis, self._warned = Diagnosis(), set[str]()
+        for report in earlier:
+            self._diagnosis.add(report)
+
+    def on_report(self, report: Report, hosts: Hosts) -> None:
+        self._diagnosis.add(report)
+        if report["step"] < self._first_step:
+            return
+        for kind, line in self._diagnosis.faults(self._settings).items():
+            if kind not in self._warned:
+                self._warned.add(kind)
+                _log.warning(f"{self._name}, step {report['step']:,}: {line}")
+
+
+class _EndWarnings(Listener):
+    """Warns at the end of a run if it made no update, or never saw one of its `info_keys`."""
+
+    def __init__(self, total_steps: int, info_keys: tuple[str, ...], earlier: list[Report]) -> None:
+        self._total_steps = total_steps
+        self._unseen = [key for key in info_keys if not any(f"info/{key}" in report for report in earlier)]
+
+    def on_report(self, report: Report, hosts: Hosts) -> None:
+        self._unseen = [key for key in self._unseen if f"info/{key}" not in report]
+        if report["step"] < self._total_steps:
+            return
+        if not report["updates"]:
+            _log.warning("The run ended before its first update. Raise steps, or lower num_envs or replay_min_size.")
+        for key in self._unseen:
+            _log.warning(f"info_keys names {key!r}, but no step's info had that key, or no episode has ended.")
+
+
+_ACTIVITIES = {
+    "env": "stepping envs",
+    "inference": "choosing actions",
+    "scan": "envs and actions in one compiled call",
+    "transfer": "sending and receiving",
+    "starting": "starting or being replaced",
+    "learn": "updating",
+    "compiled": "acting and updating in one compiled loop",
+    "batching": "making batches",
+    "overlapped batching": "making batches during an update",
+    "other": "reports, evaluation and checkpoints",
+}
+_WAITING = {"actor": "waiting for the learner", "learner": "waiting for unrolls"}
+_ADVICE = {
+    "env": "The envs set the pace. Give them more cores with workers, or overlap them with actors=2.",
+    "inference": "Choosing actions sets the pace. Raise num_envs to serve more envs a call, or use actor_devices.",
+    "scan": "The actors set the pace. Raise num_envs, or raise actors if there are idle cores.",
+    "learn": "The learner sets the pace. Add devices, use a smaller network or fewer passes, or try bfloat16 on a GPU.",
+    "compiled": "The devices set the pace. Raise num_envs and batch_size together, or use a smaller network.",
+    "batching": "Making batches sets the pace. Use fewer and longer unrolls, or lower any replay_ratio.",
+    "other": "Bookkeeping sets the pace. Raise report_every, evaluate_every or checkpoint_seconds.",
+}
+_MORE_ACTORS = "Raise remote_actors and num_envs, or set pacing='free' if one actor is far slower than the median."
+_ADVICE_FOR_A_FLEET = {
+    "env": f"The envs set the pace. {_MORE_ACTORS}",
+    "inference": f"Choosing actions sets the pace. {_MORE_ACTORS}",
+    "scan": f"The actors set the pace. {_MORE_ACTORS}",
+    "transfer": "Sending and receiving sets the pace. Make each call do more, with more envs or longer unrolls.",
+    "starting": "Starting actors took the most time. _Profile a longer run, and see the warnings if any were replaced.",
+}
+
+
+class _Profile(Listener):
+    """Prints at the end where the run's time went, and what to change. The first round compiles, and is left out."""
+
+    def __init__(self, components: Components) -> None:
+        self._components, self._seconds = components, components.seconds
+        self._after_first_round: dict[str, Counter[str]] | None = None
+
+    def on_round(self, steps: int) -> None:
+        if self._after_first_round is None:
+            self._after_first_round = self._seconds()
+
+    def on_stop(self, last_report: Report, alone: bool) -> None:
+        now = self._seconds()
+        before = self._after_first_round or now
+        fleet = {label: text for component in self._components for label, text in component.profile().items()}
+        say(_describe_profile({role: now[role] - before[role] for role in now}, fleet))
+
+
+def _describe_profile(seconds: dict[str, Counter[str]], fleet: dict[str, str]) -> str:
+    if not all(seconds.values()):
+        return "The run was too short to profile."
+    rows = {
+        role: ", ".join(
+            f"{part / spent.total():.0%} {_activity_text(name, role)}" for name, part in spent.most_common()
+        )
+        for role, spent in seconds.items()
+    }
+    busiest = min(seconds.values(), key=lambda spent: spent["wait"] / spent.total())
+    advice = _ADVICE | _ADVICE_FOR_A_FLEET if fleet else _ADVICE
+    longest = next((name for name, _ in busiest.most_common() if name in advice), None)
+    return format_rows(rows | fleet | ({"advice": advice[longest]} if longest else {}))
+
+
+def _activity_text(activity: str, role: str) -> str:
+    return _WAITING[role] if activity == "wait" else _ACTIVITIES[activity]

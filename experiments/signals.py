@@ -1,4 +1,8 @@
-"""Signals that ask a run to save and stop."""
+"""Signals that ask a run to save and stop, and the exit codes that follow from them.
+
+While `StopSignals` is open, such a signal raises an exception. During training it is deferred, so that the run can
+finish its round and save first.
+"""
 
 import contextlib
 import os
@@ -12,33 +16,33 @@ from oribi.errors import FromSignal
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 EXIT_FAILED, EXIT_REFUSED, EXIT_PREEMPTED, EXIT_CTRL_C = 1, 2, 75, 130
 
-# A process has one handler for each signal, so all who listen share it.
+# A process has one handler for each signal, so all open `StopSignals` share it.
 _listening: list["StopSignals"] = []
 _earlier_handlers: dict[int, Any] = {}
 
 
 class Preempted(FromSignal, SystemExit):
-    """Ends the program with the code that asks a scheduler to start it again."""
+    """Exits with the code that asks a cluster's scheduler to start the program again."""
 
 
 class Interrupted(FromSignal):
-    """Ends an `interruptible` block."""
+    """Raised by a signal inside `StopSignals.interruptible`."""
 
 
 def stop_for(number: int, *, alone: bool = False) -> BaseException:
-    """What leaves the program after that signal. It is `alone` if any other hosts have not agreed to stop too."""
+    """The exception that ends the program after that signal. `alone` means that other hosts have not agreed to stop."""
     error = KeyboardInterrupt() if number == signal.SIGINT else Preempted(EXIT_PREEMPTED)
     vars(error)["alone"] = alone  # A subclass of KeyboardInterrupt would change Python's exit code.
     return error
 
 
 def stops_alone(error: BaseException) -> bool:
-    """Whether it is from `stop_for`, and `alone`."""
+    """Whether an exception came from `stop_for` with `alone` set."""
     return bool(vars(error).get("alone"))
 
 
 class StopSignals:
-    """Listens for them throughout a `with` block in the main thread. Several blocks may overlap in any order.
+    """Handles the stop signals throughout a `with` block in the main thread. Blocks may overlap in any order.
 
     Inside `deferred()` a signal is only noted in `received`. Elsewhere it raises too, and so does a second Ctrl-C.
     """
@@ -51,7 +55,7 @@ class StopSignals:
     def __enter__(self) -> Self:
         if _in_main_thread():
             _listening.append(self)
-            for number in _heeded_signals():
+            for number in _handled_signals():
                 earlier = signal.signal(number, _handle)
                 if earlier is not _handle:
                     _earlier_handlers[number] = signal.SIG_DFL if earlier is None else earlier
@@ -74,7 +78,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """A part of a deferred block that a signal ends at once, wherever it is stuck, by raising Interrupted."""
+        """A part of a deferred block that a signal ends at once, wherever it is stuck, by raising `Interrupted`."""
         self.interrupting = True
         try:
             if self.received:
@@ -101,8 +105,8 @@ def _handle(number: int, frame: Any) -> None:
             raise Interrupted
 
 
-def _heeded_signals() -> list[signal.Signals]:
-    """Under nohup, a closed terminal is no reason to stop."""
+def _handled_signals() -> list[signal.Signals]:
+    """The stop signals, without SIGHUP under nohup, where a closed terminal is no reason to stop."""
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
 
@@ -118,6 +122,9 @@ def _in_main_thread() -> bool:
 
 
 def exit_at_once_on_stop() -> None:
-    """For while there is nothing to save. An exception raised inside an import can crash an extension module."""
-    for number in _heeded_signals():
+    """Makes a stop signal exit without an exception, for the time in which there is nothing to save.
+
+    An exception that is raised inside an import can crash an extension module.
+    """
+    for number in _handled_signals():
         signal.signal(number, lambda number, _: os._exit(EXIT_CTRL_C if number == signal.SIGINT else EXIT_PREEMPTED))

@@ -1,17 +1,18 @@
-"""Keeping compiled code from one start to the next.
+"""Starting a run that has been set up.
 
-What a run is about to do, in words.
-
-Starting an experiment: its folder is opened, its state is made or resumed, and its listeners are gathered.
+`start` opens the run's folder, restores or makes its state, starts its envs and attaches its listeners. The rest of
+this file holds those steps, the cache of compiled code, and the table that describes a run.
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 import resource
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,26 +20,22 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from oribi.envs.wrappers import name_of
 from oribi.errors import OribiError, format_bytes
-from oribi.experiments.evaluation import Evaluator
-from oribi.experiments.loggers import (
-    Advice,
-    Display,
-    EpisodeLog,
-    MetricsLog,
-    Profile,
-    SilenceWarnings,
-    WandbLog,
-    format_rows,
-)
+from oribi.experiments.diagnostics import make_diagnostics
+from oribi.experiments.loggers import Display, format_rows, make_loggers
 from oribi.experiments.setup import Experiment
 from oribi.experiments.signals import StopSignals
-from oribi.experiments.storage import logs as changes
-from oribi.experiments.storage.checkpointer import Checkpointer, resume
-from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.encoding import digest
+from oribi.experiments.storage.checkpoints import Checkpointer, Checkpoints, resume
 from oribi.experiments.storage.first_weights import Weights, first_weights
+from oribi.experiments.storage.record import decode_argument, digest
 from oribi.experiments.storage.recording import describe_start, warn_of_changes
-from oribi.experiments.storage.run_folder import RunFolder, locked, read_reports
+from oribi.experiments.storage.run_folder import (
+    RunFolder,
+    add_settings,
+    changed_settings,
+    locked,
+    read_changes,
+    read_reports,
+)
 from oribi.experiments.storage.trust import remember_own_run
 from oribi.networks import torsos
 from oribi.networks.built_model import BuiltModel
@@ -49,8 +46,195 @@ from oribi.runtime.loop import Listener, Report, Reporter
 from oribi.specs import Leaf
 from oribi.types import named_leaves
 
+_MORE_OPEN_FILES = 2048  # Each stored run holds its lock open, and `train_seeds` takes up to 1,024 runs.
+_SPARE_OPEN_FILES = 32  # for writing logs and checkpoints
+_log = logging.getLogger("oribi")
 
-def can_use_cache(layout: Layout) -> bool:
+
+@dataclasses.dataclass(frozen=True)
+class _Beginning:
+    """What a run begins with besides its components' state: its history if it resumes, or else its given weights."""
+
+    resumed: bool
+    reports: list[Report] = dataclasses.field(default_factory=list)
+    calls: Sequence[EnvCall] = ()  # to repeat on the envs
+    awaited_calls: Collection[str] = ()  # methods of the envs that the user must call again before training
+    weights: Weights = dataclasses.field(default_factory=dict)
+
+
+def start(
+    experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool = False
+) -> Reporter:
+    """Starts a run, unless it is finished already. All that must be closed later is left on `resources`."""
+    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
+    listeners: list[Listener] = []
+    try:
+        if settings.compilation_cache and _can_use_cache(experiment.layout):
+            resources.enter_context(compilation_cache.held())
+        folder = _open_folder(experiment, resources)
+        beginning = _restore(experiment, folder) or _initialize(experiment)
+        display = _announce(experiment, beginning, quiet)
+        if not components.progress.finished:
+            _start_envs(experiment, beginning, resources)
+            if folder and hosts.leads:
+                _record_start(experiment, folder, beginning)
+            for listener in _listeners(experiment, folder, beginning, display, signals):
+                listeners.append(listener)
+                resources.callback(listener.close)
+    except OSError as error:
+        path = error.filename or settings.out
+        raise OribiError(f"The run cannot start: {error.strerror or error}, at {path}.") from error
+    return Reporter(components, hosts, listeners, _report_period(experiment), beginning.reports)
+
+
+def _open_folder(experiment: Experiment, resources: contextlib.ExitStack) -> Path | None:
+    """The run's folder, which rank 0 makes and locks, or None if the run is not stored."""
+    if not (out := experiment.config.run.out):
+        return None
+    folder = RunFolder(out).path
+    if experiment.layout.hosts.leads:
+        resources.enter_context(_room_for_locks.held())
+        _check_open_files()
+        resources.enter_context(locked(folder, "trainer"))
+    return folder
+
+
+def _restore(experiment: Experiment, folder: Path | None) -> _Beginning | None:
+    """Restores the run from its checkpoint. Returns None if it has none to resume from."""
+    components = experiment.components
+    if not (folder and resume(folder, components, experiment.layout.hosts, experiment.config.run)):
+        return None
+    calls, awaited_calls = _repeat_changes(experiment, folder)
+    reports = [report for report in read_reports(folder) if report["step"] <= components.progress.steps]
+    return _Beginning(resumed=True, reports=reports, calls=calls, awaited_calls=awaited_calls)
+
+
+def _initialize(experiment: Experiment) -> _Beginning:
+    """Makes the learner's first state from the seed and any given weights."""
+    weights, summary = first_weights(experiment.config.run, experiment.model)
+    experiment.components.learner.initialize(experiment.config.run.seed, weights)
+    if summary and experiment.layout.hosts.leads:
+        _log.warning(summary)
+    return _Beginning(resumed=False, weights=weights)
+
+
+def _announce(experiment: Experiment, beginning: _Beginning, quiet: bool) -> Display:
+    """Prints the table that describes the run, and returns the display that will show its progress."""
+    settings, progress = experiment.config.run, experiment.components.progress
+    display = Display(settings.steps, progress.steps, quiet or settings.quiet or not experiment.layout.hosts.leads)
+    display.say(describe_experiment(experiment))
+    if beginning.resumed:
+        outlook = "It is finished; raise steps to extend it." if progress.finished else "Resuming."
+        display.say(f"{settings.out} is at step {progress.steps:,}. {outlook}")
+    return display
+
+
+def _start_envs(experiment: Experiment, beginning: _Beginning, resources: contextlib.ExitStack) -> None:
+    components, seed = experiment.components, experiment.config.run.seed
+    experiment.running.set()
+    resources.callback(experiment.running.clear)
+    resources.callback(components.close)
+    components.start(experiment.layout.hosts, seed, beginning.calls, beginning.awaited_calls)
+
+
+def _record_start(experiment: Experiment, folder: Path, beginning: _Beginning) -> None:
+    """Writes the record with this start added. The digest of any first weights tells their sources apart."""
+    step, weights = experiment.components.progress.steps, beginning.weights
+    earlier = experiment.record.starts if beginning.resumed else []
+    this_start = describe_start(step, experiment.record, experiment.config, experiment.source, experiment.model)
+    if earlier:
+        warn_of_changes(earlier[-1], this_start)
+    run = experiment.record.run | ({"init_digest": digest(jax.tree.leaves(list(weights.values())))} if weights else {})
+    RunFolder(folder).write(experiment.record.model_copy(update={"run": run, "starts": [*earlier, this_start]}))
+    remember_own_run(experiment.record)
+    Checkpoints(folder).tidy()
+
+
+def _listeners(
+    experiment: Experiment, folder: Path | None, beginning: _Beginning, display: Display, signals: StopSignals
+) -> Iterator[Listener]:
+    """The listeners in the order in which they get a report. They come one by one, so each is closed if the next fails.
+
+    The evaluator comes first because it adds to the report, and the logs are written before the checkpoint.
+    """
+    settings, layout, components = experiment.config.run, experiment.layout, experiment.components
+    if settings.evaluate_every:
+        from oribi.experiments.evaluation import Evaluator
+
+        yield Evaluator(experiment.source, experiment.trained_model, components, layout, settings, signals)
+    yield display
+    yield from make_loggers(experiment, folder)
+    if folder:
+        saved_step = components.progress.steps if beginning.resumed else None
+        yield Checkpointer(folder, components, layout.hosts, settings, saved_step, display.say)
+    yield from make_diagnostics(experiment, beginning.reports)
+
+
+def _report_period(experiment: Experiment) -> int:
+    """The steps between reports: a hundredth of the run, capped by the loop, but at most 10,000 reports in all."""
+    settings = experiment.config.run
+    usual = min(settings.steps // 100, experiment.components.most_steps_between_reports)
+    return settings.report_every or max(1, usual, settings.steps // 10_000)
+
+
+def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall], set[str]]:
+    """Repeats each `trainer.set` up to the checkpoint's step, and returns the `_calls_to_repeat` on the envs."""
+    agent, step = experiment.config.agent, experiment.components.progress.steps
+    made = read_changes(folder, step)
+    settings = changed_settings(made, type(agent))
+    lowered = experiment.record.agent["learning_rate"] != RunFolder(folder).read().agent.get("learning_rate")
+    if lowered and "learning_rate" in settings:  # A run that has diverged resumes with the rate that it is given.
+        settings["learning_rate"] = agent.learning_rate
+        if experiment.layout.hosts.leads:
+            add_settings(folder, step, {"learning_rate": agent.learning_rate})
+    if settings:
+        experiment.components.scheduler.set(settings)
+    return _calls_to_repeat(made)
+
+
+def _calls_to_repeat(changes: list[dict[str, Any]]) -> tuple[list[EnvCall], set[str]]:
+    """The stored calls of env methods in their order, and the methods whose latest call could not be stored."""
+    calls, unrepeatable = [], set()
+    for change in changes:
+        if isinstance(name := change.get("call"), str):
+            try:
+                calls.append(_stored_call(change))
+                unrepeatable.discard(name)
+            except (OribiError, KeyError, TypeError, ValueError):
+                unrepeatable.add(name)
+    return calls, unrepeatable
+
+
+def _stored_call(change: dict[str, Any]) -> EnvCall:
+    if not change["call"].isidentifier() or change["call"].startswith("_"):  # The folder may come from anyone.
+        raise ValueError
+    args, kwargs = (decode_argument(name, change[name]) for name in ("args", "kwargs"))
+    return EnvCall(change["call"], tuple(args), dict(kwargs))
+
+
+def _check_open_files() -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if len(os.listdir("/dev/fd")) + _SPARE_OPEN_FILES > limit:
+        raise OribiError(
+            f"This process may open only {limit:,} files, and each stored run holds one. "
+            "Train fewer runs at once, or raise the hard limit that `ulimit -Hn` shows."
+        )
+
+
+@contextlib.contextmanager
+def _higher_limit_on_open_files() -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _MORE_OPEN_FILES, hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+_room_for_locks = SharedChange(_higher_limit_on_open_files)
+
+
+def _can_use_cache(layout: Layout) -> bool:
     """Whether this run's hosts can use the compilation cache. All hosts call this together.
 
     Only rank 0 fills the cache, and hosts may hang if some start from cached code and others do not. So several must
@@ -58,40 +242,41 @@ def can_use_cache(layout: Layout) -> bool:
     """
     if layout.hosts.count == 1:
         return True
-    listing = zlib.crc32(repr(sorted(entry.name for entry in _folder().glob("*"))).encode())
+    listing = zlib.crc32(repr(sorted(entry.name for entry in _cache_folder().glob("*"))).encode())
     return layout.placement.platform.accelerated and len(set(layout.hosts.gather(listing=listing)["listing"])) == 1
 
 
-def _folder() -> Path:
+def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "oribi"
 
 
 @contextlib.contextmanager
-def _configured() -> Iterator[None]:
+def _cache_configured() -> Iterator[None]:
+    """A block in which JAX keeps compiled code in Oribi's cache folder, for the next start."""
     if jax.config.values["jax_compilation_cache_dir"]:  # The user has a cache already.
         yield
         return
     ours = {
-        "jax_compilation_cache_dir": str(_folder()),
+        "jax_compilation_cache_dir": str(_cache_folder()),
         "jax_persistent_cache_min_compile_time_secs": 0.05,
         # JAX goes on if it cannot write an entry, but XLA's autotuning cache would fail the compilation.
         "jax_persistent_cache_enable_xla_caches": "none",
     }
     before = {name: jax.config.values[name] for name in ours}
-    _configure(ours)
+    _configure_cache(ours)
     try:
         yield
     finally:
-        _configure(before)
+        _configure_cache(before)
 
 
-def _configure(options: dict[str, object]) -> None:
+def _configure_cache(options: dict[str, object]) -> None:
     for name, value in options.items():
         jax.config.update(name, value)
     reset_cache()  # JAX reads the folder's name only once otherwise.
 
 
-compilation_cache = SharedChange(_configured)
+compilation_cache = SharedChange(_cache_configured)
 
 
 def describe_experiment(experiment: Experiment) -> str:
@@ -116,18 +301,13 @@ def describe_experiment(experiment: Experiment) -> str:
     devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
     simulated = " (simulated on one CPU)" if placement.platform.simulated and len(placement.learner) > 1 else ""
     without_jit = "" if settings.jit else ", without jit"
-    acting = "the CPU" if placement.acts_on_host else f"device {sorted({device.id for device in placement.actors})}"
-    acting = f"{len(placement.actors)} on {acting}, {settings.pacing} pacing" + (
-        ", envs stepping apart" if layout.steps_asynchronously else ""
-    )
-    acting = "in the learner's compiled loop" if source.jittable and settings.jit else acting
     batch_steps = experiment.components.batch_length + 1
     rows |= {
         "network": " -> ".join(_layers(experiment.model)),
         "parameters": _describe_parameters(experiment.model),
         "batch": f"[{batch_steps}, {agent.batch_size}, ...] as steps + 1, unrolls",
         "learner": f"{devices}{simulated} on each of {layout.hosts.count} host(s){without_jit}",
-        "actors": f"{acting}, lag {settings.lag}",
+        "actors": f"{_describe_actors(experiment)}, lag {settings.lag}",
         "memory use": ", ".join(f"{name} {format_bytes(size)}" for name, size in experiment.memory_use.items()),
     }
     for component in experiment.components:
@@ -137,8 +317,17 @@ def describe_experiment(experiment: Experiment) -> str:
     return format_rows(rows)
 
 
+def _describe_actors(experiment: Experiment) -> str:
+    settings, placement = experiment.config.run, experiment.layout.placement
+    if experiment.source.jittable and settings.jit:
+        return "in the learner's compiled loop"
+    where = "the CPU" if placement.acts_on_host else f"device {sorted({device.id for device in placement.actors})}"
+    stepping = ", asynchronous stepping" if experiment.layout.steps_asynchronously else ""
+    return f"{len(placement.actors)} on {where}, {settings.pacing} pacing{stepping}"
+
+
 def _describe_observed(leaf: Leaf) -> str:
-    """What a Box of several axes holds can only be guessed."""
+    """One part of the observation. For a Box of several axes, whose role is a guess, it also shows that role."""
     is_open_to_doubt = leaf.kind == "box" and (len(leaf.shape) > 1 or leaf.taken_as)
     return f"{leaf}, taken as {leaf.role} (observe_as changes that)" if is_open_to_doubt else str(leaf)
 
@@ -173,148 +362,3 @@ def _describe_parameters(model: BuiltModel) -> str:
     if model.normalizer.active:
         notes.append("normalised input")
     return ", ".join(notes)
-
-
-_MORE_OPEN_FILES = 2048  # Each stored run holds its lock open, and `train_seeds` takes up to 1,024 runs.
-_SPARE_OPEN_FILES = 32  # for writing logs and checkpoints
-_log = logging.getLogger("oribi")
-
-
-def start(
-    experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool = False
-) -> Reporter:
-    """Gets everything going, unless the run is finished already. All that must be closed is left on `resources`."""
-    try:
-        return _start(experiment, signals, resources, quiet or experiment.config.run.quiet)
-    except OSError as error:
-        place = error.filename or experiment.config.run.out
-        raise OribiError(f"The run cannot start: {error.strerror or error}, at {place}.") from error
-
-
-def _start(experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool) -> Reporter:
-    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
-    progress = components.progress
-    if settings.compilation_cache and can_use_cache(experiment.layout):
-        resources.enter_context(compilation_cache.held())
-    folder = RunFolder(settings.out).path if settings.out else None
-    if folder and hosts.leads:
-        resources.enter_context(_room_for_locks.held())
-        _check_open_files()
-        resources.enter_context(locked(folder, "trainer"))
-    resumed = folder is not None and resume(folder, components, hosts, settings)
-    calls, awaited_calls = _repeat_changes(experiment, folder) if folder and resumed else ([], set())
-    weights: Weights = {}
-    if not resumed:
-        weights, account = first_weights(settings, experiment.model)
-        components.learner.initialize(settings.seed, weights)
-        if account and hosts.leads:
-            _log.warning(account)
-    earlier_reports = (
-        [report for report in read_reports(folder) if report["step"] <= progress.steps] if folder and resumed else []
-    )
-
-    display = Display(settings.steps, progress.steps, quiet or not hosts.leads)
-    display.say(describe_experiment(experiment))
-    if resumed:
-        outlook = "It is finished; raise steps to extend it." if progress.finished else "Resuming."
-        display.say(f"{settings.out} is at step {progress.steps:,}. {outlook}")
-    if progress.finished:
-        return Reporter(components, hosts, [], _report_period(experiment), earlier_reports)
-
-    experiment.running.set()
-    resources.callback(experiment.running.clear)
-    resources.callback(components.close)
-    components.start(hosts, settings.seed, calls, awaited_calls)
-    if folder and hosts.leads:
-        _record_start(experiment, folder, resumed, weights)
-    listeners = []
-    for listener in _listeners(experiment, folder, resumed, earlier_reports, display, signals):
-        listeners.append(listener)
-        resources.callback(listener.close)
-    return Reporter(components, hosts, listeners, _report_period(experiment), earlier_reports)
-
-
-@contextlib.contextmanager
-def _higher_limit_on_open_files() -> Iterator[None]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + _MORE_OPEN_FILES, hard), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
-_room_for_locks = SharedChange(_higher_limit_on_open_files)
-
-
-def _check_open_files() -> None:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if len(os.listdir("/dev/fd")) + _SPARE_OPEN_FILES > limit:
-        raise OribiError(
-            f"This process may open only {limit:,} files, and each stored run holds one. "
-            "Train fewer runs at once, or raise the hard limit that `ulimit -Hn` shows."
-        )
-
-
-def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall], set[str]]:
-    """Sets again what the user had set by the checkpoint's step, and returns `changes.calls_to_repeat`."""
-    agent, step = experiment.config.agent, experiment.components.progress.steps
-    made = changes.read_changes(folder, step)
-    settings = changes.changed_settings(made, type(agent))
-    lowered = experiment.record.agent["learning_rate"] != RunFolder(folder).read().agent.get("learning_rate")
-    if lowered and "learning_rate" in settings:  # A run that has diverged resumes with the rate that it is given.
-        settings["learning_rate"] = agent.learning_rate
-        if experiment.layout.hosts.leads:
-            changes.add_settings(folder, step, {"learning_rate": agent.learning_rate})
-    if settings:
-        experiment.components.scheduler.set(settings)
-    return changes.calls_to_repeat(made)
-
-
-def _record_start(experiment: Experiment, folder: Path, resumed: bool, weights: Weights) -> None:
-    """Writes the record. `weights` are those that a new run was given, whose digest tells their sources apart."""
-    step = experiment.components.progress.steps
-    earlier = experiment.record.starts if resumed else []
-    this_start = describe_start(step, experiment.record, experiment.config, experiment.source, experiment.model)
-    if earlier:
-        warn_of_changes(earlier[-1], this_start)
-    run = experiment.record.run | ({"init_digest": digest(jax.tree.leaves(list(weights.values())))} if weights else {})
-    RunFolder(folder).write(experiment.record.model_copy(update={"run": run, "starts": [*earlier, this_start]}))
-    remember_own_run(experiment.record)
-    Checkpoints(folder).tidy()
-
-
-def _listeners(
-    experiment: Experiment,
-    folder: Path | None,
-    resumed: bool,
-    earlier_reports: list[Report],
-    display: Display,
-    signals: StopSignals,
-) -> Iterator[Listener]:
-    """In the order in which they hear a report. They come one by one, so each is closed if the next fails."""
-    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
-    if settings.evaluate_every:
-        yield Evaluator(experiment.source, experiment.trained_model, components, experiment.layout, settings, signals)
-    yield display
-    if folder and hosts.leads:
-        yield MetricsLog(folder, components.progress.steps)
-    if folder:
-        yield EpisodeLog(folder, components.episodes, experiment.layout)
-    if settings.wandb_project and hosts.leads:
-        yield WandbLog(settings.wandb_project, experiment.record, folder)
-    if folder:
-        saved_step = components.progress.steps if resumed else None
-        yield Checkpointer(folder, components, hosts, settings, saved_step, display.say)
-    if settings.profile and hosts.leads:
-        yield Profile(components)
-    if hosts.leads:
-        yield Advice(f"Seed {settings.seed}", experiment.record.agent, settings.steps, earlier_reports)
-    yield SilenceWarnings(settings.steps, settings.info_keys, earlier_reports)
-
-
-def _report_period(experiment: Experiment) -> int:
-    """A hundredth of the run, up to the loop's own limit unless that would make more than 10,000 reports."""
-    settings = experiment.config.run
-    usual = min(settings.steps // 100, experiment.components.most_steps_between_reports)
-    return settings.report_every or max(1, usual, settings.steps // 10_000)

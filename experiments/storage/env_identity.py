@@ -1,6 +1,9 @@
-"""The values that a function, a class or an env object carries with it, which its name does not show.
+"""The identity of an env, by which resuming, evaluation and reports tell whether two envs are the same.
 
-The identity of an env, by which resuming, evaluation and reports tell whether two envs are the same.
+A name is not enough: `lambda: Shop(price)` makes another env for each `price`. So the identity also covers the env's
+arguments, its wrappers, and the values that its maker has captured, such as a closure's variables or a JAX env's
+parameters. `describe_env` records all this, `env_differences` compares two records, and `Captures` finds the captured
+values by reading bytecode. docs/runs.md lists what counts.
 """
 
 import contextlib
@@ -25,10 +28,24 @@ from oribi.envs.jax.env import JaxEnv
 from oribi.envs.jax.source import is_jax_env
 from oribi.envs.lookup import list_tasks
 from oribi.envs.wrappers import Wrapper, name_of
-from oribi.experiments.storage.encoding import UNSTORABLE, digest, encode_argument, is_complete, plain_json
-from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord
+from oribi.experiments.storage.record import (
+    UNSTORABLE,
+    Argument,
+    EnvRecord,
+    Record,
+    TaskRecord,
+    WrapperRecord,
+    digest,
+    encode_argument,
+    is_complete,
+    plain_json,
+)
 from oribi.experiments.storage.trust import is_installed
 
+# The names under which gathered code stands among the captured values. A run may resume after a change to named
+# functions and classes, but not after a change to a lambda.
+CODE, LAMBDAS = "<code>", "<lambda>"
+_LONGEST_SHOWN = 60  # characters
 _LARGEST_HASHED_ARRAY = 2**26  # in bytes. Of a larger one, evenly spaced rows stand for the whole.
 # Objects of these modules are channels to other threads, processes or files, and differ from one process to the next.
 _CHANNELS = ("multiprocessing", "threading", "_thread", "queue", "socket", "_io", "concurrent", "ctypes", "tempfile")
@@ -36,13 +53,170 @@ _WRITING_METHODS = ("append", "appendleft", "extend", "add", "insert", "update",
 _VARIABLE_READS, _VARIABLE_WRITES = ("LOAD_GLOBAL", "LOAD_DEREF"), ("STORE_GLOBAL", "STORE_DEREF")
 
 
-@dataclasses.dataclass
-class Captures:
-    """Finds captured values, and gathers the code that it meets on the way.
+@dataclasses.dataclass(frozen=True)
+class EnvIdentity:
+    """All that tells the env of one task from other envs.
 
     Attributes:
-        lambdas: the instructions of each lambda, which has no other name.
-        code: the instructions of the user's other functions, and of a script's classes with their constants.
+        arguments: the `env_kwargs` and a partial's arguments, which count alike.
+        captured: the values captured by the env's maker, and by the functions among its arguments and wrappers. None
+            if the release that stored the run did not record them.
+    """
+
+    name: str
+    backend: str
+    atari_protocol: str | None
+    arguments: dict[str, Argument]
+    wrappers: list[WrapperRecord]
+    captured: dict[str, Argument] | None
+
+
+def identities(record: Record) -> list[EnvIdentity]:
+    """The identity of each of a run's tasks."""
+    env, found = record.env, []
+    kwargs = {
+        name: argument.model_copy(update={"shown": _shown(record.env_kwargs[name], argument.digest)})
+        for name, argument in record.env_data.items()
+    }
+    for name, task in named_tasks(record):
+        captured = None if task.captured is None else _merge(task.captured, env.captured)
+        found.append(
+            EnvIdentity(name, env.backend, env.atari_protocol, task.arguments | kwargs, env.wrappers, captured)
+        )
+    return found
+
+
+def named_tasks(record: Record) -> list[tuple[str, TaskRecord]]:
+    """Each of a run's tasks with its name. Format 1 has only the names, so its tasks are empty."""
+    known = itertools.chain(record.env.tasks, itertools.repeat(TaskRecord()))
+    return list(zip(list_tasks(record.env.name), known, strict=False))
+
+
+def describe_env(source: EnvSource) -> dict[str, Any]:
+    """The entries `env`, `env_kwargs` and `env_data` of a record. Call it before the first env is made."""
+    captures = Captures()
+    # The digest of an argument knows a function by its name alone, so what the function captured is recorded too.
+    parts = {f"env_kwargs[{name!r}]": value for name, value in source.kwargs.items() if not encode_argument(value)}
+    parts |= {f"wrappers[{number}]": wrapper for number, wrapper in enumerate(source.wrappers)}
+    captured = {name: _digest_only(captures.digest(value)) for name, value in parts.items()}
+    env = EnvRecord(
+        name=source.name,
+        backend=source.backend,
+        atari_protocol=source.atari_protocol,
+        wrappers=[_describe_wrapper(wrapper) for wrapper in source.wrappers],
+        tasks=[describe_task(task) for task in source.tasks.values() or [source]],
+        captured=captured | captures.code_digests(),
+    )
+    data = {name: {"digest": digest(value), **encode_argument(value)} for name, value in source.kwargs.items()}
+    return {"env": env.model_dump(exclude_unset=True), "env_kwargs": source.kwargs, "env_data": data}
+
+
+def describe_task(source: EnvSource) -> TaskRecord:
+    """The arguments and captured values of the maker of a single task."""
+    captures = Captures()
+
+    def describe(value: Any, is_kept: bool) -> Argument:
+        own, encoded = captures.digest(value), plain_json(encode_argument(value))
+        readable = plain_json(value) if encoded else {UNSTORABLE: getattr(value, "__name__", type(value).__name__)}
+        return Argument(digest=own, shown=_shown(readable, own), **(encoded if is_kept else {}))
+
+    arguments = {name: describe(value, True) for name, value in bound_arguments(source.maker).items()}
+    captured = {name: describe(value, False) for name, value in captures.of_maker(source.maker).items()}
+    return TaskRecord(arguments=arguments, captured=captured | captures.code_digests())
+
+
+def describe_object(value: Any) -> dict[str, Any]:
+    """The record of a setting that is not data: its name, and a digest that tells it from other objects."""
+    captures = Captures()
+    own = digest([captures.digest(value), captures.lambdas])
+    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__), "digest": own}
+
+
+def bound_arguments(maker: Any) -> dict[str, Any]:
+    """The arguments of a partial by name, with positional ones under their numbers. Anything else has none."""
+    if not isinstance(maker, functools.partial):
+        return {}
+    return {str(number): value for number, value in enumerate(maker.args)} | maker.keywords
+
+
+def env_differences(stored: Record, wanted: Record) -> list[str]:
+    """How the env of a stored run differs from the one that is wanted, in a line for each difference."""
+    before, now = _outline(stored), _outline(wanted)
+    if lines := [f"{name}: {before[name]!r} there, {now[name]!r} here" for name in before if before[name] != now[name]]:
+        return lines
+    for old, new in zip(identities(stored), identities(wanted), strict=True):
+        # Format 1 lacks the arguments of partials, and its first release stored `env_kwargs` only as plain JSON.
+        names = [name for name in old.arguments | new.arguments if old.captured is not None or name in wanted.env_data]
+        plain = [name for name in stored.env_data if not stored.env_data[name].digest and name in wanted.env_kwargs]
+        alike = [name for name in plain if digest(stored.env_kwargs[name]) == digest(wanted.env_kwargs[name])]
+        lines += argument_differences(old.arguments, new.arguments, [name for name in names if name not in alike])
+        lines += captured_differences(stored, old.captured, new.captured)
+    return list(dict.fromkeys(lines))
+
+
+def argument_differences(old: dict[str, Argument], new: dict[str, Argument], names: Iterable[str]) -> list[str]:
+    """A line for each of `names` whose value differs between the two tables."""
+    lines = []
+    for name in names:
+        before, now = old.get(name), new.get(name)
+        if not (before and now and before.digest == now.digest):
+            there, here = ("absent" if each is None else repr(each.shown) for each in (before, now))
+            lines.append(f"the env's {name}: {there} there, {here} here")
+    return lines
+
+
+def captured_differences(stored: Record, old: dict[str, Argument] | None, new: dict[str, Argument] | None) -> list[str]:
+    """A line for each captured value that differs from a stored run's. Values that were not recorded never differ."""
+    if old is None or new is None:
+        return []
+    ignored = (CODE,) if has_this_python(stored) else (CODE, LAMBDAS)
+    # A variable that only one of the two reads comes with a change to the code, which is allowed.
+    return argument_differences(old, new, [name for name in old if name in new and name not in ignored])
+
+
+def has_this_python(stored: Record) -> bool:
+    """Whether a run last started under this version of Python. Digests of bytecode differ between versions."""
+    python = stored.starts[-1].versions.get("python") if stored.starts else None
+    return not python or python.split(".")[:2] == list(platform.python_version_tuple()[:2])
+
+
+def _outline(record: Record) -> dict[str, Any]:
+    """The parts of an env's identity that all its tasks share, as an error message shows them."""
+    env = record.env
+    wrappers = [f"{wrapper.name} ({wrapper.digest[:6]})" for wrapper in env.wrappers]
+    return {"env": env.name, "backend": env.backend, "atari_protocol": env.atari_protocol, "wrappers": wrappers}
+
+
+def _describe_wrapper(wrapper: Wrapper) -> WrapperRecord:
+    bound = (wrapper.args, wrapper.keywords) if isinstance(wrapper, functools.partial) else ((), {})
+    return WrapperRecord(name=name_of(wrapper), digest=digest(bound), **encode_argument(bound))
+
+
+def _digest_only(own: str) -> Argument:
+    return Argument(digest=own, shown=own[:6])
+
+
+def _merge(of_task: dict[str, Argument], of_run: dict[str, Argument]) -> dict[str, Argument]:
+    """The captured values of a task and of its run. Where both have gathered code, the two digests are combined."""
+    both = {name: digest([of_task[name].digest, of_run[name].digest]) for name in of_task if name in of_run}
+    return of_task | of_run | {name: _digest_only(own) for name, own in both.items()}
+
+
+def _shown(plain: Any, own_digest: str | None) -> Any:
+    """How messages show a value: short data as it is, and anything else by its kind and the start of its digest."""
+    if is_complete(plain) and len(json.dumps(plain)) <= _LONGEST_SHOWN:
+        return plain
+    kind = plain.get(UNSTORABLE, "data") if isinstance(plain, dict) else "data"
+    return f"{kind}-{(own_digest or digest(plain))[:6]}"
+
+
+@dataclasses.dataclass
+class Captures:
+    """Finds the values that functions, classes and env objects have captured, and gathers the code on the way.
+
+    Attributes:
+        lambdas: the bytecode of each lambda, which has no name to be known by.
+        code: the bytecode of the user's other functions, and of a script's classes with their constants.
     """
 
     lambdas: list[Any] = dataclasses.field(default_factory=list)
@@ -53,7 +227,7 @@ class Captures:
         return digest(value, functools.partial(self._expand, seen={}))
 
     def of_maker(self, maker: Any) -> dict[str, Any]:
-        """The values that an `EnvSource.maker` carries, by name, other than a partial's arguments."""
+        """The values that an env's maker has captured, by name. A partial's own arguments are not among them."""
         maker = maker.func if isinstance(maker, functools.partial) else maker
         if isinstance(maker, gymnasium.envs.registration.EnvSpec):
             return {"entry_point": maker.entry_point, "max_episode_steps": maker.max_episode_steps, **maker.kwargs}
@@ -73,8 +247,13 @@ class Captures:
             return _constructor_arguments(maker)
         return self._values_in(maker) if _needs_more_than_a_name(maker) else {}
 
+    def code_digests(self) -> dict[str, Argument]:
+        """The code gathered so far, as entries among the captured values."""
+        gathered = {CODE: self.code, LAMBDAS: self.lambdas}
+        return {name: _digest_only(digest(code)) for name, code in gathered.items() if code}
+
     def _expand(self, value: Any, seen: dict[int, Any]) -> Any:
-        """What is hashed in place of a value. `seen` keeps each object from being followed twice."""
+        """The object to hash in place of a value. `seen` keeps any object from being followed twice."""
         if type(value).__module__.partition(".")[0] in _CHANNELS:
             return type(value).__qualname__
         if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_HASHED_ARRAY:
@@ -85,7 +264,7 @@ class Captures:
             return value
         if id(value) in seen:
             return type(value).__qualname__
-        seen[id(value)] = value  # Holding it keeps its id from being used again.
+        seen[id(value)] = value  # Holding the value keeps its id from being used again.
         if isinstance(value, functools.partial | type) or inspect.isroutine(value):
             return {"": name_of(value), **self._values_in(value)}
         members = {name: member for kind in type(value).__mro__ for name, member in vars(kind).items()}
@@ -94,6 +273,7 @@ class Captures:
         return value
 
     def _values_in(self, function: Any) -> dict[str, Any]:
+        """The values that a function, a method, a partial or a class has captured, by name."""
         if isinstance(function, functools.partial):
             return {**self._values_in(function.func), **bound_arguments(function)}
         if inspect.ismethod(function):
@@ -119,22 +299,8 @@ class Captures:
         return _values_read(methods, _closure)
 
 
-def describe_object(value: Any) -> dict[str, Any]:
-    """What a record holds in place of a setting that is not data: its name, and a digest that tells it from others."""
-    captures = Captures()
-    own = digest([captures.digest(value), captures.lambdas])
-    return {UNSTORABLE: getattr(value, "__qualname__", type(value).__qualname__), "digest": own}
-
-
-def bound_arguments(maker: Any) -> dict[str, Any]:
-    """The arguments of a partial by name, with positional ones under their numbers. Anything else has none."""
-    if not isinstance(maker, functools.partial):
-        return {}
-    return {str(number): value for number, value in enumerate(maker.args)} | maker.keywords
-
-
 def instructions(code: CodeType) -> list[Any]:
-    """What a function does, without its comments, its layout or its place in the file."""
+    """A function's bytecode, names and constants. Its comments, layout and place in the file are left out."""
     constants = [instructions(value) if isinstance(value, CodeType) else value for value in code.co_consts]
     return [code.co_code, code.co_names, constants]
 
@@ -149,19 +315,17 @@ def _needs_more_than_a_name(maker: Any) -> bool:
 
 
 def _constructor_arguments(env: Any) -> dict[str, Any]:
-    """Of a vector env that is made already, the attributes that are named like parameters. The others are its state."""
+    """The attributes of a vector env object that are named like its constructor's parameters. Others are state."""
     values: dict[str, Any] = {"wrappers": [type(layer).__name__ for layer in layers(env)][:-1]}
     for layer in layers(env):
-        names = [
-            *inspect.signature(type(layer).__init__).parameters,
-            "config",
-        ]  # envpool keeps its options in `config`.
+        # envpool keeps its options in `config`.
+        names = [*inspect.signature(type(layer).__init__).parameters, "config"]
         values |= {name: getattr(layer, name) for name in names if name != "env" and hasattr(layer, name)}
     return values
 
 
 def _constants_among(values: dict[str, Any]) -> dict[str, Any]:
-    """Lists, dicts and objects that a class shares among its instances are mostly logs and caches."""
+    """The immutable values. Lists, dicts and objects that a class's instances share are mostly logs and caches."""
     return {name: value for name, value in values.items() if isinstance(value, int | float | str | tuple | type)}
 
 
@@ -179,12 +343,12 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 
 def _script_globals(function: FunctionType) -> dict[str, Any]:
-    """A script's globals often hold its flags. Those of a module count as part of its code."""
+    """A function's globals if it is from the script, where they often hold flags. A module's count as its code."""
     return function.__globals__ if function.__globals__ is vars(sys.modules["__main__"]) else {}
 
 
 def _values_read(functions: list[FunctionType], scope_of: Callable[[FunctionType], dict[str, Any]]) -> dict[str, Any]:
-    """The variables that functions read and do not change. Of `args.price`, only that attribute counts."""
+    """The variables that the functions read and never change. For `args.price`, only that attribute counts."""
     values, written = {}, set()
     for function in functions:
         scope, operations = scope_of(function), list(_operations(function.__code__))
@@ -227,157 +391,3 @@ def _operations(code: CodeType) -> Iterator[dis.Instruction]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _operations(constant)
-
-
-# Two entries among the captured values, as in `Captures`. Changed code may resume a run, but a changed lambda may not.
-CODE, LAMBDAS = "<code>", "<lambda>"
-_LONGEST_SHOWN = 60  # characters
-
-
-@dataclasses.dataclass(frozen=True)
-class EnvIdentity:
-    """One task of a run.
-
-    Attributes:
-        arguments: the `env_kwargs` and a partial's arguments, which count alike.
-        captured: what the env's maker, and the functions among its arguments and wrappers, carry with them. None for a
-            run that is older than this entry.
-    """
-
-    name: str
-    backend: str
-    atari_protocol: str | None
-    arguments: dict[str, Argument]
-    wrappers: list[WrapperRecord]
-    captured: dict[str, Argument] | None
-
-
-def named_tasks(record: Record) -> list[tuple[str, TaskRecord]]:
-    """Each of a run's tasks with its name. An older record has only the names."""
-    known = itertools.chain(record.env.tasks, itertools.repeat(TaskRecord()))
-    return list(zip(list_tasks(record.env.name), known, strict=False))
-
-
-def identities(record: Record) -> list[EnvIdentity]:
-    """The identity of each of a run's tasks."""
-    env, found = record.env, []
-    kwargs = {
-        name: argument.model_copy(update={"shown": _shown(record.env_kwargs[name], argument.digest)})
-        for name, argument in record.env_data.items()
-    }
-    for name, task in named_tasks(record):
-        captured = None if task.captured is None else _merge(task.captured, env.captured)
-        found.append(
-            EnvIdentity(name, env.backend, env.atari_protocol, task.arguments | kwargs, env.wrappers, captured)
-        )
-    return found
-
-
-def describe_env(source: EnvSource) -> dict[str, Any]:
-    """The entries `env`, `env_kwargs` and `env_data` of a record. Call it before the first env is made."""
-    captures = Captures()
-    # The digests of arguments know a function by its name alone, so what it has captured is recorded beside them.
-    parts = {f"env_kwargs[{name!r}]": value for name, value in source.kwargs.items() if not encode_argument(value)}
-    parts |= {f"wrappers[{number}]": wrapper for number, wrapper in enumerate(source.wrappers)}
-    captured = {name: _digest_only(captures.digest(value)) for name, value in parts.items()}
-    env = {
-        "name": source.name,
-        "backend": source.backend,
-        "atari_protocol": source.atari_protocol,
-        "wrappers": [_describe_wrapper(wrapper) for wrapper in source.wrappers],
-        "tasks": [describe_task(task).model_dump(exclude_unset=True) for task in source.tasks.values() or [source]],
-        "captured": {
-            name: each.model_dump(exclude_unset=True) for name, each in (captured | _code_in(captures)).items()
-        },
-    }
-    data = {name: {"digest": digest(value), **encode_argument(value)} for name, value in source.kwargs.items()}
-    return {"env": env, "env_kwargs": source.kwargs, "env_data": data}
-
-
-def describe_task(source: EnvSource) -> TaskRecord:
-    """The arguments and captured values of the maker of a single task."""
-    captures = Captures()
-
-    def describe(value: Any, is_kept: bool) -> Argument:
-        own, encoded = captures.digest(value), plain_json(encode_argument(value))
-        readable = plain_json(value) if encoded else {UNSTORABLE: getattr(value, "__name__", type(value).__name__)}
-        return Argument(digest=own, shown=_shown(readable, own), **(encoded if is_kept else {}))
-
-    arguments = {name: describe(value, True) for name, value in bound_arguments(source.maker).items()}
-    captured = {name: describe(value, False) for name, value in captures.of_maker(source.maker).items()}
-    return TaskRecord(arguments=arguments, captured=captured | _code_in(captures))
-
-
-def env_differences(stored: Record, wanted: Record) -> list[str]:
-    """How the env of a stored run differs from the one that is wanted, in a line for each difference."""
-    before, now = _outline(stored), _outline(wanted)
-    if lines := [f"{name}: {before[name]!r} there, {now[name]!r} here" for name in before if before[name] != now[name]]:
-        return lines
-    for old, new in zip(identities(stored), identities(wanted), strict=True):
-        # An older record has no arguments of partials to compare with, and the oldest have only JSON.
-        names = [name for name in old.arguments | new.arguments if old.captured is not None or name in wanted.env_data]
-        plain = [name for name in stored.env_data if not stored.env_data[name].digest and name in wanted.env_kwargs]
-        alike = [name for name in plain if digest(stored.env_kwargs[name]) == digest(wanted.env_kwargs[name])]
-        lines += differences(old.arguments, new.arguments, [name for name in names if name not in alike])
-        lines += captured_differences(stored, old.captured, new.captured)
-    return list(dict.fromkeys(lines))
-
-
-def differences(old: dict[str, Argument], new: dict[str, Argument], names: Iterable[str]) -> list[str]:
-    """A line for each of the names under which the two hold different values."""
-    lines = []
-    for name in names:
-        before, now = old.get(name), new.get(name)
-        if not (before and now and before.digest == now.digest):
-            there, here = ("absent" if each is None else repr(each.shown) for each in (before, now))
-            lines.append(f"the env's {name}: {there} there, {here} here")
-    return lines
-
-
-def captured_differences(stored: Record, old: dict[str, Argument] | None, new: dict[str, Argument] | None) -> list[str]:
-    """A line for each captured value that is not as in a stored run, as far as that can be known."""
-    if old is None or new is None:
-        return []
-    ignored = (CODE,) if has_this_python(stored) else (CODE, LAMBDAS)
-    # A variable that only one of them reads comes with a change to the code.
-    return differences(old, new, [name for name in old if name in new and name not in ignored])
-
-
-def has_this_python(stored: Record) -> bool:
-    """Whether a run's digests of instructions compare with this process's. Each version of Python has its own."""
-    python = stored.starts[-1].versions.get("python") if stored.starts else None
-    return not python or python.split(".")[:2] == list(platform.python_version_tuple()[:2])
-
-
-def _outline(record: Record) -> dict[str, Any]:
-    env = record.env
-    wrappers = [f"{wrapper.name} ({wrapper.digest[:6]})" for wrapper in env.wrappers]
-    return {"env": env.name, "backend": env.backend, "atari_protocol": env.atari_protocol, "wrappers": wrappers}
-
-
-def _describe_wrapper(wrapper: Wrapper) -> dict[str, Any]:
-    bound = (wrapper.args, wrapper.keywords) if isinstance(wrapper, functools.partial) else ((), {})
-    return {"name": name_of(wrapper), "digest": digest(bound), **encode_argument(bound)}
-
-
-def _code_in(captures: Captures) -> dict[str, Argument]:
-    gathered = {CODE: captures.code, LAMBDAS: captures.lambdas}
-    return {name: _digest_only(digest(code)) for name, code in gathered.items() if code}
-
-
-def _digest_only(own: str) -> Argument:
-    return Argument(digest=own, shown=own[:6])
-
-
-def _merge(of_task: dict[str, Argument], of_run: dict[str, Argument]) -> dict[str, Argument]:
-    """Both may have gathered code, which then counts together."""
-    both = {name: digest([of_task[name].digest, of_run[name].digest]) for name in of_task if name in of_run}
-    return of_task | of_run | {name: _digest_only(own) for name, own in both.items()}
-
-
-def _shown(plain: Any, own_digest: str | None) -> Any:
-    """Short data stands for itself. Anything else is shown by its kind and the start of its digest."""
-    if is_complete(plain) and len(json.dumps(plain)) <= _LONGEST_SHOWN:
-        return plain
-    kind = plain.get(UNSTORABLE, "data") if isinstance(plain, dict) else "data"
-    return f"{kind}-{(own_digest or digest(plain))[:6]}"

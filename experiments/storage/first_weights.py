@@ -1,7 +1,7 @@
-"""The weights that a new run starts from in place of random ones: pretrained modules', and those of `init_from`.
+"""The weights that a new run starts from in place of random ones: those of pretrained modules, and of `init_from`.
 
-Weights mean something only under the network's settings, the spaces and the kind of outputs that they were trained
-with. Settings that the user leaves out come along with them, and a part whose meaning would change is not taken.
+Weights have a meaning only under the network settings, the spaces and the kind of outputs that they were trained with.
+So the settings that the user leaves out come along with them, and a part whose meaning would change is not taken.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.config import Config, RunSettings
 from oribi.experiments.storage.checkpoints import Checkpoint, name_arrays
-from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.loading import read_checkpoint
+from oribi.experiments.storage.record import plain_json
 from oribi.experiments.storage.recording import stored_spec
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
@@ -32,13 +32,13 @@ from oribi.types import Tree, leaves
 Weights = dict[Place, Tree]
 # Where a tower's weights may come from, if only one of the two networks has a separate value.
 _OTHER_TOWER = {"shared": "policy", "policy": "shared", "value": "shared"}
-_OF_ALL_LAYERS = ("activation", "convolution_activation", "normalize_layers")
-_OF_THE_TORSO = ("torso", "convolutions", "dense", "image_layout", "normalize_observations", "normalize_images")
+_LAYER_SETTINGS = ("activation", "convolution_activation", "normalize_layers")
+_TORSO_SETTINGS = ("torso", "convolutions", "dense", "image_layout", "normalize_observations", "normalize_images")
 _FREE_TO_CHANGE = ("frozen", "head", "initial_log_std", "compute_dtype")
 
 
 class _Origin(NamedTuple):
-    """The run that weights come from."""
+    """The run that the weights of `init_from` come from, as far as it decides their meaning."""
 
     network: dict[str, Any]  # its plain settings, as JSON
     agent: dict[str, Any]
@@ -46,32 +46,9 @@ class _Origin(NamedTuple):
     spec: Spec
 
 
-def carried_settings(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
-    """The network's settings that come along with the weights of `init_from`, in place of the preset's."""
-    if given.run.init_from is None:
-        return {}
-    if (origin := _find_origin(given.run.init_from)) is None:
-        return _shown_by_params(given, source, spec)
-    names = set(origin.network) - set(_FREE_TO_CHANGE)
-    if given.run.init_partial:
-        shapes, earlier = ([leaf.shape for leaf in leaves(each.observation)] for each in (spec, origin.spec))
-        names &= {*_OF_ALL_LAYERS, *(_OF_THE_TORSO if shapes == earlier else ())}
-    return {name: origin.network[name] for name in names}
-
-
-def check_meaning_is_kept(config: Config, model: BuiltModel) -> None:
-    """Raises if all the weights of `init_from` are asked for, and some would act otherwise in this run."""
-    if config.run.init_from is not None and not config.run.init_partial:
-        for role, reason in _changed_meanings(config.run.init_from, model, dict(config.agent)).items():
-            raise OribiError(
-                f"init_from does not fit this run: its {role} {reason}. Give this run the same to take all weights. "
-                "Set init_partial to take just the parts that fit."
-            )
-
-
 def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, str | None]:
-    """Those weights, and with `init_partial` a sentence that says which parts were taken."""
-    shapes, account = places.by_place(model.param_shapes), None
+    """The given weights by their place in the params. With `init_partial`, also a summary of which were taken."""
+    shapes, summary = places.by_place(model.param_shapes), None
     weights = {
         place: _fill(_as_checkpoint(places.nest({place: given})), place, shapes[place], "A pretrained module")
         for place, given in model.pretrained().items()
@@ -82,17 +59,41 @@ def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, st
             changed = _changed_meanings(settings.init_from, model, {})
             alike = {place: x for place, x in shapes.items() if places.name_of(place).split(".")[-1] not in changed}
             taken = _fitting_parts(source, alike)
-            account = _account(taken, shapes, whose, changed)
+            summary = _summarize(taken, shapes, whose, changed)
         else:
             taken = _all_parts(source, model, whose)
         weights |= taken
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(weights)):
         raise OribiError("The weights that the run would start from are not all finite.")
     _check_frozen_normalizer(model, weights)
-    return weights, account
+    return weights, summary
+
+
+def carried_settings(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
+    """The network's settings that come along with the weights of `init_from`, in place of the preset's."""
+    if given.run.init_from is None:
+        return {}
+    if (origin := _find_origin(given.run.init_from)) is None:
+        return _settings_shown_by_params(given, source, spec)
+    names = set(origin.network) - set(_FREE_TO_CHANGE)
+    if given.run.init_partial:
+        shapes, earlier = ([leaf.shape for leaf in leaves(each.observation)] for each in (spec, origin.spec))
+        names &= {*_LAYER_SETTINGS, *(_TORSO_SETTINGS if shapes == earlier else ())}
+    return {name: origin.network[name] for name in names}
+
+
+def check_meaning_is_kept(config: Config, model: BuiltModel) -> None:
+    """Raises if the run is to take all the weights of `init_from`, and some would act differently in it."""
+    if config.run.init_from is not None and not config.run.init_partial:
+        for role, reason in _changed_meanings(config.run.init_from, model, dict(config.agent)).items():
+            raise OribiError(
+                f"init_from does not fit this run: its {role} {reason}. Give this run the same to take all weights. "
+                "Set init_partial to take just the parts that fit."
+            )
 
 
 def _read_source(settings: RunSettings) -> tuple[Checkpoint, str]:
+    """The weights of `init_from` as a checkpoint, and the name by which messages call them."""
     given: Any = settings.init_from
     if isinstance(given, os.PathLike):
         folder = RunFolder(given)
@@ -112,7 +113,7 @@ def _all_parts(source: Checkpoint, model: BuiltModel, whose: str) -> Weights:
 
 
 def _fitting_parts(source: Checkpoint, shapes: dict[Place, Tree]) -> Weights:
-    """A part is taken whole or not at all."""
+    """The weights of each part whose shapes fit. A part is taken whole or not at all."""
     taken: Weights = {}
     for name in dict.fromkeys(map(places.name_of, shapes)):
         own = [place for place in shapes if places.name_of(place) == name]
@@ -128,7 +129,7 @@ def _in_the_other_tower(place: Place) -> Place:
 
 
 def _fill(source: Checkpoint, place: Place, shapes: Tree, whose: str) -> Tree:
-    """The source's arrays at that place, which must be just those of `shapes`."""
+    """The source's arrays at that place. Raises unless they are exactly those of `shapes`."""
     path = ":".join(("params", *place))
     there = {name: x for name, x in source.arrays.items() if f"{name}:".startswith(f"{path}:")}
     filled = Checkpoint({}, there).fill(places.nest({("params", *place): shapes}), whose)
@@ -137,7 +138,7 @@ def _fill(source: Checkpoint, place: Place, shapes: Tree, whose: str) -> Tree:
     return filled
 
 
-def _account(taken: Weights, shapes: dict[Place, Tree], whose: str, changed: dict[str, str]) -> str:
+def _summarize(taken: Weights, shapes: dict[Place, Tree], whose: str, changed: dict[str, str]) -> str:
     reasons = "".join(f" Its {role} {reason}." for role, reason in changed.items())
     if not taken:
         raise OribiError(f"{whose} has no part that fits this network.{reasons}")
@@ -157,8 +158,65 @@ def _check_frozen_normalizer(model: BuiltModel, weights: Weights) -> None:
         )
 
 
+def _find_origin(init_from: Any) -> _Origin | None:
+    """The run behind `init_from`, or None for arrays that are not the params of a policy in this process."""
+    if isinstance(init_from, os.PathLike):
+        stored = RunFolder(init_from).read()
+        if (spec := stored_spec(stored)) is None:
+            raise OribiError(f"The spaces in the settings.json of {init_from} are damaged.")
+        return _Origin(_plain_settings(dict(Network()) | stored.network), stored.agent, stored.outputs, spec)
+    if (serving := serving_of(init_from.params if isinstance(init_from, Policy) else init_from)) is None:
+        return None
+    model = serving.model
+    return _Origin(_plain_settings(dict(model.network)), dict(serving.agent), model.outputs, model.spec)
+
+
+def _plain_settings(network: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a network without its modules, which a user must pass again."""
+    plain = {
+        name: value for name, value in network.items() if isinstance(value, str | int | float | list | tuple | None)
+    }
+    return plain_json({name: value for name, value in plain.items() if name in Network.model_fields})
+
+
+def _settings_shown_by_params(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
+    """The network settings that bare params reveal: their layer norm and their normaliser.
+
+    Their activation is taken from the presets if those leave no doubt. Otherwise the user must name it.
+    """
+    params: Any = given.run.init_from
+    towers = params.get("weights")
+    if not (isinstance(towers, Mapping) and all(isinstance(tower, Mapping) for tower in towers.values())):
+        raise OribiError("init_from takes a run's folder, a policy, or a dict in the layout of policy.params.")
+    normalized = {
+        leaf.role for number, leaf in enumerate(leaves(spec.observation)) if str(number) in params.get("normalizer", ())
+    }
+    shown: dict[str, Any] = {
+        "normalize_observations": "vector" in normalized,
+        "normalize_images": "image" in normalized,
+    }
+    if not isinstance(given.network.torso, str):
+        return shown
+    shown["normalize_layers"] = any("LayerNorm_0" in tower.get("torso", ()) for tower in towers.values())
+    if "activation" in given.network.model_fields_set:
+        return shown
+    name = given.run.preset or presets.env_family(source, spec)
+    own = presets.table_for(name, type(given.agent), spec, memory=given.network.memory != "none")
+    tables = [own, *presets.read_preset(name).values()]
+    if "separate_value" not in given.network.model_fields_set:
+        tables[1:] = [table for table in tables[1:] if table.get("separate_value", False) == ("value" in towers)]
+    alike = [table for table in tables if table.get("normalize_layers", False) == shown["normalize_layers"]]
+    activation, *others = sorted({table.get("activation", Network().activation) for table in alike or tables})
+    if others:
+        raise OribiError(
+            f"These params do not say whether they were trained with {activation} or {' or '.join(others)}. Give "
+            "init_from=policy.with_params(params), or name the activation, as in oribi.Network(activation=...)."
+        )
+    return shown | {"activation": activation}
+
+
 def _changed_meanings(init_from: Any, model: BuiltModel, agent: dict[str, Any]) -> dict[str, str]:
-    """The parts that would act otherwise here even where their shapes fit, by role, each with the reason."""
+    """The parts that would act differently in this run even if their shapes fit, by role, each with the reason."""
     if (origin := _find_origin(init_from)) is None:
         return {}
     network, spec = _plain_settings(dict(model.network)), model.spec
@@ -191,62 +249,8 @@ def _changed_meanings(init_from: Any, model: BuiltModel, agent: dict[str, Any]) 
     return {role: found[0] for role, found in reasons.items() if found}
 
 
-def _find_origin(init_from: Any) -> _Origin | None:
-    """None for arrays that are not those of a policy in this process."""
-    if isinstance(init_from, os.PathLike):
-        stored = RunFolder(init_from).read()
-        if (spec := stored_spec(stored)) is None:
-            raise OribiError(f"The spaces in the settings.json of {init_from} are damaged.")
-        return _Origin(_plain_settings(dict(Network()) | stored.network), stored.agent, stored.outputs, spec)
-    if (serving := serving_of(init_from.params if isinstance(init_from, Policy) else init_from)) is None:
-        return None
-    model = serving.model
-    return _Origin(_plain_settings(dict(model.network)), dict(serving.agent), model.outputs, model.spec)
-
-
-def _plain_settings(network: dict[str, Any]) -> dict[str, Any]:
-    """The settings of a network without its modules, which a user must pass again."""
-    plain = {
-        name: value for name, value in network.items() if isinstance(value, str | int | float | list | tuple | None)
-    }
-    return plain_json({name: value for name, value in plain.items() if name in Network.model_fields})
-
-
-def _shown_by_params(given: Config, source: EnvSource, spec: Spec) -> dict[str, Any]:
-    """Arrays show their layer norm and their normaliser. Their activation is known where the presets leave no doubt."""
-    params: Any = given.run.init_from
-    towers = params.get("weights")
-    if not (isinstance(towers, Mapping) and all(isinstance(tower, Mapping) for tower in towers.values())):
-        raise OribiError("init_from takes a run's folder, a policy, or a dict in the layout of policy.params.")
-    normalized = {
-        leaf.role for number, leaf in enumerate(leaves(spec.observation)) if str(number) in params.get("normalizer", ())
-    }
-    shown: dict[str, Any] = {
-        "normalize_observations": "vector" in normalized,
-        "normalize_images": "image" in normalized,
-    }
-    if not isinstance(given.network.torso, str):
-        return shown
-    shown["normalize_layers"] = any("LayerNorm_0" in tower.get("torso", ()) for tower in towers.values())
-    if "activation" in given.network.model_fields_set:
-        return shown
-    name = given.run.preset or presets.env_family(source, spec)
-    own = presets.table_for(name, type(given.agent), spec, memory=given.network.memory != "none")
-    tables = [own, *presets.read_preset(name).values()]
-    if "separate_value" not in given.network.model_fields_set:
-        tables[1:] = [table for table in tables[1:] if table.get("separate_value", False) == ("value" in towers)]
-    alike = [table for table in tables if table.get("normalize_layers", False) == shown["normalize_layers"]]
-    activation, *others = sorted({table.get("activation", Network().activation) for table in alike or tables})
-    if others:
-        raise OribiError(
-            f"These params do not say whether they were trained with {activation} or {' or '.join(others)}. Give "
-            "init_from=policy.with_params(params), or name the activation, as in oribi.Network(activation=...)."
-        )
-    return shown | {"activation": activation}
-
-
 def _how_observed(spec: Spec) -> list[Any]:
-    """What decides how the torso reads each part. Float vectors are not scaled by their bounds."""
+    """The role and scale with which the torso reads each observation. Float vectors are not scaled by their bounds."""
 
     def scale(leaf: Leaf) -> Any:
         is_unscaled = leaf.role == "vector" and leaf.encoded_dtype == np.float32

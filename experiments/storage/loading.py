@@ -1,4 +1,8 @@
-"""Opening a stored run's policy."""
+"""Loading a stored run as a policy.
+
+The network and the agent are rebuilt from the run's record, as far as `Trust` allows, and the weights come from one of
+its checkpoints. No env is made.
+"""
 
 import os
 from pathlib import Path
@@ -9,12 +13,12 @@ import jax
 import numpy as np
 
 from oribi.agents import Agent
+from oribi.agents.agent import agent_classes
 from oribi.errors import OribiError, first_line
-from oribi.experiments.storage import logs as changes
 from oribi.experiments.storage.checkpoints import Checkpoint, Checkpoints
-from oribi.experiments.storage.record import Record
-from oribi.experiments.storage.recording import stored_agent, stored_network
-from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.record import PLAIN_AGENT, Record, is_complete
+from oribi.experiments.storage.recording import import_path, rebuild_value
+from oribi.experiments.storage.run_folder import RunFolder, changed_settings, read_changes
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust
 from oribi.networks import Network, normalizer
@@ -25,7 +29,8 @@ from oribi.runtime.gradient import plain_reward_scale
 from oribi.runtime.hyperparameters import agent_at
 from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.policy import Policy
-from oribi.runtime.serving import Serving, TrainedModel
+from oribi.runtime.serving import STAND_INS, PlainAgent, Serving, TrainedModel
+from oribi.settings import fill_in
 from oribi.specs import Spec
 from oribi.types import Tree
 
@@ -60,14 +65,14 @@ def open_policy(
     network: Network | None = None,
     agent: Agent | type[Agent] | None = None,
 ) -> tuple[Policy, int]:
-    """The policy and its checkpoint's step. No code is imported from inside `untrusted`."""
+    """A stored run's policy, and the step of its checkpoint. No code is imported from inside `untrusted`."""
     stored = folder.read()
     trust = Trust.for_run(stored, untrusted)
-    network, agent = stored_network(stored, network, trust), stored_agent(stored, agent, trust)
+    network, agent = _stored_network(stored, network, trust), _stored_agent(stored, agent, trust)
     model = _build_model(stored, network, agent_at(agent, 0), folder)
     checkpoint = read_checkpoint(folder, which)
     step, whose = checkpoint.progress["step"], f"The run at {folder.path}"
-    agent = agent.replace(**changes.changed_settings(changes.read_changes(folder.path, step), type(agent)))
+    agent = agent.replace(**changed_settings(read_changes(folder.path, step), type(agent)))
     moments = checkpoint.fill({"rewards": jax.eval_shape(normalizer.initial_moments)}, whose)["rewards"]
     scale = plain_reward_scale(bool(stored.agent.get("normalize_rewards")), moments)
     # The run may have been extended since this checkpoint.
@@ -84,7 +89,7 @@ def open_policy(
 
 
 def read_checkpoint(folder: RunFolder, which: Which) -> Checkpoint:
-    """The latest, the best, or that of a step."""
+    """A run's latest checkpoint, its best, or that of a step. Raises if it has none such."""
     checkpoints = Checkpoints(folder.path)
     if isinstance(which, int | np.integer) and not isinstance(which, bool):
         if which not in checkpoints.steps():
@@ -100,7 +105,7 @@ def read_checkpoint(folder: RunFolder, which: Which) -> Checkpoint:
 
 
 def _build_model(stored: Record, network: Network, agent: Agent, folder: RunFolder) -> BuiltModel:
-    network = network.replace(frozen=())  # It may name parts that a stand-in does not have.
+    network = network.replace(frozen=())  # `frozen` may name parts that the policy's agent does not have.
     try:
         return BuiltModel(
             network, Spec.from_json(stored.spaces), stored.outputs, Needs(**stored.needs), agent.own_parts
@@ -112,10 +117,58 @@ def _build_model(stored: Record, network: Network, agent: Agent, folder: RunFold
 
 
 def _params(checkpoint: Checkpoint, model: BuiltModel, whose: str) -> Tree:
-    """Parts that the policy's agent does not act with come along as plain arrays."""
+    """The checkpoint's parameters. Those of parts that the policy does not act with, such as critics, are unchecked."""
     if "parts" in model.param_shapes:
         return checkpoint.fill({"params": model.param_shapes}, whose)["params"]
     parts = {name.removeprefix(_PARTS): x for name, x in checkpoint.arrays.items() if name.startswith(_PARTS)}
     others = {name: x for name, x in checkpoint.arrays.items() if not name.startswith(_PARTS)}
     params = Checkpoint({}, others).fill({"params": model.param_shapes}, whose)["params"]
     return params | {"parts": flax.traverse_util.unflatten_dict(parts, sep=":")} if parts else params
+
+
+def _stored_network(stored: Record, given: Network | None, trust: Trust) -> Network:
+    """The run's network. Settings of `given` replace the stored ones."""
+    given = given or Network()
+    settings = dict(stored.network)
+    for name in ("torso", "memory", "head"):
+        if name not in given.model_fields_set:
+            try:
+                settings[name] = rebuild_value(settings[name], trust)
+            except (OribiError, TypeError, ValueError) as error:
+                raise OribiError(
+                    f"The run's {name} cannot be rebuilt: {error}. Pass network=oribi.Network({name}=...) to load."
+                ) from None
+    if head := settings["head"]:  # The record holds the head itself, and the setting is a function that makes it.
+        settings["head"] = lambda num_outputs: head
+    return fill_in(given, settings)
+
+
+def _stored_agent(stored: Record, given: Agent | type[Agent] | None, trust: Trust) -> Agent:
+    """The agent that the run's policy acts with, with the run's settings. `given` replaces it, or its class."""
+    name = stored.policy_agent
+    if isinstance(given, Agent):
+        return given
+    if given is not None and not (isinstance(given, type) and issubclass(given, Agent)):
+        raise OribiError(f"agent must be an agent or its class, but it is {given!r}.")
+    if given is None and name == PLAIN_AGENT:
+        return PlainAgent(meaning=stored.outputs)
+    kind = given or STAND_INS.get(name) or _users_class(name, trust)
+    settings = {name: value for name, value in stored.agent.items() if name in kind.model_fields}
+    if objects := [name for name, value in settings.items() if not is_complete(value)]:
+        raise OribiError(
+            f"The run's {', '.join(objects)} is not stored as data. Pass agent={kind.__name__}(...) to load."
+        )
+    return kind(**settings)
+
+
+def _users_class(path: str, trust: Trust) -> type[Agent]:
+    """The agent class with that path: one that this process has defined, as in a notebook, or else an imported one."""
+    if defined := [kind for kind in agent_classes() if import_path(kind) == path]:
+        return defined[-1]
+    try:
+        return trust.find_class(path, lambda found: isinstance(found, type) and issubclass(found, Agent), "an agent")
+    except OribiError as error:
+        raise OribiError(
+            f"The run's policy acts as {path} does, but {error}. "
+            "Pass that class with load(folder, agent=...), or to oribi eval as --agent module:Class."
+        ) from None

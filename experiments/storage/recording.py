@@ -1,17 +1,12 @@
-"""A user's Flax modules as JSON. Reading one back calls nothing but Flax module classes.
+"""Making a run's record, and comparing it with the stored one when the run resumes.
 
-The agent that a stored run's policy acts with.
-
-From a run that is set up to its record, and from a record back to settings.
-
-What each start of a run was made with: its command, library versions and the user's code.
-
-Whether a stored run can go on under the settings that are wanted now.
+`describe_run` turns the resolved settings into a `Record`, with the user's Flax modules as tagged JSON. A resumed run
+takes `inherited_settings` from its stored record, and `continued_record` refuses any change to what is learned. Each
+start adds `describe_start`, whose versions and digests of code give a warning when they change.
 """
 
 import dataclasses
 import functools
-import importlib.metadata
 import inspect
 import json
 import logging
@@ -30,12 +25,10 @@ import numpy as np
 
 import oribi
 from oribi.agents import Agent
-from oribi.agents.agent import agent_classes
 from oribi.envs.batched import EnvSource
 from oribi.errors import OribiError
 from oribi.experiments.config import FIXED_FOR_A_RUN, OF_THE_MACHINE, Config, RunSettings, flatten
 from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.encoding import UNSTORABLE, digest, is_complete, plain_json
 from oribi.experiments.storage.env_identity import (
     CODE,
     Captures,
@@ -45,125 +38,36 @@ from oribi.experiments.storage.env_identity import (
     identities,
     instructions,
 )
-from oribi.experiments.storage.record import FORMAT_VERSION, PLAIN_AGENT, Record, Start
+from oribi.experiments.storage.record import (
+    FORMAT_VERSION,
+    PLAIN_AGENT,
+    UNSTORABLE,
+    Record,
+    Start,
+    decode,
+    digest,
+    encode,
+    is_complete,
+    plain_json,
+)
 from oribi.experiments.storage.trust import Trust, is_own_run
-from oribi.networks import Network
 from oribi.networks.built_model import BuiltModel
+from oribi.process import installed_versions
 from oribi.runtime.devices import Layout
 from oribi.runtime.machine import usable_cores
 from oribi.runtime.policy import Policy
 from oribi.runtime.serving import STAND_INS, PlainAgent, Serving
-from oribi.settings import fill_in
 from oribi.specs import Spec
 
+_STORED_WITH_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol")
+_FIRST_WEIGHTS = ("init_from", "init_checkpoint", "init_partial")
+_MOST_CHARACTERS, _MOST_LINES = 120, 12  # of the differences in a refusal
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "orbax-checkpoint")
+_NOT_THE_USERS = ("oribi", "flax", "gymnasium", "pydantic", *sys.stdlib_module_names)  # Their versions are recorded.
 _NNX_MODULE = "flax.nnx.module.Module"  # by name, because NNX is slow to import
 _FUNCTIONS = {name: getattr(nn, name) for name in ("relu", "tanh", "sigmoid", "elu", "gelu", "silu", "leaky_relu")}
 _DTYPES = {name: getattr(jnp, name) for name in ("float32", "bfloat16", "float16", "int32")}
-
-
-def describe_value(value: Any) -> Any:
-    """A module, or one of its fields, as JSON. What is not data is marked as unstorable."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, nn.Module):
-        value = value if value.scope is None else value.unbind()[0]  # Its weights are in the checkpoints.
-        fields = [f for f in dataclasses.fields(value) if f.init and f.name != "parent"]
-        changed = {f.name: getattr(value, f.name) for f in fields if getattr(value, f.name) is not f.default}
-        path = f"{type(value).__module__}:{type(value).__qualname__}"
-        return {"module": path, "fields": {name: describe_value(field) for name, field in changed.items()}}
-    if _is_nnx_class(value):
-        return {"nnx": f"{value.__module__}:{value.__qualname__}"}
-    if isinstance(value, flax.core.FrozenDict):
-        value = dict(value)
-    if type(value) in (tuple, list):
-        return {type(value).__name__: [describe_value(part) for part in value]}
-    if type(value) is dict and all(isinstance(key, str) for key in value):
-        return {"dict": {key: describe_value(part) for key, part in value.items()}}
-    for kind, known in (("function", _FUNCTIONS), ("dtype", _DTYPES)):
-        if name := next((name for name, candidate in known.items() if candidate is value), None):
-            return {kind: name}
-    return describe_object(value)
-
-
-def rebuild_value(stored: Any, trust: Trust) -> Any:
-    """The inverse of `describe_value`. It raises at anything that is unstorable or not trusted."""
-    rebuild = functools.partial(rebuild_value, trust=trust)
-    match stored:
-        case {"module": str(path), "fields": dict(fields)}:
-            kind = trust.find_class(path, _is_linen_class, "a Flax module class")
-            return kind(**{name: rebuild(field) for name, field in fields.items()})
-        case {"nnx": str(path)}:
-            return trust.find_class(path, _is_nnx_class, "a Flax module class")
-        case {"tuple": parts}:
-            return tuple(map(rebuild, parts))
-        case {"list": parts}:
-            return list(map(rebuild, parts))
-        case {"dict": dict(parts)}:
-            return {key: rebuild(part) for key, part in parts.items()}
-        case {"function": name} if name in _FUNCTIONS:
-            return _FUNCTIONS[name]
-        case {"dtype": name} if name in _DTYPES:
-            return _DTYPES[name]
-        case dict():
-            raise OribiError(f"it holds {next(iter(stored.values()), None)}, which is not stored as data")
-    return stored
-
-
-def _is_linen_class(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, nn.Module)
-
-
-def _is_nnx_class(value: Any) -> bool:
-    return isinstance(value, type) and any(f"{x.__module__}.{x.__name__}" == _NNX_MODULE for x in value.__mro__)
-
-
-def name_agent(agent: Agent) -> str:
-    """The record's `policy_agent`: the name of a stand-in, or the import path of a user's class."""
-    kind = type(agent)
-    if kind is PlainAgent:
-        return PLAIN_AGENT
-    return kind.__name__ if kind in STAND_INS.values() else _path_of(kind)
-
-
-def stored_agent(stored: Record, given: Agent | type[Agent] | None, trust: Trust) -> Agent:
-    """The agent that `name_agent` named, with the run's settings."""
-    name = stored.policy_agent
-    if isinstance(given, Agent):
-        return given
-    if given is not None and not (isinstance(given, type) and issubclass(given, Agent)):
-        raise OribiError(f"agent must be an agent or its class, but it is {given!r}.")
-    if given is None and name == PLAIN_AGENT:
-        return PlainAgent(meaning=stored.outputs)
-    kind = given or STAND_INS.get(name) or _users_class(name, trust)
-    settings = {name: value for name, value in stored.agent.items() if name in kind.model_fields}
-    if objects := [name for name, value in settings.items() if not is_complete(value)]:
-        raise OribiError(
-            f"The run's {', '.join(objects)} is not stored as data. Pass agent={kind.__name__}(...) to load."
-        )
-    return kind(**settings)
-
-
-def _path_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _users_class(path: str, trust: Trust) -> type[Agent]:
-    """The class that this process has defined, as in a script or a notebook, or else one that it may import."""
-    if defined := [kind for kind in agent_classes() if _path_of(kind) == path]:
-        return defined[-1]
-    try:
-        return trust.find_class(path, lambda found: isinstance(found, type) and issubclass(found, Agent), "an agent")
-    except OribiError as error:
-        raise OribiError(
-            f"The run's policy acts as {path} does, but {error}. "
-            "Pass that class with load(folder, agent=...), or to oribi eval as --agent module:Class."
-        ) from None
-
-
-_MODULE_SETTINGS = ("torso", "memory", "head")
-_STORED_WITH_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol")
+_log = logging.getLogger("oribi")
 
 
 def describe_run(config: Config, given: set[str], env: dict[str, Any], serving: Serving, layout: Layout) -> Record:
@@ -180,7 +84,7 @@ def describe_run(config: Config, given: set[str], env: dict[str, Any], serving: 
         "algorithm": type(config.agent).__name__,
         "outputs": model.outputs,
         "needs": {"width": model.needs.width, "further_outputs": model.needs.further_outputs},
-        "policy_agent": name_agent(serving.agent),
+        "policy_agent": _name_agent(serving.agent),
         "agent": {name: x if is_complete(plain_json(x)) else describe_object(x) for name, x in config.agent},
         "network": dict(network) | {name: describe_value(part) for name, part in modules.items()},
         **env,
@@ -197,6 +101,83 @@ def describe_run(config: Config, given: set[str], env: dict[str, Any], serving: 
     return Record.model_validate(plain_json(record))
 
 
+def _name_agent(agent: Agent) -> str:
+    """The record's `policy_agent`: the name of a built-in agent, or the import path of a user's class."""
+    kind = type(agent)
+    if kind is PlainAgent:
+        return PLAIN_AGENT
+    return kind.__name__ if kind in STAND_INS.values() else import_path(kind)
+
+
+def _describe_init_from(given: Any) -> Any:
+    """`init_from` as JSON. Weights are stored as their digest, so that reports can tell such runs apart."""
+    if given is None or isinstance(given, Path):
+        return given
+    params = given.params if isinstance(given, Policy) else given
+    return {UNSTORABLE: "weights", "digest": digest(jax.tree.leaves(params))}
+
+
+def import_path(kind: type) -> str:
+    """A class's import path, as "module:name"."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def describe_value(value: Any) -> Any:
+    """A Flax module, or one of its fields, as tagged JSON. A part that is not data is marked as unstorable."""
+    return encode(value, _encode_module_part)
+
+
+def _encode_module_part(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, int | float | str):  # as for a member of an enum
+        return value
+    if isinstance(value, nn.Module):
+        value = value if value.scope is None else value.unbind()[0]  # Its weights are in the checkpoints.
+        fields = [f for f in dataclasses.fields(value) if f.init and f.name != "parent"]
+        changed = {f.name: getattr(value, f.name) for f in fields if getattr(value, f.name) is not f.default}
+        return {"module": import_path(type(value)), "fields": {name: describe_value(x) for name, x in changed.items()}}
+    if _is_nnx_class(value):
+        return {"nnx": import_path(value)}
+    if isinstance(value, flax.core.FrozenDict):
+        value = dict(value)
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"dict": {key: describe_value(part) for key, part in value.items()}}
+    for tag, known in (("function", _FUNCTIONS), ("dtype", _DTYPES)):
+        if name := next((name for name, candidate in known.items() if candidate is value), None):
+            return {tag: name}
+    return describe_object(value)
+
+
+def rebuild_value(stored: Any, trust: Trust) -> Any:
+    """The inverse of `describe_value`. It calls nothing but Flax module classes that `trust` allows."""
+    return decode(stored, functools.partial(_decode_module_part, trust))
+
+
+def _decode_module_part(trust: Trust, stored: dict[str, Any]) -> Any:
+    match stored:
+        case {"module": str(path), "fields": dict(fields)}:
+            kind = trust.find_class(path, _is_linen_class, "a Flax module class")
+            return kind(**{name: rebuild_value(field, trust) for name, field in fields.items()})
+        case {"nnx": str(path)}:
+            return trust.find_class(path, _is_nnx_class, "a Flax module class")
+        case {"dict": dict(parts)}:
+            return {key: rebuild_value(part, trust) for key, part in parts.items()}
+        case {"function": name} if name in _FUNCTIONS:
+            return _FUNCTIONS[name]
+        case {"dtype": name} if name in _DTYPES:
+            return _DTYPES[name]
+    raise OribiError(f"it holds {next(iter(stored.values()), None)}, which is not stored as data")
+
+
+def _is_linen_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _is_nnx_class(value: Any) -> bool:
+    return isinstance(value, type) and any(f"{x.__module__}.{x.__name__}" == _NNX_MODULE for x in value.__mro__)
+
+
 def stored_spec(stored: Record) -> Spec | None:
     """The run's spaces, or None if they are damaged."""
     try:
@@ -205,16 +186,11 @@ def stored_spec(stored: Record) -> Spec | None:
         return None
 
 
-def _describe_init_from(given: Any) -> Any:
-    """Weights are known by their hash, so that reports can tell such runs apart."""
-    if given is None or isinstance(given, Path):
-        return given
-    params = given.params if isinstance(given, Policy) else given
-    return {UNSTORABLE: "weights", "digest": digest(jax.tree.leaves(params))}
-
-
 def inherited_settings(stored: Record, given: RunSettings) -> dict[str, dict[str, Any]]:
-    """What a resumed run takes from its record, by owner. Modules and other objects must be passed again."""
+    """The agent's, network's and run's settings that a resumed run takes from its record.
+
+    Modules and other objects are left out, and must be passed again.
+    """
 
     def plain_values(settings: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in settings.items() if not isinstance(value, dict) and is_complete(value)}
@@ -230,30 +206,90 @@ def inherited_settings(stored: Record, given: RunSettings) -> dict[str, dict[str
     return {"agent": plain_values(stored.agent), "network": plain_values(stored.network), "run": run}
 
 
-def stored_network(stored: Record, given: Network | None, trust: Trust) -> Network:
-    """The run's network. Settings of `given` replace the stored ones."""
-    given = given or Network()
-    settings = dict(stored.network)
-    for name in _MODULE_SETTINGS:
-        if name not in given.model_fields_set:
-            try:
-                settings[name] = rebuild_value(settings[name], trust)
-            except (OribiError, TypeError, ValueError) as error:
-                raise OribiError(
-                    f"The run's {name} cannot be rebuilt: {error}. Pass network=oribi.Network({name}=...) to load."
-                ) from None
-    if head := settings["head"]:  # The record holds the head itself, and the setting is a function that makes it.
-        settings["head"] = lambda num_outputs: head
-    return fill_in(given, settings)
+def continued_record(stored: Record, wanted: Record, folder: Path) -> Record:
+    """The record with which a stored run resumes. It keeps the earlier starts and the source of the first weights.
+
+    Raises if the `wanted` settings conflict with the stored ones.
+    """
+    _refuse_conflicts(stored, wanted, folder)
+    run = wanted.run
+    if Checkpoints(folder).steps():  # Without a checkpoint, the run begins again from the weights that it is given now.
+        first = {name: stored.run[name] for name in _FIRST_WEIGHTS if name in stored.run}
+        if run["init_from"] and (changed := [name for name in first if not _same(first[name], run[name])]):
+            raise OribiError(
+                f"{folder} has begun already, with {changed[0]}={_short(first[changed[0]])}, so it cannot start from "
+                "other weights. Leave out init_from to resume it, or choose another out."
+            )
+        run = run | first | {name: stored.run[name] for name in stored.run.keys() & {"init_digest"}}
+    return wanted.model_copy(update={"starts": stored.starts, "run": run})
 
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "orbax-checkpoint")
-_NOT_THE_USERS = ("oribi", "flax", "gymnasium", "pydantic", *sys.stdlib_module_names)  # Their versions are recorded.
-_log = logging.getLogger("oribi")
+def _refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
+    """Raises with the differences if the run cannot resume. A run that diverged may lower its learning rate."""
+    before, now = _settings_to_compare(stored, stored, wanted), _settings_to_compare(wanted, stored, wanted)
+    # A setting that only one record has is newer or older than the run, and has no value to disagree with.
+    changed = [name for name in before if name in now and not _same(before[name], now[name])]
+    if "learning_rate" in changed and _may_lower(before["learning_rate"], now["learning_rate"], folder):
+        changed.remove("learning_rate")
+    differences = [f"{name}: {_short(before[name])} there, {_short(now[name])} here" for name in changed]
+    differences = env_differences(stored, wanted) + differences
+    if not differences and _spaces(stored) != _spaces(wanted):
+        differences = ["the env's spaces have changed"]
+    if len(differences) > _MOST_LINES:
+        differences[_MOST_LINES:] = [f"and {len(differences) - _MOST_LINES} more"]
+    if differences:
+        raise OribiError(
+            f"{folder} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"
+            "To resume it, use its settings. For a new run choose another out, with init_from to keep its weights."
+        )
+
+
+def _settings_to_compare(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
+    """The settings of `record`, which is `stored` or `wanted`, that may not change on resuming."""
+    run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
+    agent = record.agent if stored.algorithm == wanted.algorithm else {}
+    settings = flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+    # The digest of an object, such as an initialiser, depends on the versions of Python and of its library.
+    versions = stored.starts[-1].versions
+    is_comparable = has_this_python(stored) and library_versions().items() <= versions.items()
+    return settings if is_comparable and stored.has_object_digests else _without_digests(settings)
+
+
+def _without_digests(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {UNSTORABLE: None} if UNSTORABLE in value else {key: _without_digests(x) for key, x in value.items()}
+    return list(map(_without_digests, value)) if isinstance(value, list) else value
+
+
+def _spaces(record: Record) -> dict[str, Any]:
+    """A record's spaces without `mask_origin`, which serves only messages."""
+    return {name: value for name, value in record.spaces.items() if name != "mask_origin"}
+
+
+def _may_lower(before: Any, now: Any, folder: Path) -> bool:
+    return _highest(now) < _highest(before) and Checkpoints(folder).has_diverged()
+
+
+def _highest(rate: Any) -> float:
+    """The peak of a learning rate or of its schedule. Anything else gives NaN, for which no comparison holds."""
+    try:
+        return max(float(value) for _, value in rate) if isinstance(rate, list) else float(rate)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether two stored values are equal. They are also compared as JSON, because NaN does not equal itself."""
+    return first == second or json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
 
 
 def describe_start(step: int, record: Record, config: Config, source: EnvSource, model: BuiltModel) -> Start:
-    """An entry of the record's `starts`."""
+    """The entry of the record's `starts` for this start: its command, library versions and digests of user code."""
     network = [config.network.torso, config.network.memory, model.tower.head]
     code: dict[str, list[Any]] = {
         "agent": [type(config.agent), *(type(part.module) for part in model.own_parts.modules.values())],
@@ -271,14 +307,14 @@ def describe_start(step: int, record: Record, config: Config, source: EnvSource,
             **{part: _hash_files(things) for part, things in code.items()},
             "agent class": _hash_classes(code["agent"], Captures().digest),
             "network class": _hash_classes(code["network"], Captures().digest),
-            "env class": _hash_classes(code["env"], digest),  # The env's identity has what it captures.
+            "env class": _hash_classes(code["env"], digest),  # What it captures is part of the env's identity.
             "env function": digest(functions) if functions else None,
         },
     )
 
 
 def warn_of_changes(before: Start, now: Start) -> None:
-    """Says if the code or a library is not what the run last used."""
+    """Warns if the user's code or a library has changed since the run last started."""
     parts = {name.partition(" ")[0]: None for name, old in before.code.items() if now.code.get(name, old) != old}
     changed = [f"the {part}'s code" for part in parts]
     for library, old in before.versions.items():
@@ -288,11 +324,9 @@ def warn_of_changes(before: Start, now: Start) -> None:
         _log.warning(f"The run goes on, but these have changed since it last started: {', '.join(changed)}.")
 
 
-@functools.cache
 def library_versions() -> dict[str, str]:
-    """Of those that can change a result, by name."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    return {name: distribution.version for name, distribution in found.items() if distribution}
+    """The versions of the installed libraries that can change a result."""
+    return installed_versions(*_LIBRARIES)
 
 
 def _modules_in(part: Any) -> list[nn.Module]:
@@ -305,9 +339,11 @@ def _modules_in(part: Any) -> list[nn.Module]:
 
 
 def _hash_classes(things: list[Any], hash_all: Callable[[Any], str]) -> str | None:
-    """A digest of the user's classes and functions alone, which comments and the rest of their files do not change."""
+    """A digest of the user's classes and functions alone. Comments and the rest of their files do not change it."""
     unbound = [thing.func if isinstance(thing, functools.partial) else thing for thing in things]
-    parts = [[owner, _instructions_of(owner)] for thing in unbound for owner in _users_owners(thing)]
+    parts = [
+        [definition, _instructions_of(definition)] for thing in unbound for definition in _users_definitions(thing)
+    ]
     return hash_all(parts) if parts else None
 
 
@@ -318,108 +354,30 @@ def _hash_files(things: list[Any]) -> str | None:
 
 
 def _code_of(thing: Any) -> list[Any]:
-    """The whole file of a module. In a script, whose other lines change from run to run, only the thing itself."""
+    """The lines of the file that defines a thing. In a script, whose other lines vary between runs, its bytecode."""
     if isinstance(thing, functools.partial):
         return [*_code_of(thing.func), thing.args, thing.keywords]
     found: list[Any] = []
-    for owner in _users_owners(thing):
-        file = getattr(sys.modules.get(owner.__module__), "__file__", None)
-        if owner.__module__ != "__main__" and file and Path(file).is_file():
+    for definition in _users_definitions(thing):
+        file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+        if definition.__module__ != "__main__" and file and Path(file).is_file():
             found.append(Path(file).read_bytes().splitlines())  # by lines, so that line endings do not count
         else:
-            found += _instructions_of(owner)
+            found += _instructions_of(definition)
     return found
 
 
-def _users_owners(thing: Any) -> list[Any]:
-    """A function, or a class and its bases, as far as they are the user's."""
-    owners = thing.__mro__ if inspect.isclass(thing) else [thing]
-    homes = [getattr(owner, "__module__", None) or "builtins" for owner in owners]
-    return [owner for owner, home in zip(owners, homes, strict=True) if home.partition(".")[0] not in _NOT_THE_USERS]
+def _users_definitions(thing: Any) -> list[Any]:
+    """A function, or a class and its bases, without those that come from Oribi or its libraries."""
+    definitions = thing.__mro__ if inspect.isclass(thing) else [thing]
+    homes = [getattr(definition, "__module__", None) or "builtins" for definition in definitions]
+    return [
+        definition
+        for definition, home in zip(definitions, homes, strict=True)
+        if home.partition(".")[0] not in _NOT_THE_USERS
+    ]
 
 
-def _instructions_of(owner: Any) -> list[Any]:
-    members = vars(owner).values() if inspect.isclass(owner) else [owner]
+def _instructions_of(definition: Any) -> list[Any]:
+    members = vars(definition).values() if inspect.isclass(definition) else [definition]
     return [instructions(inspect.unwrap(member).__code__) for member in members if inspect.isfunction(member)]
-
-
-_MOST_CHARACTERS, _MOST_LINES = 120, 12
-_FIRST_WEIGHTS = ("init_from", "init_checkpoint", "init_partial")
-
-
-def continued_record(stored: Record, wanted: Record, folder: Path) -> Record:
-    """The record with which a stored run goes on, with its earlier starts and the source of its first weights."""
-    refuse_conflicts(stored, wanted, folder)
-    run = wanted.run
-    if Checkpoints(folder).steps():  # Without one, the run begins again from the weights that it is given now.
-        first = {name: stored.run[name] for name in _FIRST_WEIGHTS if name in stored.run}
-        if run["init_from"] and (changed := [name for name in first if not _same(first[name], run[name])]):
-            raise OribiError(
-                f"{folder} has begun already, with {changed[0]}={_short(first[changed[0]])}, so it cannot start from "
-                "other weights. Leave out init_from to resume it, or choose another out."
-            )
-        run = run | first | {name: stored.run[name] for name in stored.run.keys() & {"init_digest"}}
-    return wanted.model_copy(update={"starts": stored.starts, "run": run})
-
-
-def refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
-    """Raises if the run cannot go on, and shows why. A run that diverged may lower its learning rate."""
-    before, now = _decisive(stored, stored, wanted), _decisive(wanted, stored, wanted)
-    # A setting that only one of them has is newer or older than the run, and has no value to disagree with.
-    changed = [name for name in before if name in now and not _same(before[name], now[name])]
-    if "learning_rate" in changed and _may_lower(before["learning_rate"], now["learning_rate"], folder):
-        changed.remove("learning_rate")
-    differences = [f"{name}: {_short(before[name])} there, {_short(now[name])} here" for name in changed]
-    differences = env_differences(stored, wanted) + differences
-    if not differences and _spaces(stored) != _spaces(wanted):
-        differences = ["the env's spaces have changed"]
-    if len(differences) > _MOST_LINES:
-        differences[_MOST_LINES:] = [f"and {len(differences) - _MOST_LINES} more"]
-    if differences:
-        raise OribiError(
-            f"{folder} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"
-            "To resume it, use its settings. For a new run choose another out, with init_from to keep its weights."
-        )
-
-
-def _decisive(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
-    run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
-    agent = record.agent if stored.algorithm == wanted.algorithm else {}
-    settings = flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
-    # The digest of an object, such as an initialiser, follows the insides of the libraries that it comes from.
-    versions = stored.starts[-1].versions
-    is_comparable = has_this_python(stored) and library_versions().items() <= versions.items()
-    return settings if is_comparable and stored.format_version > 1 else _without_digests(settings)
-
-
-def _without_digests(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {UNSTORABLE: None} if UNSTORABLE in value else {key: _without_digests(x) for key, x in value.items()}
-    return list(map(_without_digests, value)) if isinstance(value, list) else value
-
-
-def _spaces(record: Record) -> dict[str, Any]:
-    """Where the mask was found serves only messages, and older records lack it."""
-    return {name: value for name, value in record.spaces.items() if name != "mask_origin"}
-
-
-def _may_lower(before: Any, now: Any, folder: Path) -> bool:
-    return _highest(now) < _highest(before) and Checkpoints(folder).has_diverged()
-
-
-def _highest(rate: Any) -> float:
-    """Of a number or a schedule. Anything else is lower and higher than nothing."""
-    try:
-        return max(float(value) for _, value in rate) if isinstance(rate, list) else float(rate)
-    except (TypeError, ValueError):
-        return math.nan
-
-
-def _same(first: Any, second: Any) -> bool:
-    """As JSON too, because NaN does not equal itself."""
-    return first == second or json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
-
-
-def _short(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."

@@ -1,4 +1,8 @@
-"""The env that a policy was trained on, so that an evaluation can make the same one."""
+"""The env that a policy was trained on, so that an evaluation or an export can make the same one.
+
+`TrainingEnv.source_for` gives the env that a user names the arguments and wrappers of training. A `LiveEnv` takes them
+from a run in this process. A `StoredEnv` rebuilds them from a run's record, as far as `Trust` allows.
+"""
 
 import abc
 import dataclasses
@@ -14,16 +18,15 @@ from oribi.envs.batched import EnvSource
 from oribi.envs.lookup import find_env, list_tasks
 from oribi.envs.wrappers import Wrapper
 from oribi.errors import OribiError
-from oribi.experiments.storage.encoding import decode_argument
 from oribi.experiments.storage.env_identity import (
     Captures,
+    argument_differences,
     bound_arguments,
     captured_differences,
     describe_task,
-    differences,
     named_tasks,
 )
-from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord
+from oribi.experiments.storage.record import Argument, Record, TaskRecord, WrapperRecord, decode_argument
 from oribi.experiments.storage.trust import Trust
 
 _log = logging.getLogger("oribi")
@@ -31,7 +34,7 @@ _log = logging.getLogger("oribi")
 
 @dataclasses.dataclass(frozen=True)
 class TrainingEnv(abc.ABC):
-    """The env of the run with that record. A task is known by its position among the run's tasks."""
+    """The env that the run with that record was trained on. A task is known by its position among the run's tasks."""
 
     record: Record
 
@@ -49,11 +52,11 @@ class TrainingEnv(abc.ABC):
 
     @abc.abstractmethod
     def check_arguments(self, arguments: dict[str, Any], source: EnvSource) -> None:
-        """Raises unless the env may be given those arguments of training."""
+        """Raises unless the env in `source` may be given those arguments of training."""
 
     @abc.abstractmethod
     def may_be_running(self, progress: float) -> bool:
-        """Whether the run's own envs may be open, given the share of its steps that the policy has behind it."""
+        """Whether the run's own envs may still be open, for a policy from that share of the run's steps."""
 
     def source_for(
         self,
@@ -65,7 +68,7 @@ class TrainingEnv(abc.ABC):
     ) -> tuple[EnvSource, bool]:
         """The env that a user names for an evaluation, and whether it is the env of training.
 
-        All is as in training, unless the other arguments, which are as in `evaluate`, say otherwise.
+        The other arguments are those of `evaluate`. Whatever they leave out is as in training.
         """
         trained_on, tasks = self.record.env, list_tasks(env)
         matches = [self._positions_of(task) for task in tasks]
@@ -75,7 +78,10 @@ class TrainingEnv(abc.ABC):
         if is_own_env and env_kwargs != {} and backend in (trained_on.backend, "auto"):
             if len(tasks) == len(self._tasks) and all(position in each for position, each in enumerate(matches)):
                 matches = [[position] for position in range(len(tasks))]
-            tasks = [self._bind(task, each, env_kwargs or {}) for task, each in zip(tasks, matches, strict=True)]
+            tasks = [
+                self._with_trained_arguments(task, each, env_kwargs or {})
+                for task, each in zip(tasks, matches, strict=True)
+            ]
             inherited = self.env_kwargs(without=given_arguments(env, env_kwargs or {}))
         elif env_kwargs is None and self.record.env_kwargs:
             _log.warning(
@@ -89,7 +95,7 @@ class TrainingEnv(abc.ABC):
         return source, is_own_env
 
     def position_of(self, task: EnvSource) -> int | None:
-        """The position of the task of training that a single env is, or None if it is none of them."""
+        """The position of a single env among the tasks of training, or None if it is none of them."""
         positions, own = self._positions_of_source(task), describe_task(task).arguments
         same = [each for each in positions if not _differ(self._tasks[each][1].arguments, own)]
         return next(iter(same or (positions if len(positions) == 1 else [])), None)
@@ -99,7 +105,7 @@ class TrainingEnv(abc.ABC):
         return named_tasks(self.record)
 
     def _positions_of(self, task: Any) -> list[int]:
-        """The tasks of training that have the same name or maker, whatever arguments were bound to it."""
+        """The positions of the tasks of training with this name or maker, whatever arguments were bound to it."""
         if isinstance(task, str):
             return [position for position, (name, _) in enumerate(self._tasks) if name == task]
         return self._positions_of_source(find_env(task, {}))
@@ -114,8 +120,8 @@ class TrainingEnv(abc.ABC):
             and not captured_differences(self.record, known.captured, captured)
         ]
 
-    def _bind(self, task: Any, positions: list[int], given: Collection[str]) -> Any:
-        """The task with the arguments that a partial gave it in training, unless it is a partial itself."""
+    def _with_trained_arguments(self, task: Any, positions: list[int], given: Collection[str]) -> Any:
+        """The task with the arguments that a partial bound to it in training, unless it is a partial itself."""
         candidates = [self._tasks[position][1].arguments for position in positions]
         if not all(candidates):
             return task
@@ -136,7 +142,7 @@ class TrainingEnv(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class LiveEnv(TrainingEnv):
-    """The env of a run in this process, which has the objects themselves."""
+    """The env of a run in this process, which still has the arguments and wrappers as objects."""
 
     source: EnvSource
     running: threading.Event
@@ -151,7 +157,7 @@ class LiveEnv(TrainingEnv):
         return self.source.wrappers
 
     def check_arguments(self, arguments: dict[str, Any], source: EnvSource) -> None:
-        """The user has given them in this very process."""
+        """Allows all arguments, since the user has given them in this process."""
 
     def may_be_running(self, progress: float) -> bool:
         return self.running.is_set()
@@ -161,25 +167,25 @@ class LiveEnv(TrainingEnv):
         return [task.maker for task in self.source.tasks.values() or [self.source]]
 
     def _positions_of_source(self, source: EnvSource) -> list[int]:
-        """A maker is still itself when training has changed what it captured."""
+        """Knows a maker by identity first, since training may have changed what it captured."""
         same = [position for position, maker in enumerate(self._makers) if maker is source.maker is not None]
         return same or super()._positions_of_source(source)
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredEnv(TrainingEnv):
-    """The env of a stored run, whose record is data."""
+    """The env of a stored run, rebuilt from a record that may come from anyone."""
 
     trust: Trust
 
     def env_kwargs(self, without: Collection[str]) -> dict[str, Any]:
-        return _decode(self.record.env_data, without)
+        return _stored_values(self.record.env_data, without)
 
     def task_arguments(self, position: int, without: Collection[str]) -> dict[str, Any]:
-        return _decode(self._tasks[position][1].arguments, without)
+        return _stored_values(self._tasks[position][1].arguments, without)
 
     def wrappers(self) -> tuple[Wrapper, ...]:
-        return tuple(self._rebuild(wrapper, number) for number, wrapper in enumerate(self.record.env.wrappers))
+        return tuple(self._rebuild_wrapper(wrapper, number) for number, wrapper in enumerate(self.record.env.wrappers))
 
     def check_arguments(self, arguments: dict[str, Any], source: EnvSource) -> None:
         for task in source.tasks.values() or [source]:
@@ -193,7 +199,7 @@ class StoredEnv(TrainingEnv):
         return progress < 1
 
     def check_name(self) -> None:
-        """Raises unless the recorded name may be looked up, and leads to the very env of training."""
+        """Raises unless the recorded name may be looked up, and leads to the same env as in training."""
         names = [name for name, _ in self._tasks]
         for name, known in self._tasks:
             if known.captured is None and names.count(name) > 1:
@@ -209,7 +215,7 @@ class StoredEnv(TrainingEnv):
             if changed := captured_differences(self.record, known.captured, found):
                 raise OribiError(f"it has changed since training ({'; '.join(changed)})")
 
-    def _rebuild(self, wrapper: WrapperRecord, number: int) -> Wrapper:
+    def _rebuild_wrapper(self, wrapper: WrapperRecord, number: int) -> Wrapper:
         try:
             found = self.trust.find_maker(wrapper.name, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
             if found is None:
@@ -237,10 +243,11 @@ def given_arguments(env: Any, env_kwargs: dict[str, Any]) -> set[str]:
 
 
 def _differ(old: dict[str, Argument], new: dict[str, Argument]) -> bool:
-    return bool(differences(old, new, old | new))
+    return bool(argument_differences(old, new, old | new))
 
 
-def _decode(arguments: dict[str, Argument], without: Collection[str]) -> dict[str, Any]:
+def _stored_values(arguments: dict[str, Argument], without: Collection[str]) -> dict[str, Any]:
+    """Decodes the stored arguments, apart from those named in `without`. Raises if one was not stored whole."""
     wanted = {name: argument for name, argument in arguments.items() if name not in without}
     if missing := [name for name, argument in wanted.items() if not argument.is_stored]:
         raise OribiError(f"The run cannot supply these env_kwargs by itself: {', '.join(missing)}. Pass them again.")

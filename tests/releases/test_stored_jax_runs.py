@@ -15,7 +15,7 @@ import oribi
 from jax_envs import WALK
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.record import FORMAT_VERSION
-from oribi.experiments.storage.run_folder import read_reports
+from oribi.experiments.storage.run_folder import RunFolder, read_reports
 from oribi.runtime.compiled.loop import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network
@@ -59,18 +59,18 @@ def test_the_envs_of_format_1_are_not_paired_with_a_checkpoint_of_another_step(c
 
 
 def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_value(monkeypatch):
-    agent = STORED_AGENTS["impala"].replace(discount=0.5, trace_decay=0.25)
-    train_a_little(agent, "run", network=small_network())
+    shutil.copytree(HOME / "2/impala", "run")
     (file,) = Path("run").glob("**/host*.npz")
     arrays = dict(np.load(file)) | {"older.0.clock.settings.discount": np.float32(0.75)}
     del arrays["older.0.clock.settings.trace_decay"]
     np.savez(file, **arrays)
     members, set_state = [], Member.set_state
     monkeypatch.setattr(Member, "set_state", lambda self, stored: (set_state(self, stored), members.append(self)))
-    with oribi.Trainer(agent, WALK, out="run", steps=400, report_every=100, **SMALL):
+    with oribi.Trainer(oribi.Impala(), WALK, out="run", steps=400, report_every=100, **SMALL):
         lagged = members[0].first_state().older[0].hparams.settings
     settings = dict(zip(lagged.names, lagged.values.tolist(), strict=True))
-    assert (settings["discount"], settings["trace_decay"]) == (0.75, 0.25)
+    trace_decay = RunFolder("run").read().agent["trace_decay"]
+    assert (settings["discount"], settings["trace_decay"]) == (0.75, pytest.approx(trace_decay))
 
 
 if __name__ == "__main__":

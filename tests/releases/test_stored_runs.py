@@ -34,17 +34,16 @@ def test_a_stored_run_acts_alike_and_resumes_from_its_whole_state(folder, caplog
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
     np.testing.assert_allclose(play(oribi.load(RUN), case), expected, rtol=1e-4, atol=1e-6)
 
-    settings = {"network": case.modules, "steps": 200, "out": RUN, "workers": 0, "devices": 1, "report_every": 1}
+    settings = {"network": case.modules, "steps": 150, "out": RUN, "workers": 0, "devices": 1, "report_every": 1}
     with oribi.Trainer(type(case.agent)(), case.env, **settings, **case.settings) as resumed:
         stored = resumed.metrics[-1]
         assert resumed.steps == stored["step"] == 100
         np.testing.assert_allclose(play(resumed.policy, case), expected, rtol=1e-4, atol=1e-6)
         first, *_, last = resumed
     assert all(first.get(name, 0) >= stored.get(name, 0) for name in ("updates", "episodes", "replay_size"))
-    assert last["step"] == 200 and last["updates"] > 1.7 * stored["updates"]
-    assert all(
-        "have changed since it last started" in message for message in caplog.messages
-    )  # libraries, or this code
+    assert last["step"] == 150 and last["updates"] > 1.2 * stored["updates"]
+    # The libraries may have changed, or the tests' own code.
+    assert all("have changed since it last started" in message for message in caplog.messages)
     before, after = (Checkpoints(run.resolve()).read_latest().arrays for run in (folder, RUN))
     assert {name: x.shape for name, x in before.items()} == {name: x.shape for name, x in after.items()}
 

@@ -1,4 +1,4 @@
-"""Envs that differ in anything that shapes them have different identities, and envs that do not have the same."""
+"""Envs that differ in anything that shapes them have different identities, and an evaluation makes the same env."""
 
 import dataclasses
 import functools
@@ -20,9 +20,8 @@ from jax_envs import walk
 from odd_envs import Plain
 from oribi.envs.lookup import find_env
 from oribi.experiments import cli
-from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.env_identity import describe_env, env_differences, identities
-from oribi.experiments.storage.record import parse_record
+from oribi.experiments.storage.record import parse_record, plain_json
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust
 from stored_runs import HOME, Line

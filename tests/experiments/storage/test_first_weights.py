@@ -23,6 +23,13 @@ def first_params(network=None, **settings):
         return trainer.policy.params
 
 
+def first_policy(agent, network, **settings):
+    """The policy that a run would start from, without the cost of compiling its learner."""
+    built = experiment(agent, Sampler, network, initialize=False, **settings)
+    built.components.learner.initialize(0, first_weights(built.config.run, built.model)[0])
+    return Policy(built.trained_model())
+
+
 def test_init_from_takes_a_policy_its_params_or_any_checkpoint_of_a_run(tmp_path):
     policy = train("impala", Sampler, out="run", checkpoint_seconds=0, keep_checkpoints=99).policy
     steps, best = Checkpoints(tmp_path / "run").steps(), oribi.load("run", checkpoint="best")
@@ -42,18 +49,15 @@ def test_init_from_takes_a_policy_its_params_or_any_checkpoint_of_a_run(tmp_path
 
 @pytest.mark.parametrize(
     ("giver", "taker", "own"),
-    [("ppo", "impala", {}), ("impala", "ppo", {}), ("ppo", "ppo", {"activation": "elu", "normalize_layers": True})],
+    [("ppo", "impala", {}), ("impala", "ppo", {}), ("impala", "ppo", {"activation": "elu", "normalize_layers": True})],
 )
 def test_weights_act_as_they_did_whatever_the_takers_preset_would_choose(giver, taker, own):
-    source = train(giver, Sampler, network=oribi.Network(**own), out="run")
+    source = train(giver, Sampler, 20, oribi.Network(**own), out="run")
     observation, _ = Sampler().reset(seed=0)
     source.policy.act(observation)
     copied = jax.tree.map(np.array, source.policy.params)
     for init_from, given in ((source.policy, {}), ("run", {}), (source.policy.params, {}), (copied, own)):
-        with oribi.Trainer(
-            AGENTS[taker], Sampler, network=oribi.Network(**given), init_from=init_from, **SMALL
-        ) as trainer:
-            policy = trainer.policy
+        policy = first_policy(AGENTS[taker], oribi.Network(**given), init_from=init_from)
         policy.act(observation)
         assert_allclose(policy.outputs, source.policy.outputs, rtol=1e-5)
 

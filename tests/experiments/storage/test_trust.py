@@ -9,7 +9,7 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.storage.run_folder import RunFolder, append, locked
+from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.training_env import StoredEnv
 from oribi.experiments.storage.trust import Trust, remember_own_run
 from stored_runs import HOME
@@ -137,33 +137,6 @@ def test_a_run_cannot_send_its_metrics_anywhere_by_itself():
         experiment(oribi.Impala(), "toy_envs:Counter", out="gift")
     resumed = experiment(oribi.Impala(), "toy_envs:Counter", oribi.Network(), False, out="gift", wandb_project=None)
     assert resumed.config.run.wandb_project is None
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["metrics.jsonl", "changes.jsonl", "episodes", "episodes/host-0.csv", ".lock", "checkpoints", "checkpoints/7"],
-)
-def test_training_refuses_a_link_that_it_would_write_through(name):
-    link = Path("gift", name)
-    link.parent.mkdir(exist_ok=True)
-    if link.exists():
-        link.rename("moved")
-    link.symlink_to(Path("outside").resolve())
-    with pytest.raises(oribi.OribiError, match=f"{name} is a link"), locked(Path("gift").resolve(), "trainer"):
-        pass
-    assert not Path("outside").exists()
-
-
-def test_hard_links_and_links_at_temporary_names_change_nothing_outside():
-    Path("thesis").write_text("my thesis")
-    Path("gift/data").symlink_to("../other")  # Oribi never writes there.
-    Path("gift/settings.json.partial").symlink_to("../thesis")
-    Path("gift/changes.jsonl").hardlink_to("thesis")
-    folder = RunFolder("gift")
-    with locked(folder.path, "trainer"):
-        folder.write(folder.read())
-        append(folder.path / "changes.jsonl", " and more")
-    assert (Path("thesis").read_text(), Path("gift/changes.jsonl").read_text()) == ("my thesis", "my thesis and more")
 
 
 @pytest.mark.parametrize("words", [["eval", "."], pytest.param(["report", "."], marks=pytest.mark.thorough)])

@@ -1,11 +1,9 @@
-"""Wherever a save is cut short, the run resumes from a whole checkpoint, and on a JAX env to the same bits."""
+"""Wherever a save is cut short, each host resumes from a checkpoint and host files of one step."""
 
 import errno
 import functools
 import itertools
-import json
 import os
-import resource
 import shutil
 import threading
 from pathlib import Path
@@ -19,10 +17,8 @@ from numpy.testing import assert_array_equal, assert_equal
 import oribi
 from jax_envs import WALK
 from oribi.experiments.config import RunSettings
-from oribi.experiments.storage import arrays as array_store
-from oribi.experiments.storage import checkpointer
-from oribi.experiments.storage.checkpointer import Checkpointer, resume
-from oribi.experiments.storage.checkpoints import Checkpoints
+from oribi.experiments.storage import checkpoints as checkpoints_module
+from oribi.experiments.storage.checkpoints import Checkpointer, Checkpoints, resume
 from oribi.experiments.storage.run_folder import read_reports
 from oribi.runtime.component import ENV_STATES, REPLAY, Component, State
 from oribi.runtime.hosts import Hosts
@@ -77,9 +73,9 @@ class Host(list):
 @pytest.fixture
 def quick_arrays(monkeypatch):
     """One file stands in for orbax's folder, which is slow to write."""
-    monkeypatch.setattr(checkpointer, "available_memory", lambda: 2**40)  # It opens files that are not the run's.
-    monkeypatch.setattr(array_store, "save", lambda path, arrays: np.savez(path, **arrays))
-    monkeypatch.setattr(array_store, "restore", lambda path: dict(np.load(f"{path}.npz")))
+    monkeypatch.setattr(checkpoints_module, "available_memory", lambda: 2**40)  # It opens files that are not the run's.
+    monkeypatch.setattr(checkpoints_module, "_save_arrays", lambda path, arrays: np.savez(path, **arrays))
+    monkeypatch.setattr(checkpoints_module, "_restore_arrays", lambda path: dict(np.load(f"{path}.npz")))
 
 
 def before_each_operation(patch, call):
@@ -132,7 +128,7 @@ def on_two_hosts(call):
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("earlier", [(), (1, 2)])
 def test_a_kill_at_any_point_leaves_arrays_of_one_step(earlier, is_large, monkeypatch, quick_arrays):
-    monkeypatch.setattr(checkpointer, "_MOST_COPIED_BYTES", 0 if is_large else 2**30)
+    monkeypatch.setattr(checkpoints_module, "_MOST_COPIED_BYTES", 0 if is_large else 2**30)
     host = Host(keep_checkpoints=1)
     host.save(*earlier)
     outcomes = [Host(run=folder).resume() for folder in folders_left_by_kills(lambda: host.save(3), monkeypatch)]
@@ -255,7 +251,7 @@ def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(eve
                 whole.set(learning_rate=3e-3)
             if number == 2:
                 killed = folders_left_by_kills(whole.save, monkeypatch)
-    for folder in [*killed[every // 3 :: every], killed[-1]]:
+    for folder in [*killed[every // 3 : -1 : every], killed[-1]]:
         with start(out=folder, **{"info_keys": []} if folder == killed[-1] else {}) as resumed:
             assert resumed.steps >= 100 and list(resumed)
         assert_array_equal(flat(resumed.policy.params), flat(whole.policy.params))
@@ -290,59 +286,3 @@ def test_a_run_on_a_jax_env_resumes_exactly_from_just_after_a_skipped_update():
         list(whole)
     assert Checkpoints(stopped).has_diverged()
     assert_array_equal(flat(train(agent, WALK, 200, out=stopped).policy.params), flat(whole.policy.params))
-
-
-class Curriculum(Counter):
-    """Its reward is the sum of its parameters."""
-
-    def __init__(self):
-        super().__init__()
-        self.parameters = {}
-
-    def set_parameter(self, name, value):
-        self.parameters[name] = value() if callable(value) else value
-
-    def step(self, action):
-        observation, _, *rest = super().step(action)
-        return observation, sum(self.parameters.values()), *rest
-
-
-def test_every_call_of_the_envs_is_repeated_and_one_that_cannot_be_must_be_made_again_before_training():
-    start = functools.partial(oribi.Trainer, AGENTS["impala"], Curriculum, out=RUN, network=small_network(), **SMALL)
-    with start(steps=50) as first:
-        list(first)
-        for name, value in [("a", 1), ("b", 10), ("c", lambda: 100)]:
-            first.call_envs("set_parameter", name, value)
-    with start(steps=100) as second:
-        with pytest.raises(oribi.OribiError, match=r"set_parameter .* repeat that call_envs before you iterate"):
-            list(second)
-        second.call_envs("set_parameter", "c", lambda: 100)
-        list(second)
-    lines = (RUN / "changes.jsonl").read_text().splitlines(keepends=True)
-    (RUN / "changes.jsonl").write_text("".join(line for line in lines if "args" in json.loads(line)))
-    with start(steps=150) as third:
-        list(third)
-    episodes = np.loadtxt(RUN / "episodes/host-0.csv", delimiter=",", skiprows=1)
-    assert {((step - 1) // 50, score) for step, _, score, *_ in episodes.tolist()} == {(0, 0), (1, 333), (2, 33)}
-
-
-def test_runs_hold_only_their_locks_open_and_have_room_for_those(monkeypatch):
-    def open_files():
-        return len(os.listdir("/dev/fd"))
-
-    limits, held, on_report = resource.getrlimit(resource.RLIMIT_NOFILE), [], Checkpointer.on_report
-    monkeypatch.setattr(Checkpointer, "on_report", lambda *heard: held.append(open_files()) or on_report(*heard))
-    settings = SMALL | {"steps": 40, "report_every": 10, "network": small_network(), "out": RUN}
-    start = functools.partial(oribi.train_seeds, AGENTS["impala"], WALK, **settings)
-    before = open_files()
-    with monkeypatch.context() as patch, pytest.raises(oribi.OribiError, match="Train fewer runs at once"):
-        patch.setattr(resource, "getrlimit", lambda _: (before + 34, before + 34))
-        patch.setattr(resource, "setrlimit", lambda *_: None)
-        start(seeds=range(6))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (before + 4, limits[1]))
-    try:
-        runs = start(seeds=range(6))
-        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (before + 4, limits[1])
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert [run.steps for run in runs] == [40] * 6 and max(held[:12]) <= before + 6 + 2

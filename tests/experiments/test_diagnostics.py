@@ -1,4 +1,4 @@
-"""Diagnostics against their definitions, and the advice that a run and a report give."""
+"""Diagnostic metrics against their definitions, and the warnings that a run and a report give."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ import pytest
 
 import oribi
 from oribi.agents.actor_critic import ratios_and_kl
-from oribi.experiments import diagnostics as diagnosis
+from oribi.experiments import diagnostics
 from oribi.experiments.reports import report as files
 from oribi.networks.parts import by_place
 from oribi.runtime.gradient import dormant_units
@@ -24,7 +24,7 @@ COLLAPSING = 0.7 * 0.5 ** np.arange(40.0)
 
 def faults(settings=SETTINGS, steps_each=1000, **columns):
     healthy = {"episode_return": RISING, "entropy": 0.6, "kl": 0.01, "policy_lag": 1, "reward_rms": 1, "value_rms": 90}
-    found = diagnosis.Diagnosis()
+    found = diagnostics.Diagnosis()
     for index in range(40):
         row = {name: np.broadcast_to(x, 40)[index].item() for name, x in (healthy | columns).items() if x is not None}
         found.add(row | {"step": steps_each * (index + 1), "episodes": 5 * index})
@@ -35,7 +35,7 @@ def faults(settings=SETTINGS, steps_each=1000, **columns):
     ("columns", "kind", "remedy"),
     [
         ({"reward_rms": 0, "episode_return": None}, "reward", "entropy_weight"),
-        ({"episode_return": -200}, "reward", "all have scored -200"),
+        ({"episode_return": -200}, "reward", "all have had the return -200"),
         ({"episode_return": FLAT, "entropy": COLLAPSING}, "entropy", "entropy_weight"),
         ({"episode_return": np.r_[RISING[::2], FLAT[:20]], "entropy": COLLAPSING}, "entropy", "entropy_weight"),
         ({"episode_return": FLAT, "entropy": np.linspace(1.4, -6, 40)}, "entropy", "entropy_weight"),
@@ -68,14 +68,14 @@ def test_a_run_that_has_none_of_them_gets_no_advice(columns):
     assert not faults(**columns)
 
 
-def test_one_report_does_not_show_that_all_games_scored_alike():
-    found = diagnosis.Diagnosis()
+def test_one_report_does_not_show_that_all_returns_are_equal():
+    found = diagnostics.Diagnosis()
     found.add({"step": 500_000, "episodes": 3000, "episode_return": 482.8})
     assert not found.faults(SETTINGS)
 
 
 def test_a_run_says_it_once_and_so_does_its_report(monkeypatch, caplog):
-    monkeypatch.setattr(diagnosis, "_FEWEST_STEPS", 50)
+    monkeypatch.setattr(diagnostics, "_FEWEST_STEPS", 50)
     monkeypatch.setattr(files, "draw_figures", lambda *_: None)
     train("impala", lambda: gym.wrappers.TransformReward(Counter(), lambda _: 0.0), 200, out="barren", seed=3)
     (line,) = caplog.messages

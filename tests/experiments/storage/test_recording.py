@@ -1,23 +1,22 @@
 """What a resumed run takes from its record, what it notices, and what it adds."""
 
-import collections
 import dataclasses
-import datetime
 import importlib
 import json
 import sys
 from pathlib import Path
 
 import flax.linen as nn
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium import spaces
 from numpy.testing import assert_equal
 
 import oribi
 from oribi.experiments.config import OF_THE_MACHINE, RunSettings
 from oribi.experiments.setup import set_up
-from oribi.experiments.storage.encoding import digest
+from oribi.experiments.storage.recording import describe_value, rebuild_value
+from oribi.experiments.storage.trust import Trust
 from support import AGENTS, experiment, small_network, train
 from toy_envs import Counter
 
@@ -92,52 +91,6 @@ def test_a_module_whose_function_has_changed_is_refused():
         experiment(AGENTS["impala"], Counter, network(3.0), initialize=False, out="run")
 
 
-class Table:
-    """As a DataFrame, it converts to an array and has labels."""
-
-    def __init__(self, values, columns=("a",)):
-        self._values, self.columns = values, columns
-
-    def __array__(self, dtype=None, copy=None):
-        return np.array(self._values)
-
-
-class Slotted:
-    __slots__ = ("_value",)
-
-    def __init__(self, value):
-        self._value = value
-
-
-@pytest.mark.parametrize(
-    "hold",
-    [
-        lambda x: [0, (1, {"k": x})],
-        lambda x: {x, "b", "c"},
-        lambda x: {(x, 1): None},
-        lambda x: collections.deque([x]),
-        lambda x: np.append(np.full(5000, np.nan), x),
-        lambda x: np.array([x, None]),
-        lambda x: Table([x] * 5000),
-        lambda x: Table([0], columns=[x]),
-        lambda x: Market(Slotted(x)),
-        lambda x: datetime.date(2000, 1, x),
-        lambda x: bytearray([x]),
-        lambda x: spaces.Dict(a=spaces.Box(0, x, (2,))),
-    ],
-)
-def test_a_digest_follows_the_data_in_any_container(hold):
-    assert digest(hold(1)) == digest(hold(1)) != digest(hold(2))
-
-
-def test_a_digest_ignores_what_is_not_data():
-    space, cycle = spaces.Box(0, 1, (2,)), Market(None)
-    unused, cycle.prices = digest(space), cycle
-    space.sample()
-    assert digest(space) == unused and digest(cycle) == digest(cycle)
-    assert digest({"a": (1, 2.0), "b": 0}) == digest({"b": 0, "a": np.array([1.0, 2.0])})
-
-
 def test_each_start_is_recorded_and_changed_code_is_pointed_out(caplog, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("my_env.py").write_text("import toy_envs\nclass Mine(toy_envs.Counter): pass\n")
@@ -152,3 +105,12 @@ def test_each_start_is_recorded_and_changed_code_is_pointed_out(caplog, monkeypa
     assert [(start["step"], start["steps"]) for start in (first, second, third)] == [(0, 20), (20, 40), (40, 60)]
     assert (first["command"], first["versions"]["numpy"]) == (sys.orig_argv, np.__version__)
     assert first["code"]["agent"] is None and first["code"] == second["code"] != third["code"]
+
+
+def test_a_module_has_the_stored_form_of_every_release_and_comes_back_equal():
+    module = nn.Sequential([nn.Dense(np.int64(3), dtype=jnp.bfloat16), nn.tanh, {"sizes": (1, 2)}])
+    dense = {"module": "flax.linen.linear:Dense", "fields": {"features": 3, "dtype": {"dtype": "bfloat16"}}}
+    layers = [dense, {"function": "tanh"}, {"dict": {"sizes": {"tuple": [1, 2]}}}]
+    stored = describe_value(module)
+    assert stored == {"module": "flax.linen.combinators:Sequential", "fields": {"layers": {"list": layers}}}
+    assert rebuild_value(stored, Trust(Path("run").resolve(), is_own=False)) == module
