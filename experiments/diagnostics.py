@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from oribi.experiments.loggers import format_rows
 from oribi.experiments.terminal import say
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components, Listener, Report
+from oribi.runtime.loop import Components
+from oribi.runtime.reporter import Listener, Report
 
 if TYPE_CHECKING:
     from oribi.experiments.setup import Experiment

@@ -33,7 +33,7 @@ from oribi.experiments.terminal import require_extra, say
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Listener, Report
+from oribi.runtime.reporter import Listener, Report
 
 if TYPE_CHECKING:
     from oribi.experiments.setup import Experiment

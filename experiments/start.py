@@ -42,7 +42,7 @@ from oribi.networks.built_model import BuiltModel
 from oribi.process import SharedChange
 from oribi.runtime.act import EnvCall
 from oribi.runtime.devices import Layout
-from oribi.runtime.loop import Listener, Report, Reporter
+from oribi.runtime.reporter import Listener, Report, Reporter
 from oribi.specs import Leaf
 from oribi.types import named_leaves
 

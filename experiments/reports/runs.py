@@ -22,11 +22,9 @@ from oribi.experiments.config import FIXED_FOR_A_RUN, RunSettings, flatten
 from oribi.experiments.flags import AGENTS
 from oribi.experiments.reports.tables import readable, show_pairs, show_some, show_value
 from oribi.experiments.storage.checkpoints import Checkpoints
-from oribi.experiments.storage.encoding import digest
 from oribi.experiments.storage.env_identity import CODE, LAMBDAS, EnvIdentity, identities
-from oribi.experiments.storage.logs import read_changes
-from oribi.experiments.storage.record import Argument, Record, Start
-from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder
+from oribi.experiments.storage.record import Argument, Record, Start, digest
+from oribi.experiments.storage.run_folder import METRICS_FILE, RunFolder, read_changes
 from oribi.networks import Network
 
 _RUN_SETTINGS_OF_A_METHOD = tuple(name for name in (*FIXED_FOR_A_RUN, "steps", "init_from") if name != "seed")

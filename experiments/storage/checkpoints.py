@@ -34,8 +34,9 @@ from oribi.experiments.storage.record import upgrade_progress
 from oribi.experiments.storage.run_folder import CHECKPOINTS_FOLDER, PARTIAL, cut_back_logs, set_logs_aside, sync_logs
 from oribi.runtime.component import ENV_STATES, REPLAY, HostArrays
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components, Listener, Report
+from oribi.runtime.loop import Components
 from oribi.runtime.machine import available_memory
+from oribi.runtime.reporter import Listener, Report
 from oribi.types import Tree
 
 _MOST_TRIES = 20  # at reading a live run, whose checkpoints may be removed meanwhile

@@ -25,9 +25,8 @@ from oribi.networks import Network, normalizer
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.model import Needs
 from oribi.runtime.episodes import longest_stored_episode
-from oribi.runtime.gradient import plain_reward_scale
-from oribi.runtime.hyperparameters import agent_at
-from oribi.runtime.metrics import Hyperparameters
+from oribi.runtime.hyperparameters import Hyperparameters, agent_at
+from oribi.runtime.learn import plain_reward_scale
 from oribi.runtime.policy import Policy
 from oribi.runtime.serving import STAND_INS, PlainAgent, Serving, TrainedModel
 from oribi.settings import fill_in

@@ -16,7 +16,6 @@ from jax_envs import WALK
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.record import FORMAT_VERSION
 from oribi.experiments.storage.run_folder import RunFolder, read_reports
-from oribi.runtime.compiled.loop import Member
 from stored_runs import tidy
 from support import AGENTS, SMALL, small_network
 
@@ -58,16 +57,14 @@ def test_the_envs_of_format_1_are_not_paired_with_a_checkpoint_of_another_step(c
         assert trainer.steps == 0 and "is from another step" in caplog.text
 
 
-def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_value(monkeypatch):
+def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_value():
     shutil.copytree(HOME / "2/impala", "run")
     (file,) = Path("run").glob("**/host*.npz")
     arrays = dict(np.load(file)) | {"older.0.clock.settings.discount": np.float32(0.75)}
     del arrays["older.0.clock.settings.trace_decay"]
     np.savez(file, **arrays)
-    members, set_state = [], Member.set_state
-    monkeypatch.setattr(Member, "set_state", lambda self, stored: (set_state(self, stored), members.append(self)))
-    with oribi.Trainer(oribi.Impala(), WALK, out="run", steps=400, report_every=100, **SMALL):
-        lagged = members[0].first_state().older[0].hparams.settings
+    with oribi.Trainer(oribi.Impala(), WALK, out="run", steps=400, report_every=100, **SMALL) as trainer:
+        lagged = trainer._components.first_state().lagged[0].hparams.settings
     settings = dict(zip(lagged.names, lagged.values.tolist(), strict=True))
     trace_decay = RunFolder("run").read().agent["trace_decay"]
     assert (settings["discount"], settings["trace_decay"]) == (0.75, pytest.approx(trace_decay))

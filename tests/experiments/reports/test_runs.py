@@ -13,8 +13,8 @@ import pytest
 import oribi
 from jax_envs import walk
 from oribi.envs.lookup import find_env
-from oribi.experiments.storage.encoding import plain_json
 from oribi.experiments.storage.env_identity import describe_env
+from oribi.experiments.storage.record import plain_json
 from oribi.experiments.storage.recording import describe_value
 from stored_runs import Line
 from support import ROOT
