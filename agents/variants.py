@@ -176,14 +176,11 @@ class _PopArt:
         task = jnp.where(inputs.batch.valid, prediction.task, -1)
         in_task = jax.nn.one_hot(task, inputs.model.spaces.num_tasks, dtype=bool)
         powers = jnp.stack([jnp.ones_like(targets), targets, targets**2], axis=-1)
-        by_task = jnp.where(in_task[:, :, None], powers[..., None], 0.0).reshape(*task.shape, -1)
-        metrics = loss.metrics | {f"{_TARGET_POWERS}/{n}": x for n, x in enumerate(jnp.unstack(by_task, axis=-1))}
+        metrics = loss.metrics | {_TARGET_POWERS: jnp.where(in_task[:, :, None], powers[..., None], 0.0)}
         return dataclasses.replace(loss, metrics=metrics, values=values, targets=targets)
 
     def next_params(self, params: Tree, metrics: _Arrays) -> Tree:
         """Moves the moments toward those of the last minibatch, and leaves the unnormalised values as they were."""
-        if means := [metrics[name] for n in range(len(metrics)) if (name := f"{_TARGET_POWERS}/{n}") in metrics]:
-            metrics = {_TARGET_POWERS: jnp.stack(means).reshape(3, -1)}
         if _TARGET_POWERS not in metrics:
             raise OribiError(
                 "popart needs the metrics of Impala.loss. Return those of super().loss(...) with your own."

@@ -26,8 +26,8 @@ from oribi.networks.distributions import EvaluationMode
 from oribi.networks.model import Q_OUTPUTS, Outputs, Prediction, in_evaluation_mode
 from oribi.runtime.act import ActorState, Behaviour, act
 from oribi.runtime.component import make_key
-from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import ZERO_HPARAMS, Hyperparameters
+from oribi.runtime.hyperparameters import ZERO_HPARAMS, Hyperparameters, traced_agent
+from oribi.runtime.reuse import reusable
 from oribi.types import Array, TimeStep, Tree
 
 _KEYS_TO_TRY = 8192  # enough to notice an epsilon of 0.001
@@ -96,6 +96,7 @@ class Serving:
         return self.acts_by_task(greedy)
 
 
+@reusable
 def _compile_decide(agent: Agent, model: BuiltModel, greedy: bool) -> _Decide:
     return jax.jit(functools.partial(_decide, agent, model, greedy))
 

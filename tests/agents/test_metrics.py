@@ -8,8 +8,7 @@ from scipy.special import log_softmax
 
 import oribi
 from oribi.agents import Loss
-from oribi.runtime.gradient import LearnerState
-from oribi.runtime.learn import WholeBatch
+from oribi.runtime.learn import LearnerState, WholeBatch
 from support import collect_batch, experiment, learner_state
 from toy_envs import Sampler
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.networks.parts import by_place
-from oribi.runtime.metrics import ZERO_HPARAMS
+from oribi.runtime.hyperparameters import ZERO_HPARAMS
 from oribi.runtime.serving import Serving, TrainedModel
 from support import AGENTS, RECURRENT, collect, experiment, flat, train
 from toy_envs import ACTION_SPACES, UNIT, Masked, Sampler

@@ -20,7 +20,7 @@ from oribi.envs.spaces import describe_spaces
 from oribi.experiments.export.program import trace_program
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.checks import random_params
-from oribi.runtime.metrics import ZERO_HPARAMS
+from oribi.runtime.hyperparameters import ZERO_HPARAMS
 from oribi.runtime.policy import trained_model_of
 from oribi.runtime.serving import Serving, TrainedModel, serving_agent
 from support import small_network, train
