@@ -23,11 +23,10 @@ import gymnasium
 import numpy as np
 
 from oribi.envs.batched import EnvSource
-from oribi.envs.introspection import layers
 from oribi.envs.jax.env import JaxEnv
 from oribi.envs.jax.source import is_jax_env
 from oribi.envs.lookup import list_tasks
-from oribi.envs.wrappers import Wrapper, name_of
+from oribi.envs.wrappers import Wrapper, layers, name_of
 from oribi.experiments.storage.record import (
     UNSTORABLE,
     Argument,
