@@ -1,11 +1,12 @@
-"""The seam between actors' unrolls and the learner's batches.
+"""Batch sources, which turn the actors' unrolls into the learner's batches on the host loop.
 
-Batches of fresh unrolls.
+An agent without replay learns from a `QueueSource` of fresh unrolls. The sources with replay are in `replay.buffer`,
+and the compiled loop's are in `compiled.batches`.
 """
 
 import abc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -21,56 +22,42 @@ from oribi.specs import Spec
 from oribi.types import Trajectory, Tree
 
 MOST_UPDATES_AT_ONCE = 100_000  # for one batch or one unroll. A signal is answered only between rounds.
+_MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move, so more go through the host.
+
+# Makes a batch's updates, and returns the loss's priorities if it has any. The device may still be computing them.
+LearnFromBatch = Callable[[WholeBatch], jax.Array | None]
 
 
 class BatchSource(Component, abc.ABC):
-    """Takes trajectories and gives batches. Every host's source must give as many, because they learn together."""
+    """Takes unrolls, and has the learner learn from batches. Hosts learn together, so each must give as many."""
 
     unroll_length: int  # transitions in each unroll that it takes
-    batch_length: int  # transitions in each unroll that it gives
-    batches_at_once = 1  # how many of the agent's batches each that it gives holds
+    batch_length: int  # transitions in each unroll of its batches
+    batches_at_once = 1  # the agent's batches in each of its own
     fresh: bool  # whether it gives each step once, so that running statistics can be taken from its batches
-    block_size: int | None = None  # the unrolls in each of the `Blocks` in which its batches' observations come, if so
-    memory_use: dict[str, int]  # bytes that it will allocate, by what they are for
+    block_size: int | None = None  # If its batches' observations are `Blocks`, the unrolls in each block.
+    memory_use: dict[str, int]  # the bytes that it will allocate, by what they are for
 
     @property
     def ready(self) -> bool:
-        """Whether it holds enough for learning to begin."""
+        """Whether the source holds enough for learning to begin."""
         return True
 
     def start(self, entropy: tuple[int, ...]) -> None:
-        """Seeds its draws, before the first unroll."""
+        """Seeds the source's draws, before the first unroll."""
 
     def retune(self, agent: Agent) -> None:
         """Takes on the agent's present settings, before each round. Only those that are floats ever change."""
-        self.steer(agent)
-
-    def feed(self, unroll: Unroll, all_ready: bool, learn: Callable[[WholeBatch], jax.Array | None]) -> None:
-        """Takes an unroll in, and calls `learn` on each batch that is due."""
-        for batch in self.batches(unroll, all_ready):
-            self.set_priorities(learn(batch))
-
-    def flush(self, run_ends: bool, learn: Callable[[WholeBatch], jax.Array | None]) -> None:
-        """Calls `learn` on whatever must not wait beyond the round that has just ended."""
-        for batch in self.leftovers(run_ends):
-            learn(batch)
-
-    def steer(self, agent: Agent) -> None:
-        """Hears the agent's settings before each round. Only those that are floats ever change."""
 
     @abc.abstractmethod
-    def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
-        """Takes an unroll in, and gives the batches that are due. `all_ready` is whether every host's is `ready`."""
+    def feed(self, unroll: Unroll, all_ready: bool, learn: LearnFromBatch) -> None:
+        """Takes an unroll in, and calls `learn` on each batch that is due. `all_ready` is `ready` on every host."""
 
-    def leftovers(self, run_ends: bool) -> Iterator[WholeBatch]:
-        """What must not wait beyond the round that has just ended."""
-        return iter(())
-
-    def set_priorities(self, priorities: jax.Array | None) -> None:
-        """Takes the loss's priorities for the batch that was given last. The device may still be computing them."""
+    def flush(self, run_ends: bool, learn: LearnFromBatch) -> None:
+        """Calls `learn` on whatever must not wait beyond the round that has just ended."""
 
     def close(self) -> None:
-        """Stops any thread of its own."""
+        """Stops any thread that the source has."""
 
 
 def make_batch_source(
@@ -80,14 +67,36 @@ def make_batch_source(
     replay = agent.replay()
     if replay is None:
         return QueueSource(agent, layout)
-    from oribi.runtime.replay.buffer import ReplaySizes
-    from oribi.runtime.replay.source import MixedSource, ReplaySource
+    from oribi.runtime.replay.buffer import MixedSource, ReplaySource
+    from oribi.runtime.replay.rules import ReplaySizes
 
     sizes = ReplaySizes(replay, agent.unroll_length, spec, dummy, layout.num_envs, layout.hosts.count)
     return (ReplaySource if replay.fraction is None else MixedSource)(agent, sizes, layout, total_steps, hparams)
 
 
-_MOST_BLOCKS = 64  # in a batch or in an actor's unroll. Each takes a call to move, so more go through the host.
+class QueueSource(BatchSource):
+    """Cuts the stream of unrolls into batches of `batch_size`. Less than one batch ever waits, and it is not saved."""
+
+    fresh = True
+
+    def __init__(self, agent: Agent, layout: Layout) -> None:
+        self.unroll_length = self.batch_length = agent.unroll_length
+        self.block_size, self.memory_use = _block_size(agent, layout), {}
+        self._batch_size, self._stale_gradients = layout.batch_size, agent.stale_gradients
+        self._equal_weights = np.broadcast_to(np.float32(1), layout.batch_size)
+        self._queue = UnrollQueue()
+        self._acting_params: Tree | None = None
+
+    def feed(self, unroll: Unroll, all_ready: bool, learn: LearnFromBatch) -> None:
+        self._acting_params = unroll.snapshot.params if self._stale_gradients else None
+        self._queue.put(unroll.trajectory)
+        for trajectory in self._queue.take(self._batch_size):
+            learn(WholeBatch(trajectory, self._equal_weights, self._acting_params))
+
+    def flush(self, run_ends: bool, learn: LearnFromBatch) -> None:
+        # A stale gradient is taken at one set of parameters, and the next round's unrolls have another.
+        if (run_ends or self._stale_gradients) and (rest := self._queue.take_rest()):
+            learn(WholeBatch(trajectories.pad(rest, self._batch_size), self._equal_weights, self._acting_params))
 
 
 class UnrollQueue:
@@ -97,11 +106,11 @@ class UnrollQueue:
         self._waiting: list[Trajectory] = []
 
     def put(self, trajectory: Trajectory) -> None:
-        """Adds its unrolls."""
+        """Adds the trajectory's unrolls."""
         self._waiting.append(trajectory)
 
     def take(self, size: int) -> list[Trajectory]:
-        """As many groups of `size` unrolls as there are."""
+        """Removes and returns every full group of `size` unrolls."""
         waiting = sum(trajectory.num_unrolls for trajectory in self._waiting)
         if waiting < size:
             return []
@@ -114,39 +123,14 @@ class UnrollQueue:
         self._waiting = pieces[full:]
         return pieces[:full]
 
-    def take_rest(self) -> list[Trajectory]:
-        """One group of all that wait, or none."""
+    def take_rest(self) -> Trajectory | None:
+        """Removes and returns all unrolls that wait, if any do."""
         waiting, self._waiting = self._waiting, []
-        return [trajectories.join(waiting)] if waiting else []
-
-
-class QueueSource(BatchSource):
-    """Cuts the stream of unrolls into batches of `batch_size`. Less than one ever waits here, and it is not saved."""
-
-    fresh = True
-
-    def __init__(self, agent: Agent, layout: Layout) -> None:
-        self.unroll_length = self.batch_length = agent.unroll_length
-        self.block_size, self.memory_use = _block_size(agent, layout), {}
-        self._batch_size, self._stale_gradients = layout.batch_size, agent.stale_gradients
-        self._equal_weights = np.broadcast_to(np.float32(1), layout.batch_size)
-        self._queue = UnrollQueue()
-        self._acting_params: Tree | None = None
-
-    def batches(self, unroll: Unroll, all_ready: bool) -> Iterator[WholeBatch]:
-        self._acting_params = unroll.snapshot.params if self._stale_gradients else None
-        self._queue.put(unroll.trajectory)
-        for trajectory in self._queue.take(self._batch_size):
-            yield WholeBatch(trajectory, self._equal_weights, self._acting_params)
-
-    def leftovers(self, run_ends: bool) -> Iterator[WholeBatch]:
-        # A stale gradient is taken at one set of parameters, and the next round's unrolls have another.
-        for rest in self._queue.take_rest() if run_ends or self._stale_gradients else ():
-            yield WholeBatch(trajectories.pad(rest, self._batch_size), self._equal_weights, self._acting_params)
+        return trajectories.join(waiting) if waiting else None
 
 
 def _block_size(agent: Agent, layout: Layout) -> int | None:
-    """The most unrolls that are never parted between an actor's device and the learner's."""
+    """The most unrolls that always stay together from an actor's device to the learner's, or None for no `Blocks`."""
     _, minibatches = agent.passes()
     share = share_size(layout.batch_size, len(layout.placement.learner), minibatches)
     sizes = [layout.batch_size, share, *layout.unrolls_at_once]

@@ -1,6 +1,7 @@
-"""Observations that stay on the devices that acted on them, until they go straight to those that learn from them.
+"""Joining, cutting and padding the unrolls of trajectories.
 
-Rearranging the unrolls of trajectories. Observations may be `Blocks`, which stay on their devices.
+A trajectory's arrays are usually the host's. Its observations may be `Blocks` instead, which stay on the devices that
+acted on them until they go straight to those that learn from them.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from oribi.types import Array, Trajectory, Tree
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
-    """Stands for an array `[T + 1, B, ...]`, in blocks `[1, T + 1, size, ...]` that may lie on different devices.
+    """An array `[T + 1, B, ...]` that is held as blocks `[1, T + 1, size, ...]`, which may lie on different devices.
 
     It can be indexed and concatenated along its unrolls, by whole blocks. That moves nothing and compiles nothing.
     """
@@ -37,7 +38,7 @@ class Blocks:
 
 
 def cut_blocks(array: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """The `arrays` of the `Blocks` for an array `[T + 1, B, ...]`."""
+    """Cuts an array `[T + 1, B, ...]` into the `arrays` of its `Blocks`."""
     return tuple(jnp.split(array[None], array.shape[1] // size, axis=2))
 
 
@@ -50,14 +51,14 @@ def map_unrolls(function: Callable[..., Array], *trajectories: Trajectory) -> Tr
 
 
 def join(trajectories: list[Trajectory]) -> Trajectory:
-    """All their unrolls side by side."""
+    """One trajectory with the unrolls of all, side by side."""
     if len(trajectories) == 1:
         return trajectories[0]
     return map_unrolls(lambda axis, *arrays: np.concatenate(arrays, axis), *trajectories)
 
 
 def take(trajectory: Trajectory, unrolls: Array | slice) -> Trajectory:
-    """The unrolls with those indices."""
+    """The trajectory's unrolls at the given indices."""
     return map_unrolls(lambda axis, x: x[unrolls] if axis == 0 else x[:, unrolls], trajectory)
 
 
@@ -79,7 +80,7 @@ def keep_first_steps(trajectory: Trajectory, count: int) -> Trajectory:
 
 
 def broadcast(dummy: Trajectory, length: int, num_unrolls: int) -> Trajectory:
-    """A blank trajectory of any size, from one of a single transition. It is made of views, and takes no memory."""
+    """A dummy trajectory of any size, from one of a single transition. It is made of views, and takes no RAM."""
 
     def repeat(tree: Tree, *leading: int) -> Tree:
         corner = (0,) * len(leading)
@@ -90,14 +91,17 @@ def broadcast(dummy: Trajectory, length: int, num_unrolls: int) -> Trajectory:
 
 
 def in_blocks(dummy: Trajectory, size: int) -> Trajectory:
-    """A blank trajectory with its observations as `Blocks` of so many unrolls."""
+    """The dummy trajectory with its observations as `Blocks` of `size` unrolls."""
     count = math.ceil(dummy.num_unrolls / size)
-    blocks = jax.tree.map(
-        lambda x: Blocks((x[None],) * count), broadcast(dummy, len(dummy.valid), size).steps.observation
-    )
-    return dummy._replace(steps=dummy.steps._replace(observation=blocks))
+    one_block = broadcast(dummy, len(dummy.valid), size).steps.observation
+    return with_observations(dummy, jax.tree.map(lambda x: Blocks((x[None],) * count), one_block))
+
+
+def with_observations(trajectory: Trajectory, observations: Tree) -> Trajectory:
+    """The trajectory with other observations."""
+    return trajectory._replace(steps=trajectory.steps._replace(observation=observations))
 
 
 def without_observations(trajectory: Trajectory) -> Trajectory:
-    """All the rest of it."""
-    return trajectory._replace(steps=trajectory.steps._replace(observation=None))
+    """The trajectory with None in place of its observations."""
+    return with_observations(trajectory, None)

@@ -1,6 +1,7 @@
-"""Prioritised replay in a device's memory, as pure functions. It keeps sequences as `ReplayBuffer` does.
+"""Prioritised replay in a device's memory, as pure functions, and the compiled loop's batch sources that draw from it.
 
-Batches from replay on the device, wholly or in part.
+`Ring` keeps the sequences that `ReplayBuffer` keeps on the host, by the same `rules`. `JittableReplay` makes whole
+batches of them, and `JittableMixed` adds them to fresh unrolls. Unlike on the host, a batch's priorities apply at once.
 """
 
 import functools
@@ -15,67 +16,70 @@ import numpy as np
 from oribi.agents import Agent, Replay
 from oribi.runtime.compiled.batches import (
     JittableSource,
-    LaneQueue,
     Learn,
+    ShardQueue,
     Shards,
     StepContext,
-    by_lane,
-    from_lanes,
+    by_shard,
     invalid_where,
+    merge_shards,
     side_by_side,
 )
 from oribi.runtime.component import make_key, wrap_key
 from oribi.runtime.gradient import AXIS
 from oribi.runtime.hyperparameters import traced_agent
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.replay.buffer import LEAST_PRIORITY, ReplaySizes, batches_per_step, replayed_unrolls
-from oribi.runtime.replay.source import first_priorities
+from oribi.runtime.replay import rules
+from oribi.runtime.replay.rules import ReplaySizes
+from oribi.runtime.trajectories import without_observations
 from oribi.types import Array, Trajectory, Tree
 
 
-class Priorities(NamedTuple):
-    """What drawing and learning change. It is small beside the steps."""
+class PriorityState(NamedTuple):
+    """The part of a ring's state that drawing and learning change. It is small beside the steps."""
 
-    weights: Array  # [lanes, envs each * periods]: each sequence's priority to the exponent, or 0 if it is not whole
-    highest: Array  # [lanes]
-    key: Array  # [lanes, 2]
+    weights: Array  # [shards, envs each * periods]: each sequence's priority to the exponent, or 0 if it is not whole
+    highest: Array  # [shards]
+    key: Array  # [shards, 2]
 
 
 class RingState(NamedTuple):
-    """A ring of steps for each env. All have written as many periods."""
+    """A ring of steps for each env. All envs have written the same number of periods."""
 
-    stored: Trajectory  # [lanes, envs each, steps, ...]. Memory has a row for each period instead.
-    written: Array  # [lanes]
-    priorities: Priorities
+    stored: Trajectory  # [shards, envs each, steps, ...]. The recurrent state has a row for each period instead.
+    written: Array  # [shards]
+    priorities: PriorityState
 
 
 class Ring:
-    """A sequence is named within its lane by a slot: its env times the periods in a ring, plus its first period."""
+    """The functions that store and draw the sequences of a `RingState`.
+
+    A sequence is named within its shard by a slot: its env times the periods in a ring, plus its first period.
+    """
 
     def __init__(self, sizes: ReplaySizes, shards: Shards) -> None:
-        self._sizes, self._lanes, self._period = sizes, shards, sizes.replay.period
-        self._periods = sizes.periods_per_env
-        self._padding = math.ceil(sizes.replay.burn_in / self._period)
+        self._sizes, self._shards, self._period = sizes, shards, sizes.replay.period
+        self._periods, self._padding = sizes.periods_per_env, sizes.padding_periods
 
     def initial_state(self, entropy: tuple[int, ...]) -> RingState:
-        """An empty one for this host's lanes."""
-        count, dummy, envs = self._lanes.count, self._sizes.dummy, (self._lanes.count, self._lanes.envs_each)
+        """The empty rings of this host's shards."""
+        count, dummy, envs = self._shards.count, self._sizes.dummy, (self._shards.count, self._shards.envs_each)
         rows = (*envs, self._sizes.steps_per_env)
         steps, extras = jax.tree.map(lambda x: np.zeros((*rows, *x.shape[2:]), x.dtype), (dummy.steps, dummy.extras))
         steps.first[:] = True
         memory = jax.tree.map(lambda x: np.zeros((*envs, self._periods, *x.shape[1:]), x.dtype), dummy.memory)
-        weights = np.zeros((count, self._lanes.envs_each * self._periods), np.float32)
-        keys = np.stack([make_key(*entropy, lane) for lane in range(count)])
-        priorities = Priorities(weights, np.ones(count, np.float32), keys)
+        weights = np.zeros((count, self._shards.envs_each * self._periods), np.float32)
+        keys = np.stack([make_key(*entropy, shard) for shard in range(count)])
+        priorities = PriorityState(weights, np.ones(count, np.float32), keys)
         return RingState(Trajectory(steps, extras, memory), np.full(count, self._padding, np.int32), priorities)
 
     def steps_held(self, rounds: int) -> int:
-        """After so many periods have been added."""
-        return min(rounds + self._padding, self._periods) * self._period * self._lanes.num_envs
+        """The capacity in use after `rounds` periods have been added, as `ReplayBuffer.size` counts it."""
+        return min(rounds + self._padding, self._periods) * self._period * self._shards.num_envs
 
     def has_seen(self, state: RingState, steps: Array) -> Array:
         """Whether this host has added that many steps, and a sequence can be drawn."""
-        added = (state.written[0] - self._padding).astype(jnp.float32) * (self._period * self._lanes.num_envs)
+        added = (state.written[0] - self._padding).astype(jnp.float32) * (self._period * self._shards.num_envs)
         return (added >= steps) & (state.written[0] >= self._sizes.sequence_periods)
 
     def add(
@@ -83,38 +87,34 @@ class Ring:
     ) -> RingState:
         """Stores one period of each env, and gives the sequences that it completes their priorities."""
         unroll = jax.tree.map(jnp.nan_to_num, unroll)  # An env's fault ends the run, and must not spoil its replay.
-        new = by_lane(unroll._replace(steps=jax.tree.map(lambda x: x[:-1], unroll.steps)), self._lanes.envs_each)
+        new = by_shard(unroll._replace(steps=jax.tree.map(lambda x: x[:-1], unroll.steps)), self._shards.envs_each)
         place, write = state.written[0] % self._periods, functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=2)
         steps, extras = jax.tree.map(lambda ring, x: write(ring, x, place * self._period), state.stored[:2], new[:2])
         memory = jax.tree.map(lambda ring, x: write(ring, x[:, :, None], place), state.stored.memory, new.memory)
         stored, written = Trajectory(steps, extras, memory), state.written + 1
 
-        ring_starts = np.arange(self._lanes.envs_each) * self._periods
+        ring_starts = np.arange(self._shards.envs_each) * self._periods
         priorities = state.priorities._replace(weights=state.priorities.weights.at[:, ring_starts + place].set(0.0))
         completed = written[0] - self._sizes.sequence_periods
         slots = jnp.tile(ring_starts + completed % self._periods, (len(written), 1))
-        without_observations = stored._replace(steps=steps._replace(observation=None))
-        first = first_priorities(from_lanes(self.gather(without_observations, slots)))
-        with_new = self.set_priorities(
-            priorities, slots, jnp.full(slots.shape, jnp.nan) if first is None else first, replay
-        )
-        priorities = jax.tree.map(functools.partial(jnp.where, completed >= 0), with_new, priorities)
-        return RingState(stored, written, priorities)
+        first = first_priorities(merge_shards(self.gather(without_observations(stored), slots)))
+        first = jnp.full(slots.shape, jnp.nan) if first is None else first
+        with_new = self.set_priorities(priorities, slots, first, replay)
+        return RingState(stored, written, _select(completed >= 0, with_new, priorities))
 
-    def draw(self, priorities: Priorities, count: int, replay: Replay) -> tuple[Priorities, Array, Array]:
-        """`[shards, count]` slots by their priorities, and their importance weights before division by the largest."""
+    def draw(self, priorities: PriorityState, count: int, replay: Replay) -> tuple[PriorityState, Array, Array]:
+        """Draws slots `[shards, count]` by their priorities. Also returns their importance weights."""
 
-        def in_one_lane(weights: Array, key_data: Array) -> tuple[Array, Array, Array]:
+        def in_one_shard(weights: Array, key_data: Array) -> tuple[Array, Array, Array]:
             key, next_key = jax.random.split(wrap_key(key_data))
-            one_from_each_stratum = (jnp.arange(count) + jax.random.uniform(key, (count,))) / count
-            slots, total = _find(weights, one_from_each_stratum)
-            return jax.random.key_data(next_key), slots, (weights[slots] / total) ** -replay.importance_exponent
+            slots, total = _find(weights, rules.stratified(jax.random.uniform(key, (count,))))
+            return jax.random.key_data(next_key), slots, rules.importance_weights(weights[slots] / total, replay)
 
-        keys, slots, importance_weights = jax.vmap(in_one_lane)(priorities.weights, priorities.key)
+        keys, slots, importance_weights = jax.vmap(in_one_shard)(priorities.weights, priorities.key)
         return priorities._replace(key=keys), slots, importance_weights
 
     def gather(self, stored: Trajectory, slots: Array) -> Trajectory:
-        """Those sequences, `by_lane`."""
+        """The sequences in those slots, `by_shard`."""
         shards, (envs, periods) = np.arange(len(slots))[:, None], jnp.divmod(slots, self._periods)
         times = periods[..., None] * self._period + np.arange(self._sizes.sequence_steps)[None, None]
         times %= self._sizes.steps_per_env
@@ -122,12 +122,11 @@ class Ring:
         extras = jax.tree.map(lambda ring: ring[shards[..., None], envs[..., None], times[..., :-1]], stored.extras)
         return Trajectory(steps, extras, jax.tree.map(lambda ring: ring[shards, envs, periods], stored.memory))
 
-    def set_priorities(self, priorities: Priorities, slots: Array, values: Array, replay: Replay) -> Priorities:
-        """A value that is not finite gives its lane's highest so far."""
-        values = values.reshape(slots.shape)
-        values = jnp.where(jnp.isfinite(values), jnp.maximum(values, LEAST_PRIORITY), priorities.highest[:, None])
+    def set_priorities(self, priorities: PriorityState, slots: Array, values: Array, replay: Replay) -> PriorityState:
+        """Sets the priorities of those slots. A value that is not finite gives its shard's highest so far."""
+        values = rules.usable_priorities(jnp, values.reshape(slots.shape), priorities.highest[:, None])
         weights = priorities.weights.at[np.arange(len(slots))[:, None], slots].set(values**replay.priority_exponent)
-        return Priorities(weights, jnp.maximum(priorities.highest, values.max(1)), priorities.key)
+        return PriorityState(weights, jnp.maximum(priorities.highest, values.max(1)), priorities.key)
 
 
 def _find(weights: Array, fractions: Array) -> tuple[Array, Array]:
@@ -148,20 +147,24 @@ def _find(weights: Array, fractions: Array) -> tuple[Array, Array]:
     return jax.vmap(find_one)(fractions), sums.sum()
 
 
-class _State(NamedTuple):
+def _select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+class _SourceState(NamedTuple):
     ring: RingState
     pending: Tree  # the batches that are due, or the fresh unrolls that wait
 
 
-class _WithRing(JittableSource):
-    """As on the host, an unroll is stored after the batches that it pays for. Priorities apply at once."""
+class _SourceWithRing(JittableSource):
+    """A source that stores every unroll in a `Ring`, after the batches that the unroll makes due, as on the host."""
 
     fresh = False
 
     def __init__(self, agent: Agent, shards: Shards, batch_size: int, sizes: ReplaySizes) -> None:
         self.unroll_length, self.batch_length = sizes.replay.period, sizes.sequence_steps - 1
         self.batches_at_once, self.replay_bytes = sizes.replay.batches_at_once, sizes.bytes
-        self._agent, self._lanes, self._sizes, self._ring = agent, shards, sizes, Ring(sizes, shards)
+        self._agent, self._shards, self._sizes, self._ring = agent, shards, sizes, Ring(sizes, shards)
         self._batch_size = batch_size * self.batches_at_once
 
     def min_size(self, total_steps: int) -> float:
@@ -170,74 +173,68 @@ class _WithRing(JittableSource):
     def steps_held(self, rounds: int) -> int:
         return self._ring.steps_held(rounds)
 
-    def _replay(self, step_context: StepContext) -> Replay:
-        replay = traced_agent(self._agent, step_context.hparams).replay()
-        assert replay is not None
-        return replay
+    def _replay(self, context: StepContext) -> Replay:
+        return rules.replay_of(traced_agent(self._agent, context.hparams))
 
-    def _store(self, ring: RingState, unroll: Trajectory, step_context: StepContext) -> RingState:
-        first = functools.partial(first_priorities, self._agent, step_context.hparams, step_context.reward_moments)
-        return self._ring.add(ring, unroll, self._replay(step_context), first)
+    def _store(self, ring: RingState, unroll: Trajectory, context: StepContext) -> RingState:
+        first = functools.partial(rules.first_priorities, self._agent, context.hparams, context.reward_moments)
+        return self._ring.add(ring, unroll, self._replay(context), first)
 
 
-class JittableReplay(_WithRing):
-    """Gives a fixed number of batches for each unroll."""
+class JittableReplay(_SourceWithRing):
+    """Gives `Replay.ratio` replayed steps for each new step."""
 
-    def initial_state(self, entropy: tuple[int, ...]) -> _State:
-        return _State(self._ring.initial_state(entropy), np.zeros(self._lanes.count, np.float32))
+    def initial_state(self, entropy: tuple[int, ...]) -> _SourceState:
+        return _SourceState(self._ring.initial_state(entropy), np.zeros(self._shards.count, np.float32))
 
     def feed(
-        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+        self, state: Tree, unroll: Trajectory, context: StepContext, learn: Learn, carry: Tree
     ) -> tuple[Tree, Tree]:
-        (ring, due), replay = state, self._replay(step_context)
-        per_step = batches_per_step(traced_agent(self._agent, step_context.hparams), self._batch_size)
-        is_ready = step_context.active & self._ring.has_seen(ring, step_context.min_size)
-        due += is_ready * per_step * (self.unroll_length * self._lanes.num_envs)
+        (ring, due), replay = state, self._replay(context)
+        per_step = rules.batches_per_step(traced_agent(self._agent, context.hparams), self._batch_size)
+        is_ready = context.active & self._ring.has_seen(ring, context.min_size)
+        due += is_ready * per_step * (self.unroll_length * self._shards.num_envs)
 
-        def learn_one(_: Array, both: tuple[Priorities, Tree]) -> tuple[Priorities, Tree]:
-            priorities, slots, weights = self._ring.draw(both[0], self._batch_size // self._lanes.count, replay)
-            batch = WholeBatch(from_lanes(self._ring.gather(ring.stored, slots)), weights.ravel())
+        def learn_one(_: Array, both: tuple[PriorityState, Tree]) -> tuple[PriorityState, Tree]:
+            priorities, slots, weights = self._ring.draw(both[0], self._batch_size // self._shards.count, replay)
+            batch = WholeBatch(merge_shards(self._ring.gather(ring.stored, slots)), weights.ravel())
             carry, new = learn(both[1], batch)
             return priorities if new is None else self._ring.set_priorities(priorities, slots, new, replay), carry
 
         priorities, carry = jax.lax.fori_loop(0, due[0].astype(jnp.int32), learn_one, (ring.priorities, carry))
-        return _State(self._store(ring._replace(priorities=priorities), unroll, step_context), due % 1), carry
+        return _SourceState(self._store(ring._replace(priorities=priorities), unroll, context), due % 1), carry
 
 
-class JittableMixed(_WithRing):
-    """Each fresh unroll is in one batch, and replay fills the rest of it. Until replay is ready, padding does."""
+class JittableMixed(_SourceWithRing):
+    """Puts each fresh unroll in one batch, of which replay fills `Replay.fraction`. Until it is ready, padding does."""
 
     def __init__(self, agent: Agent, shards: Shards, batch_size: int, sizes: ReplaySizes) -> None:
         super().__init__(agent, shards, batch_size, sizes)
-        self._replayed = replayed_unrolls(agent, batch_size) // shards.count
-        self._queue = LaneQueue(shards, batch_size // shards.count - self._replayed, sizes.dummy, agent.unroll_length)
+        self._replayed = rules.replayed_unrolls(agent, batch_size) // shards.count
+        self._queue = ShardQueue(shards, batch_size // shards.count - self._replayed, sizes.dummy, agent.unroll_length)
 
-    def initial_state(self, entropy: tuple[int, ...]) -> _State:
-        return _State(self._ring.initial_state(entropy), self._queue.initial_state())
+    def initial_state(self, entropy: tuple[int, ...]) -> _SourceState:
+        return _SourceState(self._ring.initial_state(entropy), self._queue.initial_state())
 
     def feed(
-        self, state: Tree, unroll: Trajectory, step_context: StepContext, learn: Learn, carry: Tree
+        self, state: Tree, unroll: Trajectory, context: StepContext, learn: Learn, carry: Tree
     ) -> tuple[Tree, Tree]:
-        (ring, waiting), replay = state, self._replay(step_context)
-        is_ready = step_context.active & self._ring.has_seen(ring, step_context.min_size)
+        (ring, waiting), replay = state, self._replay(context)
+        is_ready = context.active & self._ring.has_seen(ring, context.min_size)
 
-        def use(both: tuple[Priorities, Tree], fresh: Trajectory) -> tuple[Priorities, Tree]:
+        def use(both: tuple[PriorityState, Tree], fresh: Trajectory) -> tuple[PriorityState, Tree]:
             priorities, slots, weights = self._ring.draw(both[0], self._replayed, replay)
             weights = jnp.where(is_ready, weights / jax.lax.pmax(weights.max(initial=0), AXIS), 0.0)
             padding = invalid_where(True, jax.tree.map(lambda x: x[:, np.zeros(self._replayed, int)], fresh))
-            replayed = jax.tree.map(
-                functools.partial(jnp.where, is_ready), self._ring.gather(ring.stored, slots), padding
-            )
+            replayed = _select(is_ready, self._ring.gather(ring.stored, slots), padding)
             weights = jnp.concatenate([weights, jnp.ones(fresh.steps.first.shape[:2])], axis=1)
-            carry, new = learn(both[1], WholeBatch(from_lanes(side_by_side(replayed, fresh)), weights.ravel()))
+            carry, new = learn(both[1], WholeBatch(merge_shards(side_by_side(replayed, fresh)), weights.ravel()))
             if new is None or not self._replayed:
                 return priorities, carry
-            updated = self._ring.set_priorities(
-                priorities, slots, new.reshape(weights.shape)[:, : self._replayed], replay
-            )
-            return jax.tree.map(functools.partial(jnp.where, is_ready), updated, priorities), carry
+            new = new.reshape(weights.shape)[:, : self._replayed]
+            return _select(is_ready, self._ring.set_priorities(priorities, slots, new, replay), priorities), carry
 
         waiting, (priorities, carry) = self._queue.drain(
-            waiting, unroll, step_context.run_ends, use, (ring.priorities, carry)
+            waiting, unroll, context.run_ends, use, (ring.priorities, carry)
         )
-        return _State(self._store(ring._replace(priorities=priorities), unroll, step_context), waiting), carry
+        return _SourceState(self._store(ring._replace(priorities=priorities), unroll, context), waiting), carry

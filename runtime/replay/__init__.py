@@ -1,1 +1,5 @@
-"""Prioritised replay of sequences."""
+"""Prioritised replay of sequences.
+
+There are two stores, because Atari's replay does not fit on a device. `buffer` has the one in host memory, and
+`compiled.replay` the one on the device. Both follow `rules`. `frames` keeps each frame of stacked observations once.
+"""
