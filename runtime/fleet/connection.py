@@ -1,8 +1,8 @@
-"""This process's connection to a Ray cluster that is already running. Nothing here ever starts one.
+"""The learner's dealings with Ray: its connection to a cluster, its handles on actors, and the cluster's capacity.
 
-The learner's end of one Ray actor, from its launch to its end. Ray never restarts it or repeats a call.
-
-Whether the cluster has room for a fleet. Ray itself would wait for ever.
+Oribi connects only to a cluster that is already running, and never starts one. `connected` opens the connection, and
+undoes what Ray changes in the process. A `RemoteActor` is the handle on one `ActorProcess`. `CapacityWatch` notices
+when the cluster has no room for the actors, for which Ray itself would wait for ever.
 """
 
 import concurrent.futures
@@ -27,10 +27,14 @@ import psutil
 
 from oribi.errors import OribiError, RunFailed, first_line
 from oribi.process import SharedChange, call_watched, default_variable
-from oribi.runtime.fleet.shipment import ActorProcess
+from oribi.runtime.fleet.node import ActorProcess
 from oribi.runtime.settings import RuntimeSettings
 
-_CONNECTING_SECONDS = 5.0
+_CONNECTING_SECONDS, _CLOSING_SECONDS = 5.0, 10.0
+_SECONDS_BETWEEN_CHECKS = 1.0
+_SECONDS_TO_PLACE = 30.0  # A cluster with room starts a process sooner, even when it starts many.
+_RAYS_OWN_RESOURCES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+_log = logging.getLogger("oribi")
 _wanted_address = ""  # of the run that opens the shared connection
 
 
@@ -101,7 +105,7 @@ def _connection() -> Iterator[None]:
         yield
         return
     address = _wanted_address
-    _knock(address)
+    _check_reachable(address)
     with contextlib.ExitStack() as undo:
         with _undoing_rays_changes(undo):
             with default_variable("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1"):
@@ -115,8 +119,8 @@ def _connection() -> Iterator[None]:
         yield
 
 
-def _knock(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+def _check_reachable(address: str) -> None:
+    """Raises at once if nothing listens at the address. Ray itself would go on trying for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -161,16 +165,15 @@ def _set_variable(name: str, value: str | None) -> None:
 _shared_connection = SharedChange(_connection)
 
 
-_CLOSING_SECONDS = 10.0
-_RAYS_OWN_RESOURCES = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-
-
 class ActorLost(OribiError):
-    """The actor or its node died or hung, which a new one may cure."""
+    """A remote actor or its node has died or hung, which a new actor may cure."""
 
 
-class Link:
-    """Making one asks Ray for a place with those resources, and does not wait for it."""
+class RemoteActor:
+    """The learner's handle on one `ActorProcess`. Ray never restarts the process, and never repeats a call.
+
+    Making a handle asks Ray for a place with those resources, and does not wait for it.
+    """
 
     def __init__(self, resources: dict[str, float]) -> None:
         options = {keyword: resources[name] for name, keyword in _RAYS_OWN_RESOURCES.items() if name in resources}
@@ -186,7 +189,7 @@ class Link:
 
     @property
     def is_placed(self) -> bool:
-        """Whether the cluster has found room for it, and started its process."""
+        """Whether the cluster has found room for the actor, and started its process."""
         return self._introduction.done()
 
     def introduction(self) -> Any:
@@ -205,7 +208,7 @@ class Link:
                 self._closed = self._call("close") if self.is_placed else None
 
     def close(self) -> None:
-        """Gives it a while to close its envs, and then ends it."""
+        """Gives the actor a while to close its envs, and then ends it."""
         self.begin_to_close()
         try:
             if self._closed:
@@ -214,12 +217,12 @@ class Link:
             self.kill()
 
     def kill(self) -> None:
-        """Ends its process, or withdraws the request for a place."""
+        """Ends the actor's process, or withdraws the request for a place."""
         with contextlib.suppress(RunFailed):
             connected_ray().kill(self._actor)
 
     def _call(self, method: str, *arguments: Any) -> concurrent.futures.Future[Any]:
-        """Unlike `ray.get`, a future can be waited for together with others."""
+        """Starts a call. Unlike with `ray.get`, its future can be waited for together with others."""
         connected_ray()
         return getattr(self._actor, method).remote(*arguments).future()
 
@@ -240,6 +243,7 @@ def _actor_class() -> Any:
 
 
 def _explain(error: BaseException) -> OribiError:
+    """Turns one of Ray's errors into `ActorLost` if a new actor may cure it, and into an `OribiError` otherwise."""
     exceptions = connected_ray().exceptions
     text = re.sub(r"\x1b\[\d+m", "", str(error)).strip()  # without Ray's colours
     last_line = text.rpartition("\n")[2]
@@ -251,13 +255,8 @@ def _explain(error: BaseException) -> OribiError:
     return ActorLost(f"died ({type(error).__name__}: {first_sentence[:200]})")
 
 
-_SECONDS_BETWEEN_CHECKS = 1.0
-_SECONDS_TO_PLACE = 30.0  # A cluster with room starts a process sooner, even when it starts many.
-_log = logging.getLogger("oribi")
-
-
 def count_places(nodes: Sequence[dict[str, float]], resources: dict[str, float]) -> float:
-    """How many actors that each need `resources` fit on nodes that have those. None can span two nodes."""
+    """The number of actors that fit on the nodes, if each needs `resources`. No actor can span two nodes."""
     needed = {name: amount for name, amount in resources.items() if amount}
     if not needed:
         return math.inf
@@ -265,11 +264,11 @@ def count_places(nodes: Sequence[dict[str, float]], resources: dict[str, float])
 
 
 def describe_resources(resources: dict[str, float]) -> str:
-    """As they are written on the command line."""
+    """The resources as they are written on the command line."""
     return " ".join(f"{name}={amount:g}" for name, amount in resources.items())
 
 
-class RoomWatch:
+class CapacityWatch:
     """Warns when actors lack a place, and raises once the run has had to wait for them for `remote_timeout`.
 
     It waits that long because nodes may still be joining. `wanted` counts the actors of all the learner's hosts.
@@ -282,16 +281,16 @@ class RoomWatch:
         self._stalled_since: float | None = None
         self._last_warning = ""
 
-    def check(self, links: Sequence[Link]) -> None:
+    def check(self, actors: Sequence[RemoteActor]) -> None:
         """Looks at this host's actors, at most once a second."""
         now, timeout = time.monotonic(), self._settings.remote_timeout
         if now < self._next_check:
             return
         self._next_check = now + _SECONDS_BETWEEN_CHECKS
-        waits = [now - link.launched_at for link in links if not link.is_placed]
+        waits = [now - actor.launched_at for actor in actors if not actor.is_placed]
         shortage = self._shortage(max(waits)) if waits else ""
         self.is_short = bool(shortage)
-        can_go_on = self._settings.pacing == "free" and len(waits) < len(links)
+        can_go_on = self._settings.pacing == "free" and len(waits) < len(actors)
         if shortage and shortage != self._last_warning:
             outlook = "It trains with those that have one" if self._settings.pacing == "free" else "It needs them all"
             _log.warning(f"{shortage} {outlook}, and waits for up to {timeout:g} s (remote_timeout) if it must.")
