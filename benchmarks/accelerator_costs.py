@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import oribi
-from oribi.experiments.bench.parts import act_for_a_round, first_batch, rate, started
+from oribi.experiments.bench.probes import act_for_a_round, first_batch, rate, started
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.default_backend = lambda: "gpu"
@@ -60,8 +60,8 @@ def replay():
             return drawn
 
         for _ in range(20):
-            drawn = source._errands.start(timed_draw).result()
-    megabytes = drawn.frames.frames.nbytes / 1e6
+            drawn = source._submit(timed_draw).result()
+    megabytes = drawn.stacks.frames.nbytes / 1e6
     print(f"an R2D2 batch: {megabytes:.0f} MB of frames in {1e3 * statistics.median(times):.0f} ms, in {threads}")
 
 

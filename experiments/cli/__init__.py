@@ -38,7 +38,7 @@ _FUNCTIONS = {
     "export": "oribi.experiments.cli.policy:export_command",
     "report": "oribi.experiments.cli.report:report_command",
     # The machine's own benchmark
-    "bench": "oribi.experiments.cli.bench:run",
+    "bench": "oribi.experiments.bench.command:run",
 }
 _TRAINING_COMMANDS = ("train", "sweep", "search", "bench")
 _HELP = f"""\
