@@ -12,19 +12,18 @@ from oribi.errors import HostLost
 from oribi.experiments.evaluation import Evaluator
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.runtime import actors as actor
-from oribi.runtime import loop
+from oribi.runtime import actors, loop
 from oribi.runtime.compiled.loop import Member
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.replay import source as errands
+from oribi.runtime.replay import buffer
 from support import AGENTS, SMALL, experiment, small_network, train
 from toy_envs import Counter
 
 
 def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(monkeypatch, accelerator, tmp_path):
-    monkeypatch.setattr(actor, "_STOPPING_SECONDS", 0.1)
-    monkeypatch.setattr(actor, "_MOST_STOPPING_SECONDS", 0.1)
-    monkeypatch.setattr(errands, "_STOPPING_SECONDS", 0.1)
+    monkeypatch.setattr(actors, "_STOPPING_SECONDS", 0.1)
+    monkeypatch.setattr(actors, "_MOST_STOPPING_SECONDS", 0.1)
+    monkeypatch.setattr(buffer, "_STOPPING_SECONDS", 0.1)
     released, closed, others = threading.Event(), [], set(threading.enumerate())
     settings = SMALL | {"steps": 10**6, "report_every": 50, "evaluate_every": 10**5, "compilation_cache": False}
     trainer = oribi.Trainer(AGENTS["r2d2"], Counter, out="run", network=small_network(), **settings)
@@ -34,10 +33,10 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
 
     def lose_a_host(*_):
         monkeypatch.setattr(Evaluator, "on_report", lambda *_: pytest.fail("it evaluated"))
-        monkeypatch.setattr(components.batch_source.store.buffer, "get_state", pytest.fail)
-        components.batch_source._errands.start(released.wait, 120)
+        monkeypatch.setattr(components.batch_source.buffer, "get_state", pytest.fail)
+        components.batch_source._submit(released.wait, 120)
         is_blocked = threading.Event()
-        only.give(lambda: is_blocked.set() or released.wait(120))
+        only.request(lambda: is_blocked.set() or released.wait(120))
         is_blocked.wait(120)
         only.rollout.envs = SimpleNamespace(may_hang=False, interrupt=bool, close=lambda: closed.append(True))
         components.learner.end_round(last=True)  # as every round ends on several hosts
@@ -49,8 +48,8 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
     try:
         with pytest.raises(oribi.OribiError, match="it is stuck"):
             list(trainer)
-        blocked = [thread for thread in set(threading.enumerate()) - others if thread.name == "oribi-replay_0"]
-        assert blocked and all(thread.daemon for thread in [*blocked, only._thread]) and not closed
+        blocked = [thread for thread in set(threading.enumerate()) - others if thread.name == "oribi-replay"]
+        assert blocked and all(thread.daemon for thread in [*blocked, only._executor._thread]) and not closed
     finally:
         released.set()
         close_envs()

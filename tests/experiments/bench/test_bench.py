@@ -11,11 +11,8 @@ import pytest
 
 import oribi
 from oribi.experiments import cli, setup
-from oribi.experiments.bench import atari, checks, jax_envs
-from oribi.experiments.bench import findings as collecting
-from oribi.experiments.bench import findings as verdict
-from oribi.runtime import gradient
-from oribi.runtime import hosts as cluster
+from oribi.experiments.bench import command, probes
+from oribi.runtime import gradient, hosts
 from support import ORIBI
 
 
@@ -37,15 +34,15 @@ def test_the_default_time_limit_grows_with_the_devices_that_are_found_and_the_se
     def deadlines(devices, seconds=5, time_limit=None):
         allowed = []
 
-        def run_group(group, command, seconds_left):
+        def run_group(group, argv, seconds_left):
             allowed.append(seconds_left)
             return [{"kind": "hardware", "devices": devices}] if group == "checks" else []
 
-        monkeypatch.setattr(collecting, "_run_group", run_group)
-        list(collecting.collect("worker", seconds, None, time_limit))
+        monkeypatch.setattr(command, "_run_group", run_group)
+        list(command._collect(command.BenchSettings(seconds=seconds, time_limit=time_limit)))
         return allowed
 
-    monkeypatch.setattr(collecting, "time", types.SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(command, "time", types.SimpleNamespace(monotonic=lambda: 0))
     assert deadlines(1)[-1] < 8 * 60 and deadlines(8)[-1] < 13 * 60
     assert deadlines(8, time_limit=100)[-1] == pytest.approx(100)
     for devices, runs, seconds in [(1, 2, 5), (8, 5, 5), (8, 5, 60)]:
@@ -57,8 +54,8 @@ def test_every_check_uses_all_devices_and_has_the_cpu_to_compare_with(monkeypatc
     updates = {}
     monkeypatch.setitem(jax.config._value_holders, "jax_platforms", types.SimpleNamespace(value="cuda"))
     monkeypatch.setattr(jax.config, "update", updates.__setitem__)
-    monkeypatch.setattr(checks, "find_platform", lambda: types.SimpleNamespace(devices=range(8)))
-    _, *others = checks.probes(1, None)
+    monkeypatch.setattr(probes, "find_platform", lambda: types.SimpleNamespace(devices=range(8)))
+    _, *others = probes.check_probes(1, None)
     assert updates == {"jax_platforms": "cuda,cpu"} and all(8 in measure.args for _, measure in others)
     assert {subject.get("dtype") for subject, _ in others} == {"float32", "bfloat16", None}
 
@@ -68,12 +65,12 @@ def test_under_srun_each_task_measures_its_own_node(monkeypatch):
         pass
 
     def join_hosts(settings, signal):
-        assert cluster.find_cluster(settings, {"SLURM_STEP_NUM_TASKS": "2"}) is None
+        assert hosts.find_cluster(settings, {"SLURM_STEP_NUM_TASKS": "2"}) is None
         raise Alone
 
     monkeypatch.setattr(setup, "join_hosts", join_hosts)
-    for group in (checks, atari, jax_envs):
-        for subject, measure in group.probes(1, 1):
+    for group in (probes.check_probes, probes.atari_probes, probes.jax_env_probes):
+        for subject, measure in group(1, 1):
             if subject["kind"] != "hardware":
                 with pytest.raises(Alone):
                     measure()
@@ -81,9 +78,9 @@ def test_under_srun_each_task_measures_its_own_node(monkeypatch):
 
 def test_devices_that_do_not_sum_their_gradients_fail_the_check(monkeypatch, shared_code):
     shared_code.stop_sharing(monkeypatch)
-    assert checks._compare_gradients(oribi.PPO, devices=2)["passed"]
+    assert probes._compare_gradients(oribi.PPO, devices=2)["passed"]
     monkeypatch.setattr(gradient, "sum_over_devices", lambda tree: tree)
-    assert not checks._compare_gradients(oribi.PPO, devices=2)["passed"]
+    assert not probes._compare_gradients(oribi.PPO, devices=2)["passed"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +95,7 @@ def test_the_bottleneck_is_that_of_the_fewest_devices_that_are_nearly_the_fastes
         {"agent": "Impala", "flags": {"num_envs": devices}, "frames_per_second": rates | {"whole": whole * speed}}
         for devices, speed in ((1, 0.5), (2, 1), (4, 1.05))
     ]
-    conclusion = verdict.conclude(findings)
+    conclusion = command._conclude(findings)
     assert (conclusion["bottleneck"], conclusion["flags"]) == (bottleneck, "--num-envs 2")
 
 

@@ -28,7 +28,7 @@ from toy_envs import UNIT, Counter, Sampler
 
 pytestmark = pytest.mark.usefixtures("cluster")
 REMOTE = {"remote_actors": 2, "ray_address": "auto"}
-WORDS = "--env toy_envs:Counter --num-envs 4 --batch-size 4 --unroll-length 4 --dense 8 --report-every 100"
+ARGV = "--env toy_envs:Counter --num-envs 4 --batch-size 4 --unroll-length 4 --dense 8 --report-every 100"
 OWN_MODULE = """
 import flax.linen as nn
 
@@ -40,7 +40,7 @@ class Torso(nn.Module):
 
 
 class Levels(Counter):
-    """Its games last 50 steps, and end by their time limit alone."""
+    """Its episodes last 50 steps, and end by their time limit alone."""
 
     level = 0
 
@@ -132,7 +132,7 @@ def test_every_agent_gives_the_bits_of_as_many_local_actors(name):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("pacing", ["fixed", "free"])
-def test_a_dead_or_hung_actors_games_are_cut_and_its_replacement_gets_the_calls(pacing):
+def test_a_dead_or_hung_actors_episodes_are_cut_and_its_replacement_gets_the_calls(pacing):
     with (
         mock.patch.object(EpisodeTracker, "add", autospec=True, side_effect=EpisodeTracker.add) as added,
         warnings() as heard,
@@ -143,9 +143,9 @@ def test_a_dead_or_hung_actors_games_are_cut_and_its_replacement_gets_the_calls(
         for restarts, number in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
             list(itertools.islice(running, 5))
             min(actor_processes(), key=lambda process: process.create_time()).send_signal(number)
-            games = train_until(running, is_whole_after(restarts))["episodes"]
+            episodes = train_until(running, is_whole_after(restarts))["episodes"]
             assert running.call_envs("get_level") == [7] * 4
-            train_until(running, lambda report, games=games: report["episodes"] > games + 20)
+            train_until(running, lambda report, episodes=episodes: report["episodes"] > episodes + 20)
         with pytest.raises(oribi.OribiError, match="set_lvl"):
             running.call_envs("set_lvl")
         next(iter(running))
@@ -257,11 +257,11 @@ def test_no_actor_outlives_the_command_which_resumes_with_any_number():
     def steps():
         return [report["step"] for report in read_reports(Path("run"))] or [0]
 
-    words = f"train impala {WORDS} --out run --checkpoint-seconds 0".split()
+    argv = f"train impala {ARGV} --out run --checkpoint-seconds 0".split()
     for number, code, actors in [(signal.SIGTERM, 75, "2"), (signal.SIGKILL, -9, "1")]:
         remote = ["--steps", "1e9", "--remote-actors", actors, "--ray-address", os.environ["RAY_ADDRESS"]]
         enough = steps()[-1] + 300
-        with subprocess.Popen([*ORIBI, *words, *remote, "--profile"], stderr=subprocess.PIPE, text=True) as run:
+        with subprocess.Popen([*ORIBI, *argv, *remote, "--profile"], stderr=subprocess.PIPE, text=True) as run:
             wait_until(lambda enough=enough, run=run: steps()[-1] > enough or run.poll() is not None)
             run.send_signal(number)
             printed = run.stderr.read()
@@ -269,7 +269,7 @@ def test_no_actor_outlives_the_command_which_resumes_with_any_number():
         assert code < 0 or all(text in printed for text in ("MB/s of unrolls in", "lag", "waiting for the learner"))
         assert_no_actor_is_left()
     end = steps()[-1] + 200
-    assert command(*words, "--steps", str(end), "--workers", "0").returncode == 0
+    assert command(*argv, "--steps", str(end), "--workers", "0").returncode == 0
     assert steps() == sorted(set(steps())) and steps()[-1] == end
 
 
@@ -279,8 +279,8 @@ def test_two_hosts_with_a_fleet_each_learn_as_they_do_with_threads():
     for out, actors in {"local": "--actors 1", "remote": "--remote-actors 1 --ray-address auto"}.items():
         with socket.create_server(("127.0.0.1", 0)) as free:
             hosts = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --num-hosts 2 --rank"
-        words = f"train impala {WORDS} --steps 400 --workers 0 --out {out} {actors} {hosts}".split()
-        running = [subprocess.Popen([*ORIBI, *words, rank], env=variables) for rank in "01"]
+        argv = f"train impala {ARGV} --steps 400 --workers 0 --out {out} {actors} {hosts}".split()
+        running = [subprocess.Popen([*ORIBI, *argv, rank], env=variables) for rank in "01"]
         assert [host.wait() for host in running] == [0, 0]
     assert_array_equal(flat(oribi.load("remote").params), flat(oribi.load("local").params))
     assert read_reports(Path("remote"))[-1]["fleet/actors"] == 2

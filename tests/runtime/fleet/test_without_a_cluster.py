@@ -12,37 +12,18 @@ from pathlib import Path
 from unittest import mock
 
 import gymnasium as gym
-import jax
 import numpy as np
 import psutil
 import pytest
-from numpy.testing import assert_array_equal
 
 import oribi
-from oribi.envs.spaces import describe_spaces
 from oribi.runtime.fleet import connection
 from oribi.runtime.fleet.connection import count_places
-from oribi.runtime.fleet.node import pack, unpack
-from oribi.runtime.fleet.shipment import gather_sources, installed_versions, make_importable, refuse_other_versions
-from oribi.types import Trajectory
+from oribi.runtime.fleet.node import actor_versions, gather_sources, make_importable, refuse_other_versions
 from support import AGENTS, ROOT, experiment
 from toy_envs import Counter
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed.")
-
-
-@pytest.mark.parametrize("shape", [(4, 20, 20), (4, 20, 20, 3), (12, 20, 20)])
-def test_each_frame_crosses_once_and_every_stack_comes_back(shape):
-    spec = describe_spaces(gym.spaces.Box(0, 255, shape, np.uint8), gym.spaces.Discrete(2), {}, frames=4)
-    random, length, envs = np.random.default_rng(0), 6, 3
-    film = random.integers(256, size=(length + 3, envs, np.prod(shape) // 4), dtype=np.uint8)
-    stacks = np.stack([film[time : time + 4].swapaxes(0, 1) for time in range(length)])
-    stacks[-1, 1] = random.integers(256, size=stacks.shape[2:])  # a new episode
-    steps = spec.dummy_step(length, envs)._replace(observation=stacks.reshape(length, envs, *shape))
-    trajectory = Trajectory(steps, {"value": random.normal(size=(length - 1, envs))}, None)
-    packed = pack(trajectory, spec)
-    assert len(packed.frames) == envs * (length + 3) + 3
-    jax.tree.map(assert_array_equal, unpack(packed, spec), trajectory)
 
 
 def test_a_users_modules_are_used_in_place_if_the_node_has_them_and_else_copied(monkeypatch, tmp_path):
@@ -68,7 +49,7 @@ def test_a_users_modules_are_used_in_place_if_the_node_has_them_and_else_copied(
 
 @pytest.mark.parametrize("library", ["oribi", "jax", "flax", "gymnasium", "numpy"])
 def test_a_node_with_another_version_of_a_library_is_refused(library):
-    here = installed_versions()
+    here = actor_versions()
     with pytest.raises(oribi.OribiError, match=re.escape(f"b has {library} 0.0.1 (the learner has {here[library]})")):
         refuse_other_versions("b", here | {library: "0.0.1"})
     refuse_other_versions("b", here)

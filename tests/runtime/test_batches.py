@@ -73,8 +73,8 @@ def test_what_cannot_work_is_refused_at_the_start(agent, message):
     ("method", "code", "message"),
     [
         ("prepare", lambda self, model, params, state, batch: {"x": batch.rewards.sum()}, r"x of shape \(\)"),
-        ("prepare", lambda self, model, params, state, batch: batch.extras["x"], r"test_combinations.py:\d+: KeyError"),
-        ("first_priorities", lambda self, batch: batch.extras["seen"][0], r"test_combinations.py:\d+: KeyError"),
+        ("prepare", lambda self, model, params, state, batch: batch.extras["x"], r"test_batches.py:\d+: KeyError"),
+        ("first_priorities", lambda self, batch: batch.extras["seen"][0], r"test_batches.py:\d+: KeyError"),
         ("first_priorities", lambda self, batch: batch.rewards, r"first_priorities returned shape \(6, 4\)"),
     ],
 )

@@ -8,9 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from oribi.agents import Replay
 from oribi.envs.spaces import describe_spaces
-from oribi.runtime.compiled.batches import Shards, from_lanes
+from oribi.runtime.compiled.batches import Shards, merge_shards
 from oribi.runtime.compiled.replay import Ring
-from oribi.runtime.replay.buffer import Keys, ReplayBuffer, ReplaySizes
+from oribi.runtime.replay.buffer import ReplayBuffer, SequenceIds
+from oribi.runtime.replay.rules import ReplaySizes
 from oribi.types import Trajectory
 from toy_envs import UNIT
 
@@ -43,5 +44,5 @@ def test_it_draws_the_hosts_sequences_in_proportion_to_their_priorities(burn_in,
     assert_allclose([np.bincount(own, minlength=18) / 2000 for own in slots], shares, atol=1e-3)
     assert_allclose(importance_weights, 1 / jnp.take_along_axis(shares, slots, 1), rtol=1e-5)
     envs, places = np.divmod(np.asarray(slots[:, ::40]) + np.array([[0], [18]]), 9)
-    ours = jax.jit(lambda: from_lanes(ring.gather(state.stored, slots[:, ::40])))()
-    jax.tree.map(assert_array_equal, ours, buffer.gather(Keys(envs.ravel(), places.ravel())))
+    ours = jax.jit(lambda: merge_shards(ring.gather(state.stored, slots[:, ::40])))()
+    jax.tree.map(assert_array_equal, ours, buffer.gather(SequenceIds(envs.ravel(), places.ravel())))

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from oribi.agents import Replay
 from oribi.envs.spaces import describe_spaces
-from oribi.runtime.replay.buffer import Keys, ReplayBuffer, ReplaySizes, SumTree
+from oribi.runtime.replay.buffer import ReplayBuffer, SequenceIds, SumTree
+from oribi.runtime.replay.rules import ReplaySizes
 from oribi.types import Trajectory
 from support import AGENTS, train
 from toy_envs import Sampler
@@ -37,23 +38,23 @@ class Stream:
         times = np.arange(start, start + self.period + 1.0)[:, None].repeat(ENVS, 1)
         steps = self.spec.dummy_step(self.period + 1, ENVS)
         steps = steps._replace(observation=np.stack(self.stacks[start:]), reward=times + 1, first=times == 0)
-        if keys := self.buffer.add(np.arange(ENVS), Trajectory(steps, {"time": times[:-1]}, {"time": times[0]})):
-            self.buffer.set_priorities(keys, priorities)
+        if ids := self.buffer.add(np.arange(ENVS), Trajectory(steps, {"time": times[:-1]}, {"time": times[0]})):
+            self.buffer.set_priorities(ids, priorities)
 
     def check_sample(self, count):
-        keys, _ = self.buffer.draw(count, self.rng)
-        batch = self.buffer.gather(keys)
+        ids, _ = self.buffer.draw(count, self.rng)
+        batch = self.buffer.gather(ids)
         padding = self.sizes.replay.burn_in + -self.sizes.replay.burn_in % self.period
-        times = keys.numbers[None] * self.period - padding + np.arange(self.sizes.sequence_steps)[:, None]
+        times = ids.numbers[None] * self.period - padding + np.arange(self.sizes.sequence_steps)[:, None]
         assert_array_equal(batch.steps.reward, np.maximum(times + 1, 0))
         assert_array_equal(batch.steps.first, times <= 0)
         assert_array_equal(batch.extras["time"], np.maximum(times[:-1], 0))
         assert_array_equal(batch.memory["time"], np.maximum(times[0], 0))
         for column in range(min(count, 4)):
             real = times[:, column] >= 0
-            expected = [self.stacks[time][keys.envs[column]] for time in times[real, column]]
+            expected = [self.stacks[time][ids.envs[column]] for time in times[real, column]]
             assert_array_equal(batch.steps.observation[real, column], expected)
-        return keys, times
+        return ids, times
 
 
 @pytest.mark.parametrize("size", [1, 32, 33, 5000])
@@ -74,8 +75,8 @@ def test_late_priority_updates_never_corrupt_a_sample():
     for _ in range(500):
         stream.add()
         late.append(stream.check_sample(200)[0])
-        keys = late[stream.rng.integers(max(0, len(late) - 80), len(late))]
-        stream.buffer.set_priorities(keys, 10 ** stream.rng.uniform(-6, 3, 200))
+        ids = late[stream.rng.integers(max(0, len(late) - 80), len(late))]
+        stream.buffer.set_priorities(ids, 10 ** stream.rng.uniform(-6, 3, 200))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -105,10 +106,10 @@ def test_samples_follow_priorities_and_weights_undo_them():
     stream = Stream(burn_in=0, unroll=2, priority_exponent=0.5, importance_exponent=1.0)
     stream.add()
     stream.add(priorities=np.array([1.0, 4.0, 25.0]))
-    keys, weights = stream.buffer.draw(8000, stream.rng)
-    assert_allclose(np.bincount(keys.envs), [1000, 2000, 5000], atol=2)
-    assert_allclose(np.bincount(keys.envs, weights), 8000, rtol=0.01)
-    stream.buffer.set_priorities(Keys(np.arange(3), np.zeros(3, int)), np.array([np.nan, 0.0, np.inf]))
+    ids, weights = stream.buffer.draw(8000, stream.rng)
+    assert_allclose(np.bincount(ids.envs), [1000, 2000, 5000], atol=2)
+    assert_allclose(np.bincount(ids.envs, weights), 8000, rtol=0.01)
+    stream.buffer.set_priorities(SequenceIds(np.arange(3), np.zeros(3, int)), np.array([np.nan, 0.0, np.inf]))
     assert np.isfinite(stream.buffer.draw(100, stream.rng)[1]).all()
 
 

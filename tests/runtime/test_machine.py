@@ -1,4 +1,4 @@
-"""Cores, memory, GPUs and clusters."""
+"""The cores and the RAM that a process may use, and the flags that XLA starts with."""
 
 import errno
 import fcntl
@@ -7,16 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
+from jax._src.compiler import get_compile_options
 
 import oribi
 from oribi.envs.lookup import find_env
 from oribi.experiments import cli
-from oribi.experiments.config import RunSettings
+from oribi.experiments.start import compilation_cache
 from oribi.experiments.storage.run_folder import locked
 from oribi.runtime import machine
-from oribi.runtime import machine as platform
-from oribi.runtime.hosts import Cluster, find_cluster
 from support import AGENTS, experiment
 from toy_envs import Counter
 
@@ -25,52 +25,10 @@ def test_default_workers_follow_the_cores_that_the_process_may_use(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5, 6}, raising=False)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", Path("none"))
-    assert [
-        experiment(AGENTS["impala"], env, workers=None).layout.workers for env in (Counter, "Ant-v4", "CartPole-v1")
-    ] == [
-        2,
-        2,
-        1,
+    runs = [
+        experiment(AGENTS["impala"], env, initialize=False, workers=None) for env in (Counter, "Ant-v4", "CartPole-v1")
     ]
-
-
-SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_JOB_ID": "1230042", "SLURM_STEP_NUM_NODES": "4"}
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"), [("gpu[03-05,09]", "gpu03"), ("a1,b[2-4]", "a1"), ("r[1,2]n[7-8]", "r1n7")]
-)
-def test_a_cluster_is_read_from_slurm(nodes, first):
-    assert find_cluster(RunSettings(), SRUN | {"SLURM_STEP_NODELIST": nodes}) == Cluster(f"{first}:20042", 4, 3)
-
-
-def test_flags_win_over_slurm_and_must_be_complete():
-    assert find_cluster(RunSettings(), {"SLURM_NTASKS": "8"}) is None
-    assert find_cluster(RunSettings(num_hosts=1), SRUN) is None
-    assert find_cluster(RunSettings(coordinator="127.0.0.1:9", num_hosts=2, rank=1), SRUN) == Cluster(
-        "127.0.0.1:9", 2, 1
-    )
-    with pytest.raises(oribi.OribiError, match="all three"):
-        find_cluster(RunSettings(num_hosts=2), {})
-
-
-TWO_ON_A_NODE = SRUN | {"SLURM_STEP_NODELIST": "a,b", "SLURM_STEP_NUM_NODES": "2", "SLURM_LOCALID": "1"}
-
-
-@pytest.mark.parametrize(
-    ("variables", "own"),
-    [
-        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]),
-        ({"CUDA_VISIBLE_DEVICES": "4,5"}, [1]),
-        ({"CUDA_VISIBLE_DEVICES": "0"}, None),
-        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, None),
-        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=2"}, None),
-        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "2", "SLURM_GPU_BIND": "none"}, [2, 3]),
-        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
-    ],
-)
-def test_tasks_share_out_the_gpus_that_all_of_them_see(variables, own):
-    assert find_cluster(RunSettings(), TWO_ON_A_NODE | variables).local_device_ids == own
+    assert [run.layout.workers for run in runs] == [2, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -132,9 +90,9 @@ def test_workers_and_xlas_threads_follow_a_quota(monkeypatch):
     threads = []
     for name in ("NPROC", "PJRT_NPROC"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(platform, "has_started", lambda: False)
+    monkeypatch.setattr(machine, "_has_started", lambda: False)
     monkeypatch.setattr("jax.devices", lambda: threads.append(os.environ["PJRT_NPROC"]))
-    platform.find_platform()
+    machine.find_platform()
     assert threads == ["3"] and "PJRT_NPROC" not in os.environ
 
 
@@ -170,11 +128,9 @@ assert (dict(os.environ), jax.config.values["jax_num_cpu_devices"]) == before
 
 def test_a_jax_env_starts_xla_without_its_slow_emitter_and_keeps_the_users_flags():
     program = """
-import os, jax, oribi
-from oribi.experiments.config import RunSettings
-from oribi.experiments.setup import set_up
+import os, jax_envs, support
 before = os.environ["XLA_FLAGS"]
-set_up(oribi.Impala(), "CartPole-v1", None, RunSettings(backend="gymnax"))
+support.experiment(support.AGENTS["a3c"], jax_envs.WALK, initialize=False)
 assert os.environ["XLA_FLAGS"] == before
 """
     variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "XLA_FLAGS": "--xla_dump_to=dump"}
@@ -199,3 +155,34 @@ def test_workers_and_commands_that_do_not_train_leave_a_gpus_memory_alone(monkey
     for name in ("check", "eval", "train"):
         cli.run([name, "impala"])
     assert seen == {"check": "false", "eval": "false", "train": None}
+
+
+def autotuning_folder():
+    """The folder that JAX tells XLA to keep its choices of GPU kernels in."""
+    options = get_compile_options(1, 1)  # Its parts are freed with it.
+    return options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
+
+
+@pytest.fixture
+def with_jaxs_default():
+    before = dict(jax.config.values)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "xla_gpu_per_fusion_autotune_cache_dir")
+    yield
+    for name in ("jax_persistent_cache_enable_xla_caches", "jax_compilation_cache_dir"):
+        jax.config.update(name, before[name])
+
+
+def test_oribis_cache_holds_executables_alone(with_jaxs_default):
+    """XLA's autotuning cache fails in a read-only home, and undoes `deterministic`."""
+    jax.config.update("jax_compilation_cache_dir", None)
+    with compilation_cache.held():
+        assert jax.config.values["jax_compilation_cache_dir"] and not autotuning_folder()
+
+
+def test_deterministic_turns_autotuning_off_in_a_users_own_cache(with_jaxs_default):
+    jax.devices()
+    assert autotuning_folder()
+    with machine.deterministic_kernels():
+        pass
+    with compilation_cache.held():
+        assert not autotuning_folder()

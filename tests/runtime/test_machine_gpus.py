@@ -14,8 +14,7 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.runtime import machine as gpus
-from oribi.runtime import machine as platform
+from oribi.runtime import machine
 from support import AGENTS, ROOT, experiment
 from toy_envs import Counter
 
@@ -30,7 +29,7 @@ def initialize():
 def a_machine_without_gpus(monkeypatch, tmp_path):
     """The user has not asked for the CPU, and the scratch folder holds the machine's programs, devices and plugins."""
     jax.devices()
-    for name in (*gpus._ALLOCATIONS, "NVIDIA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+    for name in (*machine._ALLOCATIONS, "NVIDIA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
         monkeypatch.delenv(name, raising=False)
     choose_platforms(monkeypatch, None)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -38,8 +37,8 @@ def a_machine_without_gpus(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "jax_plugins", types.ModuleType("jax_plugins"))
     sys.modules["jax_plugins"].__path__ = [str(tmp_path / "jax_plugins")]
     sys.modules["jax_plugins"].__spec__ = os.__spec__
-    monkeypatch.setattr(gpus, "_DEVICE_FILES", tmp_path)
-    monkeypatch.setattr(platform, "_plugin_errors", [])
+    monkeypatch.setattr(machine, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(machine, "_plugin_errors", [])
     install(cards=[])
 
 
@@ -82,16 +81,18 @@ def test_only_a_job_that_was_given_a_gpu_is_refused(variables, cards, plugins, i
         with pytest.raises(oribi.OribiError, match=r"was given a GPU.* set JAX_PLATFORMS=cpu"):
             experiment(AGENTS["impala"], Counter)
         choose_platforms(monkeypatch, "cpu")
-    assert platform.find_platform().name == "cpu"
+    assert machine.find_platform().name == "cpu"
 
 
 def test_a_card_with_a_broken_driver_and_a_platform_that_jax_skips_count_as_given(monkeypatch):
     install(cards=[], plugins=["cuda13"])
     Path("nvidia0").touch()
-    assert "Check that `nvidia-smi` works" in gpus.find_unused_gpus().message and gpus.find_unused_gpus().were_given
+    assert (
+        "Check that `nvidia-smi` works" in machine.find_unused_gpus().message and machine.find_unused_gpus().were_given
+    )
     Path("nvidia0").unlink()
     choose_platforms(monkeypatch, "cuda,cpu")
-    assert gpus.find_unused_gpus().were_given
+    assert machine.find_unused_gpus().were_given
 
 
 def test_a_desktop_with_a_card_and_no_plugin_gets_a_warning(caplog):
@@ -116,30 +117,30 @@ def test_a_desktop_with_a_card_and_no_plugin_gets_a_warning(caplog):
 def test_the_remedy_fits_the_cause(cards, plugins, error, remedy, monkeypatch):
     install(cards, plugins)
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
-    message = gpus.find_unused_gpus(error).message
+    message = machine.find_unused_gpus(error).message
     assert error in message and remedy in message
 
 
 def test_an_error_that_jax_raises_only_once_stops_every_later_run_too(monkeypatch):
     def fail():
-        monkeypatch.setattr(platform, "has_started", lambda: True)  # JAX keeps the CPU that it has started by then.
+        monkeypatch.setattr(machine, "_has_started", lambda: True)  # JAX keeps the CPU that it has started by then.
         raise RuntimeError("Unable to initialize backend 'cuda': CUDA_ERROR_DEVICE_UNAVAILABLE")
 
     install(plugins=["cuda13"])
-    monkeypatch.setattr(platform, "has_started", lambda: False)
+    monkeypatch.setattr(machine, "_has_started", lambda: False)
     monkeypatch.setattr(jax, "devices", fail)
     for _ in range(2):
         with pytest.raises(oribi.OribiError, match=r"DEVICE_UNAVAILABLE.*busy"):
-            platform.find_platform()
+            machine.find_platform()
     assert not logging.getLogger("jax._src.xla_bridge").filters
 
 
 def test_a_sweeps_parent_hears_the_error_of_a_plugin_that_jax_has_tried_to_load(monkeypatch):
     install(plugins=["cuda13"])
     with pytest.raises(oribi.OribiError, match=r"Unable to load cuDNN\. Is it installed\? libcudnn\.so\.9 is missing"):
-        platform.find_gpus()
+        machine.find_gpus()
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert platform.find_gpus() == []
+    assert machine.find_gpus() == []
 
 
 @pytest.mark.thorough

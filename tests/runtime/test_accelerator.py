@@ -4,7 +4,6 @@ import collections
 import contextlib
 import logging
 import re
-import threading
 
 import jax
 import numpy as np
@@ -19,7 +18,6 @@ from oribi.runtime import gradient as chunks
 from oribi.runtime.component import Stream, host_stream
 from oribi.runtime.devices import replica
 from oribi.runtime.machine import Platform
-from oribi.runtime.replay.buffer import ReplayBuffer
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import IMAGES, UNIT, Sampler
 
@@ -129,7 +127,7 @@ def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memo
     assert last["updates"] > 20 and counts == early
     assert counts["jit(_fun)"] == 1  # as pmap names the update
     acting_devices = set(run._experiment.layout.placement.actors)
-    assert 1 <= counts["jit(act_in_training)"] + counts["jit(_act_and_shelve)"] <= len(acting_devices)
+    assert 1 <= counts["jit(act_in_training)"] + counts["jit(_act_into_buffer)"] <= len(acting_devices)
 
 
 @pytest.mark.parametrize(("backend", "acting"), [("envpool", "jit(unroll)"), ("gymnasium", "jit(act_in_training)")])
@@ -147,7 +145,10 @@ def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns(
     with contextlib.closing(collector):
         collector.start(snapshot, first_step=0)
         unrolls = collector.collect(give_up=bool)
-    (batch,) = [batch for unroll in unrolls for batch in built.components.batch_source.batches(unroll, True)]
+    batches = []
+    for unroll in unrolls:
+        built.components.batch_source.feed(unroll, True, batches.append)
+    (batch,) = batches
     acted = [unroll.trajectory.steps.observation.arrays[0] for unroll in unrolls]
     learned = learner._devices.shard(batch.trajectory).steps.observation.addressable_shards
     assert [x.unsafe_buffer_pointer() for x in acted] == [shard.data.unsafe_buffer_pointer() for shard in learned]
@@ -165,32 +166,7 @@ def test_the_next_batch_is_made_while_the_last_update_runs():
     assert len(in_flight) > 5 and all(in_flight[1:])
 
 
-@pytest.mark.parametrize(("memory", "devices", "limit"), [(None, 3, 2), (10**9, 2, 30)])
-def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devices, limit, monkeypatch):
-    give_memory(monkeypatch, memory)
-    expected, threads, rows_of = [], set(), ReplayBuffer.frame_rows
-
-    def spy(buffer, keys):
-        threads.add(threading.current_thread().name)
-        expected.append(buffer.get_state()["frames.frames"].reshape(-1, 21, 21)[rows_of(buffer, keys)])
-        return rows_of(buffer, keys)
-
-    monkeypatch.setattr(ReplayBuffer, "frame_rows", spy)
-    settings = SMALL | {"devices": devices, "env_kwargs": ATARI | {"max_episode_steps": limit}, "out": "run"}
-    with oribi.Trainer(AGENTS["r2d2"], "Pong-v5", network=PIXELS, steps=10**4, **settings) as run:
-        source, given = run._components.batch_source, []
-        run._components.learner.learn = lambda batch, hparams: given.append(batch)
-        next(report for report in run if report["step"] > 500)
-    assert source._stacker.on_devices == bool(memory) and threads == {"oribi-replay_0"}
-    for batch, stacks in zip(given, expected[:-1], strict=True):
-        observed = np.concatenate([block[0] for block in map(np.asarray, batch.trajectory.steps.observation.arrays)], 1)
-        assert_array_equal(observed[:, :4], stacks)
-        assert stacks.any() and not batch.trajectory.valid[:, 4:].any()
-    with oribi.Trainer(AGENTS["r2d2"], "Pong-v5", network=PIXELS, steps=10**4, **settings) as resumed:
-        np.testing.assert_equal(resumed._components.batch_source.get_state().replay(), source.get_state().replay())
-
-
-def test_games_that_step_apart_give_the_unrolls_of_games_that_step_together():
+def test_envs_that_step_asynchronously_give_the_unrolls_of_envs_that_step_together():
     network = small_network(convolutions=[(2, 5, 5)], memory="gru")
     settings = {"env_kwargs": ATARI | {"max_episode_steps": 70}, "num_envs": 8, "actors": 1, "pacing": "free"}
     built = experiment(AGENTS["impala"].replace(unroll_length=16, batch_size=2), "Breakout-v5", network, **settings)
