@@ -1,19 +1,13 @@
 """Every way of collecting gives the same trajectories."""
 
 import jax
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
 from oribi.envs.envpool import PoolEnvs
-from support import (
-    AGENTS,
-    RECURRENT,
-    collect,
-    experiment,
-    flat,
-    small_network,
-)
+from support import AGENTS, RECURRENT, collect, experiment, flat, small_network
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
@@ -35,11 +29,14 @@ def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
 @pytest.mark.parametrize("kwargs", [{}, {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}])
 def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs, request):
     def steps(**settings):
-        agent, network = oribi.Impala(unroll_length=250, batch_size=2), small_network(convolutions=[(2, 8, 8)])
-        return collect(experiment(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings))[0].steps
+        agent, network = oribi.Impala(unroll_length=5, batch_size=2), small_network(convolutions=[(2, 8, 8)])
+        built = experiment(agent, "Breakout-v5", network, num_envs=2, env_kwargs=kwargs, **settings)
+        return [trajectory.steps for trajectory in collect(built, 50)]
 
     on_host = steps()
     request.getfixturevalue("accelerator")
-    (on_device,) = steps(actors=1).observation.arrays
-    assert isinstance(on_device, jax.Array) and on_host.first[1:].any()
-    assert_array_equal(on_device[0], on_host.observation)
+    for ours, theirs in zip(steps(actors=1), on_host, strict=True):
+        (on_device,) = ours.observation.arrays
+        assert isinstance(on_device, jax.Array)
+        assert_array_equal(np.asarray(on_device)[0], theirs.observation)
+    assert any(each.first[1:].any() for each in on_host)
