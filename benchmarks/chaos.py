@@ -105,14 +105,14 @@ def torment(name, kills, seed, scratch):
         wait_until(lambda: not processes_of(out), "all processes to end")
         steps, last = logged_steps(out), json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
         assert steps == sorted(set(steps)) and steps[-1] == saved_step(out) == end, "a step is missing or logged twice"
-        games = sum(len(list(csv.DictReader(file.read_text().splitlines()))) for file in out.glob("episodes/*.csv"))
-        assert num_hosts > 1 or games == last["episodes"], f"{games} games are logged, of {last['episodes']}"
+        episodes = sum(len(list(csv.DictReader(file.read_text().splitlines()))) for file in out.glob("episodes/*.csv"))
+        assert num_hosts > 1 or episodes == last["episodes"], f"{episodes} episodes are logged, of {last['episodes']}"
         assert "Traceback" not in out.with_suffix(".log").read_text(), "there was a traceback"
     except (AssertionError, subprocess.TimeoutExpired) as error:
         log = out.with_suffix(".log").read_text()
         print(f"{name}: FAILED: {error}\n{log[max(log.find('Traceback'), len(log) - 3000, 0) :][:3000]}", flush=True)
         return False
-    print(f"{name}: {kills} kills {dict(signals)}, ended at step {end:,} with {games:,} games logged", flush=True)
+    print(f"{name}: {kills} kills {dict(signals)}, ended at step {end:,} with {episodes:,} episodes logged", flush=True)
     return True
 
 

@@ -23,8 +23,7 @@ from oribi.networks.built_model import BuiltModel
 from oribi.networks.distributions import EvaluationMode
 from oribi.networks.model import in_evaluation_mode
 from oribi.runtime.component import Component, make_key, wrap_key
-from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import Hyperparameters
+from oribi.runtime.hyperparameters import Hyperparameters, traced_agent
 from oribi.types import Array, TimeStep, Trajectory, Tree
 
 

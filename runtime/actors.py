@@ -105,7 +105,7 @@ class ActorThreads(Collector):
         return [result for results in by_actor for result in results.result()]
 
     def seconds(self) -> Counter[str]:
-        return sum((actor.rollout.stopwatch.seconds() for actor in self._actors), Counter())
+        return sum((actor.rollout.seconds() for actor in self._actors), Counter())
 
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         return {"actor_wait": self._waiting_share.take(self.seconds())}

@@ -16,8 +16,8 @@ from oribi.runtime import trajectories
 from oribi.runtime.act import Unroll
 from oribi.runtime.component import Component
 from oribi.runtime.devices import Layout, share_size
+from oribi.runtime.hyperparameters import Hyperparameters
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.metrics import Hyperparameters
 from oribi.specs import Spec
 from oribi.types import Trajectory, Tree
 

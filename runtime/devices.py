@@ -206,9 +206,9 @@ class LearnerDevices:
         """The shapes and sharding that `replicate` returns. A trace made with them serves the real arrays too."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._replicated), shapes)
 
-    def shard(self, trajectory: Trajectory, multiple: int = 1) -> Trajectory:
-        """Pads until each device gets the same `multiple` of unrolls, and adds a leading axis of devices."""
-        share = share_size(trajectory.num_unrolls, len(self._local), multiple)
+    def shard(self, trajectory: Trajectory) -> Trajectory:
+        """Pads until each device gets the same number of unrolls, and adds a leading axis of devices."""
+        share = share_size(trajectory.num_unrolls, len(self._local), multiple=1)
         return trajectories.map_unrolls(self._split, trajectories.pad(trajectory, share * len(self._local)))
 
     def send(self, shares: Tree, replicas: Tree = None) -> tuple[Tree, Tree]:

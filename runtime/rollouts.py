@@ -9,6 +9,7 @@ import abc
 import dataclasses
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,6 +78,10 @@ class Rollout(abc.ABC):
         """Makes `collect` give up as soon as it can. Another thread calls this."""
         self._interrupted.set()
         self.envs.interrupt()
+
+    def seconds(self) -> Counter[str]:
+        """The seconds spent so far on each activity. Any thread may ask."""
+        return self.stopwatch.seconds()
 
     @abc.abstractmethod
     def _collect(self, behaviour: Behaviour) -> tuple[np.ndarray | slice, Trajectory]:
@@ -170,9 +175,7 @@ class DeviceRollout(SteppedRollout):
     each unroll. With a `block_size`, observations stay on the device.
     """
 
-    def __init__(self, envs: BatchedEnv, config: ActorConfig, device: Any, act: Act, state: ActorState) -> None:
-        self._stacks: jax.Array | None = None
-        super().__init__(envs, config, device, act, state)
+    _stacks: jax.Array | None = None  # each env's present stack, on the device
 
     def warm_up(self, snapshot: Snapshot) -> None:
         _, extras, _ = self._act(self._behaviour(snapshot), self._state, self._input)
@@ -184,7 +187,8 @@ class DeviceRollout(SteppedRollout):
             return self._put(step)
         depth = step.observation.shape[1] // self.envs.shifting_frames
         newest = self._put(step._replace(observation=np.ascontiguousarray(step.observation[:, -depth:])))
-        stacks = _push(self._put(step.observation) if self._stacks is None else self._stacks, newest.observation)
+        stacks = self._put(step.observation) if self._stacks is None else self._stacks
+        stacks = _push_frame(stacks, newest.observation)
         for row in np.flatnonzero(step.first):
             stacks = _replace_row(stacks, *self._put((np.int32(row), step.observation[row])))
         self._stacks = stacks
@@ -203,7 +207,7 @@ class DeviceRollout(SteppedRollout):
 
 
 @jax.jit
-def _push(stacks: jax.Array, newest: jax.Array) -> jax.Array:
+def _push_frame(stacks: jax.Array, newest: jax.Array) -> jax.Array:
     return jnp.concatenate([stacks[:, newest.shape[1] :], newest], axis=1)
 
 
@@ -310,6 +314,7 @@ class AsyncRollout(Rollout):
 def _act_into_buffer(
     act: Act, buffer: _RolloutBuffer, behaviour: Behaviour, rows: jax.Array, times: jax.Array, step: TimeStep
 ) -> tuple[jax.Array, _RolloutBuffer]:
+    """Acts for the envs in `rows`, and writes each one's step into the buffer at its own time."""
     memory = jax.tree.map(lambda x: x[rows], buffer.actor.memory)
     behaviour = behaviour._replace(env_position=behaviour.env_position[rows])
     action, extras, actor = act(behaviour, ActorState(memory, buffer.actor.key), step)
@@ -326,6 +331,7 @@ def _act_into_buffer(
 def _take_from_buffer(
     buffer: _RolloutBuffer, rows: jax.Array, last_observation: jax.Array, block_size: int
 ) -> tuple[Tree, ...]:
+    """The observations in blocks, the extras and the first recurrent state of the finished unrolls in `rows`."""
     observations = buffer.observations[:, rows].at[-1].set(last_observation)
     extras = {name: x[:, rows] for name, x in buffer.extras.items()}
     return cut_blocks(observations, block_size), extras, jax.tree.map(lambda x: x[rows], buffer.first_memory)

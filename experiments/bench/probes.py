@@ -37,9 +37,10 @@ from oribi.experiments.start import compilation_cache
 from oribi.experiments.storage.recording import library_versions
 from oribi.networks import Network
 from oribi.networks.parts import by_place
+from oribi.runtime.hyperparameters import Hyperparameters
 from oribi.runtime.learn import WholeBatch
 from oribi.runtime.learner import Learner
-from oribi.runtime.loop import ActorLoop, Reporter
+from oribi.runtime.loop import ActorLoop, train_until_report
 from oribi.runtime.machine import (
     Platform,
     available_memory,
@@ -48,7 +49,7 @@ from oribi.runtime.machine import (
     simulate_devices,
     usable_cores,
 )
-from oribi.runtime.metrics import Hyperparameters
+from oribi.runtime.reporter import Reporter
 
 Probe = tuple[Finding, Callable[[], Finding]]  # what is measured, and the function that measures it
 
@@ -203,12 +204,15 @@ def _time_atari(kind: type[Agent], flags: Finding, seconds: float) -> Finding:
 
 
 def _rounds_of(experiment: Experiment, loop: ActorLoop) -> Callable[[], int]:
-    hosts = experiment.layout.hosts
-    reporter = Reporter(loop, hosts, [], report_every=1, earlier=[])
+    """A function that trains for one round, and returns its count of steps."""
+    reporter = Reporter(loop, experiment.layout.hosts, [], report_every=1, earlier=[])
 
     def train() -> int:
         before = loop.progress.steps
-        return loop.train_until_report(hosts, reporter, signal=int)["step"] - before
+        (outcome,) = train_until_report([reporter], signal=int)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return loop.progress.steps - before
 
     return train
 

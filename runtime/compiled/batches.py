@@ -18,8 +18,8 @@ import numpy as np
 from oribi.agents import Agent
 from oribi.runtime import trajectories
 from oribi.runtime.devices import Layout
+from oribi.runtime.hyperparameters import Hyperparameters
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.replay.rules import ReplaySizes, replayed_unrolls
 from oribi.specs import Spec
 from oribi.types import Array, Trajectory, Tree

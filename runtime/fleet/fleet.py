@@ -107,9 +107,6 @@ class Fleet(ActorThreads):
         ]
         return [result for results in by_actor for result in results]
 
-    def seconds(self) -> Counter[str]:
-        return sum((rollout.seconds() for rollout in self._rollouts), Counter())
-
     def take_metrics(self, hosts: Hosts) -> dict[str, float]:
         return super().take_metrics(hosts) | self._traffic.take_metrics(hosts)
 

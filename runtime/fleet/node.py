@@ -27,7 +27,7 @@ from oribi.types import Trajectory, Tree
 
 if TYPE_CHECKING:
     from oribi.envs.batched import EnvEvents
-    from oribi.runtime.metrics import Hyperparameters
+    from oribi.runtime.hyperparameters import Hyperparameters
     from oribi.runtime.rollouts import Rollout
 
 

@@ -23,8 +23,8 @@ from oribi.runtime.batches import MOST_UPDATES_AT_ONCE, BatchSource, LearnFromBa
 from oribi.runtime.component import REPLAY, State, StoredState
 from oribi.runtime.devices import Layout
 from oribi.runtime.hosts import Hosts
+from oribi.runtime.hyperparameters import Hyperparameters
 from oribi.runtime.learn import WholeBatch
-from oribi.runtime.metrics import Hyperparameters
 from oribi.runtime.replay import rules
 from oribi.runtime.replay.frames import FrameStore, PackedStacks, Stacker
 from oribi.runtime.replay.rules import ReplaySizes, replayed_unrolls

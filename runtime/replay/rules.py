@@ -13,9 +13,8 @@ import numpy as np
 
 from oribi.agents.agent import Agent, Replay, make_batch
 from oribi.errors import OribiError
-from oribi.runtime.gradient import reward_scale
-from oribi.runtime.hyperparameters import traced_agent
-from oribi.runtime.metrics import Hyperparameters
+from oribi.runtime.hyperparameters import Hyperparameters, traced_agent
+from oribi.runtime.learn import reward_scale
 from oribi.specs import Leaf, Spec
 from oribi.types import Array, Trajectory, Tree
 

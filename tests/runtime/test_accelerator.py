@@ -14,9 +14,9 @@ import oribi
 from jax_envs import WALK
 from oribi.envs.batched import env_seeds
 from oribi.networks import Conv, max_pool
-from oribi.runtime import gradient as chunks
 from oribi.runtime.component import Stream, host_stream
 from oribi.runtime.devices import replica
+from oribi.runtime.gradient import choose_chunking
 from oribi.runtime.machine import Platform
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import IMAGES, UNIT, Sampler
@@ -112,8 +112,7 @@ def counting_compilations():
         pytest.param("r2d2", {"devices": 1}, 10**9, marks=SLOW),
     ],
 )
-def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memory, monkeypatch, shared_code):
-    shared_code.stop_sharing(monkeypatch)
+def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memory, monkeypatch, without_reuse):
     give_memory(monkeypatch, memory)
     settings = SMALL | {"num_envs": 8, "devices": 2, "env_kwargs": ATARI, "steps": 10**6, "report_every": 32} | settings
     with counting_compilations() as counts, oribi.Trainer(AGENTS[name], "Pong-v5", network=PIXELS, **settings) as run:
@@ -131,8 +130,7 @@ def test_nothing_compiles_twice_and_nothing_crosses_unasked(name, settings, memo
 
 
 @pytest.mark.parametrize(("backend", "acting"), [("envpool", "jit(unroll)"), ("gymnasium", "jit(act_in_training)")])
-def test_nothing_compiles_twice_on_one_device(backend, acting, monkeypatch, shared_code):
-    shared_code.stop_sharing(monkeypatch)
+def test_nothing_compiles_twice_on_one_device(backend, acting, without_reuse):
     with counting_compilations() as counts:
         train(AGENTS["impala"], "CartPole-v1", 200, backend=backend, devices=1)
     assert counts[acting] == counts["jit(_fun)"] == 1
@@ -161,7 +159,7 @@ def test_the_next_batch_is_made_while_the_last_update_runs():
     with oribi.Trainer(AGENTS["impala"], Sampler, network=small_network(), **SMALL, steps=200, report_every=200) as run:
         learner, in_flight = run._components.learner, []
         learn = learner.learn
-        learner.learn = lambda *arguments: in_flight.append(bool(learner._in_flight)) or learn(*arguments)
+        learner.learn = lambda batch, hparams: in_flight.append(bool(learner._in_flight)) or learn(batch, hparams)
         list(run)
     assert len(in_flight) > 5 and all(in_flight[1:])
 
@@ -200,7 +198,7 @@ def test_a_share_that_would_not_fit_is_taken_in_chunks(monkeypatch):
     dummy, sizes = built.components.learner._dummy_batch, []
     for memory in (10**11, 10**8, 10**6):
         give_memory(monkeypatch, memory)
-        sizes.append(chunks.choose_chunking(built.layout.placement.platform, built.model).size(dummy))
+        sizes.append(choose_chunking(built.layout.placement.platform, built.model).size(dummy))
     assert sizes[0] == 4 > sizes[1] >= sizes[2] == 1
 
 
@@ -217,7 +215,7 @@ def test_every_agents_update_lowers_for_cuda(name):
     )
     learner = built.components.learner
     shapes = learner._devices.replicated_shapes(learner.state_shapes)
-    batch = learner._blank(shapes)
+    batch = learner._dummy(shapes)
     arguments = learner._arguments(shapes, batch, built.components.scheduler.hparams)
     program = jax.export.export(jax.jit(learner._learn), platforms=["cuda"])(*arguments).mlir_module()
     assert "stablehlo.convolution" in program and "all_reduce" in program and "callback" not in program

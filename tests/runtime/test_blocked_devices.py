@@ -12,9 +12,10 @@ from oribi.errors import HostLost
 from oribi.experiments.evaluation import Evaluator
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.runtime import actors, loop
-from oribi.runtime.compiled.loop import Member
+from oribi.runtime import actors
+from oribi.runtime.compiled.loop import CompiledLoop
 from oribi.runtime.hosts import Hosts
+from oribi.runtime.loop import ActorLoop
 from oribi.runtime.replay import buffer
 from support import AGENTS, SMALL, experiment, small_network, train
 from toy_envs import Counter
@@ -44,7 +45,7 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
         raise HostLost("it is stuck")
 
     next(iter(trainer))
-    monkeypatch.setattr(loop, "receive_round", lose_a_host)
+    monkeypatch.setattr(ActorLoop, "advance", lose_a_host)
     try:
         with pytest.raises(oribi.OribiError, match="it is stuck"):
             list(trainer)
@@ -61,16 +62,16 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
 def test_on_several_gpus_the_learner_compiles_before_the_actors_start(devices, order, monkeypatch, accelerator):
     components, started = experiment(AGENTS["impala"], Counter, devices=devices).components, []
     monkeypatch.setattr(components.collector, "start", lambda *_: started.append("actors"))
-    monkeypatch.setattr(components.learner, "warm_up", lambda: started.append("learner"))
+    monkeypatch.setattr(components.learner, "warm_up", lambda hparams: started.append("learner"))
     components.start(Hosts(), seed=0)
     assert started == order
 
 
 def test_a_gpu_sends_back_the_log_of_little_more_than_the_rounds_that_ran(monkeypatch, accelerator):
-    heard, hear = [], Member.hear
+    logs, record = [], CompiledLoop.record
     monkeypatch.setattr(
-        Member, "hear", lambda self, log, n: heard.append((log.games.shape[1], n)) or hear(self, log, n)
+        CompiledLoop, "record", lambda self, log, n: logs.append((log.episodes.shape[1], n)) or record(self, log, n)
     )
     run = train("impala", WALK, 400, report_every=100, compilation_cache=False)
-    fetched, ran = np.transpose(heard)
+    fetched, ran = np.transpose(logs)
     assert ((ran <= fetched) & (fetched < 2 * ran)).all() and run.metrics[-1]["episodes"] > 400 / 8

@@ -76,8 +76,7 @@ def test_under_srun_each_task_measures_its_own_node(monkeypatch):
                     measure()
 
 
-def test_devices_that_do_not_sum_their_gradients_fail_the_check(monkeypatch, shared_code):
-    shared_code.stop_sharing(monkeypatch)
+def test_devices_that_do_not_sum_their_gradients_fail_the_check(monkeypatch, without_reuse):
     assert probes._compare_gradients(oribi.PPO, devices=2)["passed"]
     monkeypatch.setattr(gradient, "sum_over_devices", lambda tree: tree)
     assert not probes._compare_gradients(oribi.PPO, devices=2)["passed"]

@@ -196,7 +196,7 @@ def test_a_cluster_that_is_too_small_says_so_at_once_and_then_ends_the_run(pacin
 def test_a_fault_that_no_new_actor_cures_ends_the_run(how, restarts, message):
     with pytest.raises(oribi.OribiError, match=message):
         train(
-            "impala", Counter, env_kwargs={"at": 2, "how": how}, max_restarts=restarts, **REMOTE | {"remote_actors": 1}
+            "impala", Counter, env_kwargs={"at": 3, "how": how}, max_restarts=restarts, **REMOTE | {"remote_actors": 1}
         )
     assert_no_actor_is_left()
 
