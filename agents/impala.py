@@ -47,7 +47,7 @@ class Impala(WithVariants):
 
     def loss(self, model: Model, params: Tree, state: Tree, batch: Batch, context: Context) -> Loss:
         prediction, _ = model.unroll(params, batch.steps, batch.memory)
-        prediction, batch = self._before_loss(prediction, batch)
+        prediction, batch = self._before_loss(prediction, batch)  # Without a variant, both hooks change nothing.
         policy = prediction[:-1].policy
         log_probs, actor_log_probs = policy.log_prob(batch.actions), required_extra(batch, "log_prob", "act")
         terms = losses.impala_loss(

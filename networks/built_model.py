@@ -26,7 +26,7 @@ from oribi.specs import Spec
 from oribi.types import TimeStep, Tree, leaves
 
 _MAX_ENUMERATED_ACTIONS = 4096
-_TRACED_SHAPES: dict[Hashable, tuple[Tree, Tree]] = {}  # of the parameters and the memory, for each built-in network
+_TRACED_SHAPES: dict[Hashable, tuple[Tree, Tree]] = {}
 _PARTS_STREAM, _FURTHER_STREAM = 2, 3  # folded into the initial key, apart from the towers' keys
 
 
@@ -62,10 +62,7 @@ class BuiltModel(Model):
         self._further = Part("further_outputs", FurtherOutputs(further_sizes, network.head_dense, network.activation))
         self._key: Hashable = None  # what equal models have in common, or None for a model that is not built in
         network_key = self._network_key()
-        trace = functools.partial(jax.eval_shape, lambda: self._create_network(self.EXAMPLE_ROWS, jax.random.key(0)))
-        if network_key and network_key not in _TRACED_SHAPES:
-            _TRACED_SHAPES[network_key] = trace()
-        self._network_shapes, self._memory_shapes = _TRACED_SHAPES.get(network_key) or trace()
+        self._network_shapes, self._memory_shapes = self._trace_network(network_key)
 
         self.own_parts = OwnParts(declare_parts(self))
         self.param_shapes = self._network_shapes | jax.eval_shape(lambda: self._create_parts(jax.random.key(0)))
@@ -179,6 +176,14 @@ class BuiltModel(Model):
         if not (isinstance(network.torso, str) and isinstance(network.memory, str) and network.head is None):
             return None
         return tuple(network), json.dumps(self.spec.to_json()), self.outputs, repr(self.needs)
+
+    def _trace_network(self, network_key: Hashable) -> tuple[Tree, Tree]:
+        """The shapes of `_create_network`'s results. A built-in network is traced only once in a process."""
+        shapes = _TRACED_SHAPES.get(network_key)
+        shapes = shapes or jax.eval_shape(lambda: self._create_network(self.EXAMPLE_ROWS, jax.random.key(0)))
+        if network_key:
+            _TRACED_SHAPES[network_key] = shapes
+        return shapes
 
     def _create_network(self, rows: int, key: jax.Array) -> tuple[Tree, Tree]:
         """New parameters without the agent's own parts, and the recurrent state of `rows` envs."""

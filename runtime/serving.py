@@ -166,7 +166,7 @@ class Player:
         self.episodes: _EpisodeState | None = None
         self.last: Decision | None = None
         self._has_checked_greedy = False
-        self.reseed(seed)
+        self._key = make_key(seed)
 
     def act(self, step: TimeStep, greedy: bool, noise: Array | None = None) -> Tree:
         """Chooses actions `[N, ...]` in the env's space. The step's own `first` and `previous_action` are ignored.

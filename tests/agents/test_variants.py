@@ -27,7 +27,8 @@ def test_a_mixed_batch_has_each_fresh_unroll_once_and_replayed_ones_for_the_rest
     seen = []
     for trajectory in collect(built, 5):
         was_ready = source.ready
-        batches = list(source.batches(Unroll(np.arange(4), trajectory, snapshot, None), was_ready))
+        batches = []
+        source.feed(Unroll(np.arange(4), trajectory, snapshot, None), was_ready, batches.append)
         tags = [batch.trajectory.extras["log_prob"].sum(0).tolist() for batch in batches]
         fresh = trajectory.extras["log_prob"].sum(0).tolist()
         if was_ready:
@@ -162,15 +163,15 @@ class Throttle(gym.Env):
         return np.float32([self.speed / 10]), float(self.speed >= 10), False, self.time == 40, {}
 
 
-def last_return(throttle, lean_steps):
+def last_return(throttle, lean_steps, steps=40_000):
     agent = oribi.Impala(unroll_length=16, batch_size=8, learning_rate=2e-2, discount=0.9, lean_steps=lean_steps)
-    run = train(agent, Throttle, 40_000, num_envs=8, env_kwargs={"throttle": throttle})
+    run = train(agent, Throttle, steps, num_envs=8, env_kwargs={"throttle": throttle})
     return run.metrics[-1]["episode_return"]
 
 
-@pytest.mark.parametrize("throttle", [pytest.param(0, marks=pytest.mark.thorough), 3])
-def test_a_reward_that_takes_holding_an_action_is_found_and_kept(throttle):
-    assert last_return(throttle, lean_steps=3_000) > 25  # of 31
+@pytest.mark.parametrize(("throttle", "steps"), [(1, 16_000), pytest.param(3, 40_000, marks=pytest.mark.thorough)])
+def test_a_reward_that_takes_holding_an_action_is_found_and_kept(throttle, steps):
+    assert last_return(throttle, 3_000, steps) > 25  # of 31
 
 
 @pytest.mark.thorough

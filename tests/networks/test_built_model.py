@@ -69,7 +69,10 @@ class Inline(nn.Module):
         ({"torso": Inline(lambda x: nn.Dropout(0.5, deterministic=False)(x))}, "dropout.*deterministic=True"),
         ({"torso": Inline(lambda x: nn.BatchNorm(False)(x))}, "batch_stats.*LayerNorm"),
         ({"torso": Inline(lambda x: x.ravel())}, r"torso Inline returned \[14\] for 7 rows"),
-        ({"torso": Inline(lambda x: x @ jnp.ones((5, 5)))}, r"torso Inline failed on \[7, 2\] at .*test_built_model.py:\d+"),
+        (
+            {"torso": Inline(lambda x: x @ jnp.ones((5, 5)))},
+            r"torso Inline failed on \[7, 2\] at .*test_built_model.py:\d+",
+        ),
         ({"memory": Inline(lambda state, x: (x, x))}, r"memory Inline returned \(\[7, 64\], \[7, 64\]\).*\[7, 4\]"),
         ({"memory": nn.Dense(4)}, "memory Dense failed on initialize_carry"),
         ({"memory": "lsmt"}, "Did you mean 'lstm'"),

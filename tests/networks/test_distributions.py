@@ -17,16 +17,22 @@ from toy_envs import UNIT
 def test_a_mixed_distribution_agrees_with_scipy_and_with_its_own_samples():
     spec = describe_spaces(UNIT, spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2, 3])]), {})
     outputs, mask = np.array([0.0, 1, 0.5, 9, -0.5, 0.3, -1], np.float32), np.array([1, 1, 1, 0, 1], bool)
-    policy = ActionDistribution(spec, np.tile(outputs, (20_000, 1)), np.tile(mask, (20_000, 1)))
-    actions = np.asarray(policy.sample(jax.random.key(0)))
+
+    @jax.jit
+    def measure(outputs, mask):
+        policy = ActionDistribution(spec, outputs, mask)
+        actions = policy.sample(jax.random.key(0))
+        return actions, policy.log_prob(actions), policy.entropy(), policy.mode()
+
+    actions, log_probs, entropy, mode = jax.device_get(measure(*(np.tile(x, (20_000, 1)) for x in (outputs, mask))))
     first, second, gaussian = softmax([0, 1]), softmax([0.5, -np.inf, -0.5]), stats.norm(0.3, np.exp(-1))
     chosen = actions[:, :2].astype(int).T
     assert_allclose(np.bincount(chosen[0] * 3 + chosen[1]) / 20_000, np.outer(first, second).ravel(), atol=0.01)
     assert stats.kstest(actions[:, 2], gaussian.cdf).pvalue > 0.01
     expected = np.log(first[chosen[0]] * second[chosen[1]]) + gaussian.logpdf(actions[:, 2])
-    assert_allclose(policy.log_prob(actions), expected, atol=1e-4)
-    assert_allclose(policy.entropy(), stats.entropy(first) + stats.entropy(second) + gaussian.entropy(), rtol=1e-5)
-    assert_allclose(policy.mode()[0], [1, 0, 0.3])
+    assert_allclose(log_probs, expected, atol=1e-4)
+    assert_allclose(entropy, stats.entropy(first) + stats.entropy(second) + gaussian.entropy(), rtol=1e-5)
+    assert_allclose(mode[0], [1, 0, 0.3])
 
 
 @pytest.mark.parametrize(("log_std", "edge"), [(-9.0, -5.0), (4.0, 2.0)])
