@@ -16,7 +16,17 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 
-from oribi.envs.batched import AsyncEnvs, BatchedEnv, EnvEvents, EnvOptions, EnvSource, RowFault, TracedEnvs, blame
+from oribi.envs.batched import (
+    AsyncEnvs,
+    BatchedEnv,
+    EnvEvents,
+    EnvOptions,
+    EnvSource,
+    RowFault,
+    TracedEnvs,
+    blame,
+    join_steps,
+)
 from oribi.envs.encoder import ignore_resets
 from oribi.envs.envpool_registry import family_of, is_cheap
 from oribi.envs.spaces import describe_spaces
@@ -150,9 +160,7 @@ class PoolEnvs(VectorEnvs):
 
     def reset(self) -> TimeStep:
         with self._blaming():
-            step = super().reset()
-        dummy_actions = self.spec.dummy_step(self.num_envs).previous_action
-        return step._replace(observation=map_tree(np.array, step.observation), previous_action=dummy_actions)
+            return join_steps(self.spec, [super().reset()])  # This copies the arrays, and fills in `previous_action`.
 
     def step(self, actions: Tree) -> TimeStep:
         self.steps_taken += 1

@@ -4,6 +4,9 @@ On a CPU, JAX computes each draw in a loop of its own, which costs more than a c
 generator without the loop: Threefry-2x32, with the 13 rounds that pass BigCrush (Salmon et al. 2011). JAX's own Philox
 has no loop either, but under jax 0.10 it does not compile for several CPU devices.
 
+A step of 64 of gymnax's CartPoles in a scan takes 4 microseconds of CPU time with these keys, and 23 with JAX's default
+ones (jax 0.10.2 on an AMD EPYC). The gain on an accelerator has not been measured.
+
 Every number that a compiled run draws depends on this file, so a change here changes the results of every seed.
 """
 
