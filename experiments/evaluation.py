@@ -30,7 +30,7 @@ from oribi.experiments.video import video_writer
 from oribi.runtime.actors import env_options
 from oribi.runtime.component import Stream
 from oribi.runtime.devices import Layout
-from oribi.runtime.episodes import EnvMonitor
+from oribi.runtime.episodes import ALWAYS_AN_OUTCOME, EnvMonitor
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.loop import Components, Listener, Report
 from oribi.runtime.machine import usable_cores
@@ -343,9 +343,11 @@ class EvaluationEnvs:
         self.tasks = source.tasks or {source.name: source}
         self.declared_specs: dict[str, Spec] = {}  # the spaces of each opened task, before they conform to the policy's
         # The keys of `info` that are known not to be misspelt. Many envs give is_success only when it is true.
-        self.known_keys = {"is_success"}
+        self.known_keys = {ALWAYS_AN_OUTCOME}
         self._settings, self._first_index, self._isolated = settings, first_index, isolated
-        self._options = dataclasses.replace(options, info_keys=settings.info_keys, from_any_thread=False)
+        self._options = dataclasses.replace(
+            options, info_keys=settings.info_keys, from_any_thread=False, render=bool(settings.video)
+        )
         self._workers = max(1, workers // len(self.tasks)) if workers else 0
         self._open: dict[str, BatchedEnv] = {}
         if settings.video and source.tasks:
@@ -401,7 +403,7 @@ class EvaluationEnvs:
         if not trained.model.spec.tasks:
             return None
         position: int | None = trained.env.position_of(self.tasks[name])
-        if position is None and trained.serving.action_reads("task", self._settings.greedy):
+        if position is None and trained.serving.acts_by_task(self._settings.greedy):
             raise OribiError(
                 f"The policy acts by its task, and was not trained on {name}. Name tasks of training as they were "
                 f"named then: {', '.join(trained.model.spec.tasks)}."
@@ -419,7 +421,7 @@ class EvaluationEnvs:
         count = math.ceil(settings.episodes / waves / source.width) * source.width
         own_seeds = env_seeds(range(count), settings.seed, Stream.EVALUATION, *entropy).values()
         seeds = dict(enumerate(own_seeds, self._first_index + list(self.tasks).index(name) * count))
-        return (source.open_to_film if settings.video else source.open)(seeds, workers, self._options)
+        return source.open(seeds, workers, self._options)
 
 
 def envs_as_in_training(
@@ -436,7 +438,7 @@ def envs_as_in_training(
     if workers is None:  # An env that has run in a worker once is known to be fit for it.
         is_unchanged = not settings.env_kwargs and settings.wrappers is None
         needs_workers = is_own_env and run.workers != 0 and (is_unchanged or isolated)
-        workers = (source.default_workers if needs_workers else source.evaluation_workers)(usable_cores())
+        workers = source.default_workers(usable_cores(), processes=bool(needs_workers))
     elif isolated and workers:
         isolated = max(1, workers // (len(source.tasks) or 1))
     if isolated and not workers:

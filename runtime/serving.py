@@ -91,10 +91,6 @@ class Serving:
             _, (self._acts_by_task[greedy], *_) = dce_jaxpr(traced.jaxpr, [True])
         return self._acts_by_task.get(greedy, False)
 
-    def action_reads(self, name: str, greedy: bool) -> bool:
-        """`acts_by_task`."""
-        return self.acts_by_task(greedy)
-
 
 @reusable
 def _compile_decide(agent: Agent, model: BuiltModel, greedy: bool) -> _Decide:

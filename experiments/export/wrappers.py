@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from oribi.envs.introspection import innermost, layers
 from oribi.envs.masks import MASK_NAMES
-from oribi.envs.wrappers import Wrapper, is_vector_wrapper, name_of
+from oribi.envs.wrappers import Wrapper, innermost, is_vector_wrapper, layers, name_of
 from oribi.errors import OribiError
 
 _NEUTRAL = ("TimeLimit", "RecordEpisodeStatistics", "OrderEnforcing")

@@ -7,6 +7,7 @@ import pytest
 
 import oribi
 from oribi.envs import envpool as pool_source
+from oribi.envs.batched import EnvOptions
 from oribi.envs.lookup import find_env
 from support import AGENTS, experiment
 from toy_envs import Counter
@@ -68,7 +69,7 @@ def test_what_cannot_be_filmed_is_refused_and_an_older_video_is_kept(policy, nam
 
 @pytest.mark.parametrize(("env", "backend"), [("Pong-v5", "envpool"), ("MiniGrid-Empty-5x5-v0", "gymnasium")])
 def test_registered_envs_render(env, backend):
-    envs = find_env(env, {}, backend).open_to_film({0: 0, 1: 1}, 1)
+    envs = find_env(env, {}, backend).open({0: 0, 1: 1}, 1, EnvOptions(render=True))
     envs.reset()
     picture = envs.render()
     envs.close()
@@ -78,4 +79,4 @@ def test_registered_envs_render(env, backend):
 def test_a_renderer_that_ends_its_process_is_an_error_in_ours(monkeypatch):
     monkeypatch.setattr(pool_source, "_RENDER_ONCE", "import os; os.write(2, b'no OpenGL'); os._exit(1)")
     with pytest.raises(oribi.OribiError, match="cannot render HalfCheetah-v4 here: no OpenGL"):
-        find_env("HalfCheetah-v4", {}).open_to_film({0: 0}, 1)
+        find_env("HalfCheetah-v4", {}).open({0: 0}, 1, EnvOptions(render=True))
