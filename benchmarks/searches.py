@@ -9,12 +9,10 @@ import sys
 from pathlib import Path
 
 from oribi.errors import RunFailed
-from oribi.experiments.cli import worker as sweep_worker
-from oribi.experiments.cli.search import run_search
-from oribi.experiments.search import methods as loop
-from oribi.experiments.search import methods as study
-from oribi.experiments.search.search_file import read_search
-from oribi.experiments.search.trials import load_trials
+from oribi.experiments.jobs import train_job
+from oribi.experiments.search import methods
+from oribi.experiments.search.run import run_search, run_trials
+from oribi.experiments.search.trials import load_trials, read_search
 
 FILE = str(Path(__file__).with_name("lunar_lander.toml"))
 
@@ -23,16 +21,16 @@ def train_here(jobs):
     for job in jobs:
         try:
             if not job.is_finished():
-                sweep_worker.train(job)
+                train_job(job)
         except RunFailed as error:
-            print(f"{job.folder} failed: {error}")
+            print(f"{job.out} failed: {error}")
 
 
 def make_method(out, **settings):
     search = read_search(FILE, out)
     search.root.mkdir(parents=True, exist_ok=True)
     search = dataclasses.replace(search, settings=search.settings.replace(**settings))
-    return loop.METHODS[search.settings.method](search)
+    return methods.make_method(search)
 
 
 def runs_spent(trials, stages):
@@ -47,7 +45,7 @@ def tpe_within_the_budget(out):
     count = max(budget, len(load_trials(method.search)))
     while True:
         method = make_method(out, trials=count)
-        spare = int(budget - runs_spent(loop.run_trials(method, train_here, on_save=lambda trials: None), stages))
+        spare = int(budget - runs_spent(run_trials(method, train_here, on_save=lambda trials: None), stages))
         if not spare:
             return method
         count += min(spare, method.search.settings.trials_at_once)
@@ -61,7 +59,7 @@ def finish(method):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1] if sys.argv[1:] else "runs/searches")
-    study.keep_quiet()
+    methods.keep_quiet()
     # Envs start anew with each stage, so even the trials that nothing compares have the same stages.
     finish(make_method(root / "random", method="random", prune=False))
     finish(tpe_within_the_budget(root / "tpe"))

@@ -5,7 +5,7 @@ from pathlib import Path
 import oribi
 from oribi.experiments.config import RunSettings
 from oribi.experiments.evaluation import EvaluationSettings
-from oribi.experiments.search.search_file import SearchSettings
+from oribi.experiments.search.trials import SearchSettings
 
 INTRODUCTION = """\
 # Settings
@@ -58,7 +58,7 @@ GROUPS = {
 def page():
     lines = [INTRODUCTION]
     for title, kind in GROUPS.items():
-        inherited = kind.__base__.model_fields if kind.__base__ in GROUPS.values() else {}
+        inherited = next((base.model_fields for base in kind.__mro__[1:] if base in GROUPS.values()), {})
         lines += [f"## {title}\n", "| setting | default | meaning |", "| --- | --- | --- |"]
         for name, field in kind.model_fields.items():
             if name not in inherited:

@@ -1,4 +1,4 @@
-"""`oribi check`: everything that training would do, short of training."""
+"""`oribi check`: sets a run up as training would, and steps its env with random actions."""
 
 import contextlib
 import itertools
@@ -12,14 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from oribi.agents import Agent
 from oribi.envs.actions import ActionDecoder
 from oribi.envs.batched import BatchedEnv, EnvOptions, env_seeds
-from oribi.experiments.config import RunSettings
+from oribi.experiments.config import Config
 from oribi.experiments.loggers import format_rows
-from oribi.experiments.setup import Experiment, set_up
+from oribi.experiments.setup import Experiment, set_up_runs
 from oribi.experiments.start import describe_experiment
-from oribi.networks import Network
 from oribi.runtime.episodes import Episode, EpisodeTracker
 from oribi.types import TimeStep, Trajectory
 
@@ -27,9 +25,9 @@ _ENVS, _MOST_STEPS, _MOST_SECONDS = 4, 1_200, 10.0
 _log = logging.getLogger("oribi")
 
 
-def check(agent: Agent, env: Any, network: Network, settings: RunSettings) -> None:
+def check(config: Config, env: Any) -> None:
     """Prints what would be trained, and a random policy's return. Any fault is raised as it would be in training."""
-    experiment = set_up(agent, env, network, settings)
+    (experiment,) = set_up_runs([config], env)
     print(describe_experiment(experiment), flush=True)
     tasks = experiment.model.spec.tasks
     with _opened(experiment) as envs:
@@ -37,8 +35,9 @@ def check(agent: Agent, env: Any, network: Network, settings: RunSettings) -> No
         for warning in envs.take_events().warnings:
             _log.warning(warning)
     steps = len(outcomes) - 1
-    games = {f"random policy on {task}": games for task, games in episodes.recent_by_task.items()}
-    rows = {label: _describe(list(own), steps) for label, own in (games or {"random policy": episodes.recent}).items()}
+    by_task = {f"random policy on {task}": ended for task, ended in episodes.recent_by_task.items()}
+    by_label = by_task or {"random policy": episodes.recent}
+    rows = {label: _describe(list(ended), steps) for label, ended in by_label.items()}
     rows["faults"] = f"none in {steps * len(outcomes[0]):,} steps"
     if unmoved := _tasks_that_ignore_actions(experiment, outcomes):
         where = f" in {', '.join(tasks[task] for task in unmoved)}" if tasks else ""
@@ -51,7 +50,7 @@ def check(agent: Agent, env: Any, network: Network, settings: RunSettings) -> No
 
 @contextlib.contextmanager
 def _opened(experiment: Experiment) -> Iterator[BatchedEnv]:
-    """A few envs, with every task among them, and the same seeds each time."""
+    """Opens a few envs that cover every task, with the same seeds each time."""
     source, settings = experiment.source, experiment.config.run
     objects = max(1 if source.is_one_object else _ENVS // source.width, len(source.tasks), 1)
     seeds = env_seeds(range(objects * source.width), settings.seed)
@@ -61,15 +60,15 @@ def _opened(experiment: Experiment) -> Iterator[BatchedEnv]:
         yield envs
 
 
-def _describe(games: list[Episode], steps: int) -> str:
-    if not games:
+def _describe(episodes: list[Episode], steps: int) -> str:
+    if not episodes:
         return f"no episode ended in {steps:,} steps; if none ever does, give the env a time limit"
-    score, length = np.mean(games, axis=0)
-    return f"return {score:,.2f} and length {length:,.1f}, over {len(games)} episodes"
+    mean_return, length = np.mean(episodes, axis=0)
+    return f"return {mean_return:,.2f} and length {length:,.1f}, over {len(episodes)} episodes"
 
 
 def _play_at_random(envs: BatchedEnv) -> tuple[EpisodeTracker, list[list[int]]]:
-    """The games that ended, and the outcome of each step."""
+    """Steps the envs at random. Returns the episodes that ended, and the outcome of each step."""
     episodes, deadline = EpisodeTracker(envs.num_envs, envs.spec.tasks), math.inf
     steps = _random_steps(envs, seed=0)
     previous = next(steps)
@@ -85,7 +84,7 @@ def _play_at_random(envs: BatchedEnv) -> tuple[EpisodeTracker, list[list[int]]]:
 
 
 def _tasks_that_ignore_actions(experiment: Experiment, outcomes: list[list[int]]) -> list[int]:
-    """Plays the same envs again with other actions, until every task has gone another way."""
+    """The tasks whose outcomes stay the same when the envs are played again with other random actions."""
     with _opened(experiment) as envs:
         unmoved = set(range(len(envs.spec.tasks) or 1))
         for before, step in zip(outcomes, _random_steps(envs, seed=1), strict=False):
@@ -97,7 +96,7 @@ def _tasks_that_ignore_actions(experiment: Experiment, outcomes: list[list[int]]
 
 
 def _random_steps(envs: BatchedEnv, seed: int) -> Iterator[TimeStep]:
-    """A reset, and then steps without end in which every legal action is as likely."""
+    """Yields a reset, and then endless steps with actions that are drawn uniformly from the legal ones."""
     random, decode, spec = np.random.default_rng(seed), ActionDecoder(envs.spec), envs.spec
     edges = np.cumsum((0, *spec.choices))
     step = envs.reset()
@@ -110,12 +109,12 @@ def _random_steps(envs: BatchedEnv, seed: int) -> Iterator[TimeStep]:
 
 
 def _outcome(step: TimeStep) -> list[int]:
-    """A checksum of all that each env shows."""
+    """For each env, a checksum of the step apart from the action that led to it."""
     shown = jax.tree.leaves(step._replace(previous_action=None))
     return [zlib.crc32(b"".join(array[row].tobytes() for array in shown)) for row in range(len(step.reward))]
 
 
 def _transition(*steps: TimeStep) -> Trajectory:
-    """Two steps as a trajectory, with only what scores need."""
+    """Two steps as a trajectory, with only what the episode tracker needs."""
     bare = [step._replace(observation=None, previous_action=None) for step in steps]
     return Trajectory(jax.tree.map(lambda *arrays: np.stack(arrays), *bare), {}, None)

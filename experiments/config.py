@@ -1,12 +1,7 @@
-"""The keywords of `train`, `Trainer` and `evaluate`, for editors and type checkers.
+"""A run's config: the settings of its agent, of its network and of the run itself.
 
-Counts are typed as floats, because 1e6 is accepted for one. A test holds these to the settings' own definitions.
-
-The settings of a run, beside those of its agent and its network.
-
-The three owners of a run's settings. A user's agent may give a setting the same name as one of the others'.
-
-Which runs can be trained together in one compiled program.
+These three are the *owners* of settings. Flags, files and messages use one flat namespace for them all. A user's agent
+may have a setting with the name of another owner's, which then gets a *full name* such as `network.memory_size`.
 """
 
 import os
@@ -17,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import pydantic
 
 from oribi.agents import Agent
+from oribi.errors import OribiError
 from oribi.networks import Network
 from oribi.runtime.hyperparameters import float_names, structure_of
 from oribi.runtime.policy import Policy
@@ -29,8 +25,76 @@ AtariProtocol = Literal["impala", "r2d2", "machado", "dopamine", "envpool", "ale
 PathLike = str | os.PathLike[str]
 
 
+class Config(NamedTuple):
+    """All settings of a run, by their owner."""
+
+    agent: Agent
+    network: Network
+    run: "RunSettings"
+
+
+class RunSettings(RuntimeSettings):
+    """The settings of a run other than its agent's and its network's. List a new one in `RunKeywords` too."""
+
+    out: Path | None = None
+    """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
+    preset: str | None = None
+    """Where settings that are left out come from: the env's family, or atari_small, atari_gpu or paper."""
+    env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Keyword arguments for the env. Each env gets its own copy of them."""
+    wrappers: tuple[Callable[..., Any] | str, ...] = ()
+    """gymnasium wrappers for any env, innermost first: classes, partials, functions of an env, or module:name."""
+    observe_as: dict[str, Role] = pydantic.Field(default_factory=dict)
+    """Take the observation, or its part with a key, as an image, a grid of symbols or a vector: observation=image."""
+    backend: Backend = "auto"
+    """Library that makes an env id. auto prefers envpool. A JAX env needs its suite, or jax for a function."""
+    atari_protocol: AtariProtocol | None = None
+    """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
+    init_from: Path | Policy | dict[str, Any] | None = None
+    """What a new run's weights start from: another run or, in Python, a policy or its params."""
+    init_checkpoint: Literal["latest", "best"] | Count = "latest"
+    """Checkpoint of init_from to start from: latest, best or a step."""
+    init_partial: bool = False
+    """Take just those parts of init_from that fit, and say which. Without it, all must fit."""
+    report_every: PositiveCount | None = None
+    """Steps between reports. By default a hundredth of the run, up to 10,000 (JAX envs: a million) in most runs."""
+    evaluate_every: PositiveCount | None = None
+    """Steps between evaluations on envs of their own."""
+    evaluation_episodes: PositiveCount = 10
+    """Episodes in each evaluation of evaluate_every."""
+    checkpoint_seconds: NonNegative = 300.0
+    """Seconds between checkpoints. One is also written whenever the run ends or stops."""
+    keep_checkpoints: PositiveCount = 2
+    """Newest checkpoints that are kept, besides the best. With 2, one is left if the newest is damaged."""
+    checkpoint_replay: bool = True
+    """Save replay with each checkpoint. Without it, a resumed run refills its replay first."""
+    wandb_project: str | None = None
+    """Send reports to this Weights & Biases project too. It needs the extra `wandb`."""
+    quiet: bool = False
+    """Print nothing but warnings."""
+    profile: bool = False
+    """At the end, print where the time went and what to change."""
+    compilation_cache: bool = True
+    """Keep compiled code under ~/.cache/oribi, unless JAX has a cache folder or hosts differ in theirs."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "The run"
+
+    @classmethod
+    def _hint(cls, name: str) -> str:
+        from oribi import A3C, PPO, R2D2, SAC, Impala, Network
+
+        owner = next((kind for kind in (Network, Impala, R2D2, PPO, A3C, SAC) if name in kind.model_fields), None)
+        return f" Give it to its owner, as in oribi.{owner.__name__}({name}=...)." if owner else super()._hint(name)
+
+
 class RunKeywords(TypedDict, total=False):
-    """docs/settings.md explains each."""
+    """The fields of `RunSettings` as typed keywords, for editors and type checkers. docs/settings.md explains each.
+
+    Type checkers cannot derive keywords from a pydantic model, so a test keeps the two equal. Counts are typed as
+    floats, because 1e6 is accepted for one.
+    """
 
     steps: float
     seed: int
@@ -76,84 +140,11 @@ class RunKeywords(TypedDict, total=False):
     compilation_cache: bool
 
 
-class EvaluationKeywords(TypedDict, total=False):
-    """docs/settings.md explains each."""
-
-    greedy: bool
-    seed: int
-    max_steps: float
-    env_kwargs: dict[str, Any] | None
-    wrappers: Sequence[Callable[..., Any] | str] | None
-    workers: int | None
-    info_keys: Sequence[str]
-    backend: Backend | None
-    atari_protocol: AtariProtocol | None
-    video: PathLike | None
-    video_frames: int
-    video_fps: float | None
-
-
-class RunSettings(RuntimeSettings):
-    """The keywords of `train`. A new one is also listed in `RunKeywords`."""
-
-    out: Path | None = None
-    """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
-    preset: str | None = None
-    """Where settings that are left out come from: the env's family, or atari_small, atari_gpu or paper."""
-    env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    """Arguments for the env. Each copy of it gets a copy of them."""
-    wrappers: tuple[Callable[..., Any] | str, ...] = ()
-    """gymnasium wrappers for any env, innermost first: classes, partials, functions of an env, or module:name."""
-    observe_as: dict[str, Role] = pydantic.Field(default_factory=dict)
-    """Take the observation, or its part with a key, as an image, a grid of symbols or a vector: observation=image."""
-    backend: Backend = "auto"
-    """Who runs an id. auto prefers envpool. A JAX env needs its suite, or jax for a function that makes one."""
-    atari_protocol: AtariProtocol | None = None
-    """Sticky actions, no-ops, lives and action set for envpool's Atari games."""
-    init_from: Path | Policy | dict[str, Any] | None = None
-    """What a new run's weights start from: another run or, in Python, a policy or its params."""
-    init_checkpoint: Literal["latest", "best"] | Count = "latest"
-    """Which of that run's checkpoints: latest, best or a step."""
-    init_partial: bool = False
-    """Take just those parts of init_from that fit, and say which. Without it, all must fit."""
-    report_every: PositiveCount | None = None
-    """Steps between reports. By default a hundredth of the run, up to 10,000 (JAX envs: a million) in most runs."""
-    evaluate_every: PositiveCount | None = None
-    """Steps between evaluations on envs of their own."""
-    evaluation_episodes: PositiveCount = 10
-    """Episodes in each of those evaluations."""
-    checkpoint_seconds: NonNegative = 300.0
-    """Seconds between checkpoints. One is also written whenever the run ends or stops."""
-    keep_checkpoints: PositiveCount = 2
-    """Newest checkpoints that are kept, besides the best. With 2, one is left if the newest is damaged."""
-    checkpoint_replay: bool = True
-    """Save replay with each checkpoint. Without it, a resumed run refills its replay first."""
-    wandb_project: str | None = None
-    """Send reports to this Weights & Biases project too. It needs the extra `wandb`."""
-    quiet: bool = False
-    """Print nothing but warnings."""
-    profile: bool = False
-    """At the end, print where the time went and what to change."""
-    compilation_cache: bool = True
-    """Keep compiled code under ~/.cache/oribi, unless JAX has a cache folder or hosts differ in theirs."""
-
-    @classmethod
-    def _title(cls) -> str:
-        return "The run"
-
-    @classmethod
-    def _hint(cls, name: str) -> str:
-        from oribi import A3C, PPO, R2D2, SAC, Impala, Network
-
-        owner = next((kind for kind in (Network, Impala, R2D2, PPO, A3C, SAC) if name in kind.model_fields), None)
-        return f" Give it to its owner, as in oribi.{owner.__name__}({name}=...)." if owner else super()._hint(name)
-
-
-# These decide what is learned, so a resumed run must keep them. The others may change from one start to the next.
+# Run settings that decide what is learned, so a resumed run must keep them. Others may change between its starts.
 FIXED_FOR_A_RUN = ("seed", "num_envs", "pacing", "lag", "preset")
-# These need an `out`.
+# Run settings that need an `out`.
 OF_THE_FOLDER = ("checkpoint_seconds", "keep_checkpoints", "checkpoint_replay")
-# These follow the machine that a run is started on. A resumed run keeps every other setting that is left out.
+# Run settings that follow the machine. A resumed run inherits every setting that is left out, except for these.
 OF_THE_MACHINE = (
     "workers",
     "actors",
@@ -168,45 +159,47 @@ OF_THE_MACHINE = (
     "out",
     "compilation_cache",
 )
+# Run settings that decide which env is made.
+OF_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol", "observe_as")
+# Run settings that may differ between the runs of one compiled program.
+_OF_EACH_RUN = ("seed", "out", "init_from", "init_checkpoint", "init_partial")
 
 
-class Config(NamedTuple):
-    """All settings of a run, by their owner."""
-
-    agent: Agent
-    network: Network
-    run: RunSettings
-
-
-def full_name(owner: str, name: str, agents_names: Container[str]) -> str:
-    """A setting's name among those of all owners, as in `network.memory_size` if the agent has a `memory_size` too."""
-    return f"{owner}.{name}" if owner != "agent" and name in agents_names else name
+def make_config(agent: Agent, network: Network | None, run: RunSettings) -> Config:
+    """The config from the arguments of `train`. Raises if one has the wrong type."""
+    if not isinstance(agent, Agent):
+        raise OribiError(f"The first argument must be an agent, such as oribi.Impala(), but it is {agent!r}.")
+    if not isinstance(network, Network | None):
+        raise OribiError(f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {network!r}.")
+    return Config(agent, Network() if network is None else network, run)
 
 
-def flatten(by_owner: Mapping[str, Mapping[str, Any]], agents_names: Container[str]) -> dict[str, Any]:
-    """The settings of several owners in one dict, under their full names."""
+def full_name(owner: str, name: str, agent_settings: Container[str]) -> str:
+    """The name of a setting in the flat namespace: `owner.name` if the agent has that name too, and else `name`."""
+    return f"{owner}.{name}" if owner != "agent" and name in agent_settings else name
+
+
+def flatten(by_owner: Mapping[str, Mapping[str, Any]], agent_settings: Container[str]) -> dict[str, Any]:
+    """The settings of several owners in one dict, by full name."""
     return {
-        full_name(owner, name, agents_names): value
+        full_name(owner, name, agent_settings): value
         for owner, settings in by_owner.items()
         for name, value in settings.items()
     }
 
 
-def given_names(config: Config) -> set[str]:
-    """The full names of the settings that were not left out."""
-    given = {owner: given_values(settings) for owner, settings in config._asdict().items()}
-    return set(flatten(given, type(config.agent).model_fields))
-
-
-# The env's settings count through its record, since a resumed run may leave them out.
-OF_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol", "observe_as")
-_OF_EACH_RUN = ("seed", "out", "init_from", "init_checkpoint", "init_partial")
+def flat_values(config: Config, *, only_given: bool = False) -> dict[str, Any]:
+    """A config's settings by full name. `only_given` omits those that were left at their defaults."""
+    by_owner = {owner: given_values(each) if only_given else dict(each) for owner, each in config._asdict().items()}
+    return flatten(by_owner, type(config.agent).model_fields)
 
 
 def program_key(config: Config, env: Any, fixed_floats: Container[str] = ()) -> Hashable:
-    """Resolved runs with equal keys differ only in their seeds, folders, first weights and traced float settings.
+    """A key that is equal for runs that can be trained together in one compiled program.
 
-    `env` describes the env and its spaces, and `fixed_floats` names the float settings that the program builds in.
+    Such runs differ only in their seeds, folders, first weights and traced float settings. `fixed_floats` names the
+    float settings that the program builds in. `env` is plain data that identifies the env. It stands in for the
+    settings in `OF_THE_ENV`, which a resumed run may leave out.
     """
     agent = config.agent
     traced = [name for name in float_names(agent) if name not in fixed_floats]
@@ -216,7 +209,7 @@ def program_key(config: Config, env: Any, fixed_floats: Container[str] = ()) -> 
 
 
 def as_key(value: Any) -> Hashable:
-    """Plain data is compared by value, and any other object by identity."""
+    """A hashable form of a value, which compares plain data by value and any other object by identity."""
     if isinstance(value, dict):
         return tuple((name, as_key(entry)) for name, entry in value.items())
     if isinstance(value, list | tuple):

@@ -1,157 +1,132 @@
-"""Settings as users type them, in flags and TOML files. Values stay as typed, for the settings to validate.
+"""Settings as text: command-line flags and TOML files.
 
-Settings as flags: from words to values, and back.
-
-Agents and parts of networks that are named in text, as `impala` or `module:attribute`.
+Flags and files are both read into one dict by full name, with the values as they were typed. `Schema.build_config`
+then validates that dict, and imports the agent and modules that it names as `module:attribute`.
 """
 
 import argparse
+import functools
 import json
 import tomllib
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import flax.linen as nn
 from pydantic.fields import FieldInfo
 
 from oribi.agents import A3C, PPO, R2D2, SAC, Agent, Impala
 from oribi.agents.agent import agents_with_setting
-from oribi.envs.user_modules import import_user_module
+from oribi.envs.lookup import import_user_module
 from oribi.errors import OribiError, suggestion
 from oribi.experiments.config import Config, RunSettings, full_name
 from oribi.networks import Network
 from oribi.networks.parts import as_linen
 from oribi.settings import Settings, is_float_setting
 
-Groups = dict[str, type[Settings]]  # by owner
-_MOST_LEVELS, _MOST_BITS = 32, 1024  # of nested lists and tables, and of a whole number
+AGENTS: dict[str, type[Agent]] = {"impala": Impala, "r2d2": R2D2, "a3c": A3C, "ppo": PPO, "sac": SAC}
+Values = dict[str, Any]  # settings by full name
+_MAX_DEPTH = 32  # of nested lists and tables
+_MAX_BITS = 1024  # of an integer
 
 
 class Setting(NamedTuple):
-    """One setting of one of the groups."""
+    """The definition of one setting."""
 
     owner: str
     name: str
     field: FieldInfo
 
     def takes(self, *kinds: type) -> bool:
-        """Whether its type is one of `kinds`, or a union with one."""
-        return _holds(self.field.annotation, kinds)
-
-    @property
-    def is_a_collection(self) -> bool:
-        """Whether it is typed as several words. A path is one, whatever else it may be in Python."""
-        return self.takes(tuple, dict) and not self.takes(Path)
+        """Whether the setting's type is one of `kinds`, or a union with one."""
+        return _allows(self.field.annotation, kinds)
 
     @property
     def takes_a_schedule(self) -> bool:
-        """Whether it may be a list of (step, value) pairs."""
+        """Whether the setting's value may be a list of (step, value) pairs."""
         return self.owner == "agent" and is_float_setting(self.field.annotation)
 
 
-def settings_of(groups: Groups) -> dict[str, Setting]:
-    """Every setting, by its full name."""
-    agents_names = groups["agent"].model_fields if "agent" in groups else ()
-    return {
-        full_name(owner, name, agents_names): Setting(owner, name, field)
-        for owner, kind in groups.items()
-        for name, field in kind.model_fields.items()
-    }
+class Schema:
+    """The settings that a command or a file accepts. `owners` has the class of each owner's settings."""
+
+    def __init__(self, owners: Mapping[str, type[Settings]]) -> None:
+        self.owners = owners
+        agent_settings = owners["agent"].model_fields if "agent" in owners else ()
+        self.settings = {
+            full_name(owner, name, agent_settings): Setting(owner, name, field)
+            for owner, kind in owners.items()
+            for name, field in kind.model_fields.items()
+        }
+
+    @classmethod
+    def for_agent(cls, agent: str | None) -> Self:
+        """The schema of a run of the named agent. With None, it has only the settings that all agents share."""
+        return cls({"agent": Agent if agent is None else find_agent(agent), "network": Network, "run": RunSettings})
+
+    def read_table(self, table: dict[str, Any], other_keys: Iterable[str] = ()) -> Values:
+        """The settings in a TOML table, where each stands alone or in a subtable that is named after its owner.
+
+        `other_keys` are further keys that the file may hold, to suggest for a misspelt one.
+        """
+        values = {}
+        for key, entry in table.items():
+            is_subtable = key in self.owners and isinstance(entry, dict)
+            for spelling, value in entry.items() if is_subtable else [(key, entry)]:
+                name = spelling.replace("-", "_")
+                if is_subtable and f"{key}.{name}" in self.settings:
+                    name = f"{key}.{name}"
+                if name not in self.settings:
+                    self.refuse_name(name, other_keys)
+                if name in values:
+                    raise OribiError(f"{name} is set twice. Keep one.")
+                switched_off = value == "none" and self.settings[name].takes(type(None))  # TOML has no null.
+                values[name] = None if switched_off else value
+        return values
+
+    def merge(self, *layers: Values) -> Values:
+        """The settings of all layers, where later ones win. The entries of `env_kwargs` win one by one."""
+        merged: Values = {}
+        for layer in layers:
+            for name, value in layer.items():
+                both_dicts = isinstance(merged.get(name), dict) and isinstance(value, dict)
+                is_env_kwargs = self.settings[name].name == "env_kwargs"
+                merged[name] = merged[name] | value if both_dicts and is_env_kwargs else value
+        return merged
+
+    def build_config(self, values: Values) -> Config:
+        """Validates a run's settings, and imports the parts of the network that they name."""
+        keywords: dict[str, dict[str, Any]] = {owner: {} for owner in self.owners}
+        for name, value in values.items():
+            keywords[self.settings[name].owner][self.settings[name].name] = value
+        network = keywords["network"]
+        for part, load in (("torso", _load_module), ("memory", _load_module), ("head", _import_attribute)):
+            if isinstance(network.get(part), str) and ":" in network[part]:
+                network[part] = load(network[part])
+        agent = cast(Agent, self.owners["agent"](**keywords["agent"]))
+        return Config(agent, Network(**network), RunSettings(**keywords["run"]))
+
+    def refuse_name(self, name: str, other_keys: Iterable[str], spell: Callable[[str], str] = str) -> NoReturn:
+        """Raises for a name that is no setting, with the nearest name and any agents that have such a setting."""
+        hint = suggestion(spell(name), map(spell, [*other_keys, *self.settings]))
+        if "agent" in self.owners and (agents := agents_with_setting(name)):
+            hint = f" It is a setting of {', '.join(agents)}, not of {self.owners['agent'].__name__}.{hint}"
+        raise OribiError(f"There is no setting {spell(name)}.{hint}")
 
 
-def read_toml(path: str) -> dict[str, Any]:
-    """The file's tables, or a refusal that says what is wrong with it."""
-    try:
-        return parse(tomllib.loads, Path(path).expanduser().read_text(encoding="utf-8-sig"), path)
-    except OSError as error:
-        raise OribiError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise OribiError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise OribiError(f"{path} is not valid TOML: {error}.") from None
-
-
-def parse(loads: Callable[[str], Any], text: str, origin: str) -> Any:
-    """Reads TOML or JSON, and refuses values that are too deep or too long for Python to copy and print."""
-    refusal = OribiError(f"{origin} is nested too deeply, or has a number that is too long to read.")
-    try:
-        parsed = loads(text)
-    except (tomllib.TOMLDecodeError, json.JSONDecodeError):
-        raise
-    except (RecursionError, ValueError):
-        raise refusal from None
-    level = [parsed]
-    for _ in range(_MOST_LEVELS):
-        if any(isinstance(value, int) and value.bit_length() > _MOST_BITS for value in level):
-            raise refusal
-        nested = [
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        ]
-        level = [value for values in nested for value in values]
-    if level:
-        raise refusal
-    return parsed
-
-
-def by_full_name(values: dict[str, Any], groups: Groups, others: Iterable[str] = ("env",)) -> dict[str, Any]:
-    """Settings that stand alone or in a table named after their owner, in one dict.
-
-    `others` are further names that the file may hold, to suggest for a misspelt one.
-    """
-    known, found = settings_of(groups), {}
-    for key, entry in values.items():
-        in_table = key in groups and isinstance(entry, dict)
-        for spelling, value in entry.items() if in_table else [(key, entry)]:
-            name = spelling.replace("-", "_")
-            if in_table and f"{key}.{name}" in known:
-                name = f"{key}.{name}"
-            if name not in known:
-                refuse_name(name, groups, others)
-            if name in found:
-                raise OribiError(f"{name} is set twice. Keep one.")
-            switched_off = value == "none" and known[name].takes(type(None))  # TOML has no null.
-            found[name] = None if switched_off else value
-    return found
-
-
-def overlay(groups: Groups, *layers: dict[str, Any]) -> dict[str, Any]:
-    """Settings by their full names, with later layers winning. Entries of `env_kwargs` win one by one."""
-    known, merged = settings_of(groups), dict[str, Any]()
-    for layer in layers:
-        for name, value in layer.items():
-            both_dicts = isinstance(merged.get(name), dict) and isinstance(value, dict)
-            merged[name] = merged[name] | value if both_dicts and known[name].name == "env_kwargs" else value
-    return merged
-
-
-def by_owner(values: dict[str, Any], groups: Groups) -> dict[str, dict[str, Any]]:
-    """From full names to the keywords of each group."""
-    known = settings_of(groups)
-    return {
-        owner: {known[name].name: value for name, value in values.items() if known[name].owner == owner}
-        for owner in groups
-    }
-
-
-def refuse_name(name: str, groups: Groups, others: Iterable[str], spell: Callable[[str], str] = str) -> NoReturn:
-    """Says that there is no such setting, with the nearest name and any agents that have it."""
-    hint = suggestion(spell(name), map(spell, [*others, *settings_of(groups)]))
-    if "agent" in groups and (owners := agents_with_setting(name)):
-        hint = f" It is a setting of {', '.join(owners)}, not of {groups['agent'].__name__}.{hint}"
-    raise OribiError(f"There is no setting {spell(name)}.{hint}")
-
-
-def _holds(annotation: Any, kinds: tuple[type, ...]) -> bool:
+def _allows(annotation: Any, kinds: tuple[type, ...]) -> bool:
     origin = typing.get_origin(annotation) or annotation
     if origin in (*kinds, tuple, dict):  # The arguments of a tuple or a dict are its contents, and not alternatives.
         return origin in kinds
-    return any(_holds(argument, kinds) for argument in typing.get_args(annotation))
+    return any(_allows(argument, kinds) for argument in typing.get_args(annotation))
+
+
+# Flags
 
 
 class Parser(argparse.ArgumentParser):
-    """The parser of one command. It raises OribiError where argparse would exit."""
+    """The argument parser of one command. It raises OribiError where argparse would exit."""
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(f"oribi {command}", description=description, allow_abbrev=False)
@@ -159,41 +134,31 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OribiError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
-    def read(self, words: list[str], groups: Groups) -> dict[str, Any]:
-        """Adds a flag for each setting, and parses. Only the settings that were given are returned, by full name."""
-        settings = settings_of(groups)
-        sections = {owner: self.add_argument_group(f"{owner} settings") for owner in groups}
-        for name, setting in settings.items():
-            options: dict[str, Any] = {"nargs": "+" if setting.is_a_collection else None}
-            if setting.is_a_collection and setting.takes(dict):
-                options["action"] = "append"
-            if setting.field.annotation is bool:
-                options = {"action": argparse.BooleanOptionalAction}
+    def read(self, argv: list[str], owners: Mapping[str, type[Settings]]) -> Values:
+        """Adds a flag for each setting and parses. Returns the parser's own arguments, and the given settings."""
+        schema = Schema(owners)
+        sections = {owner: self.add_argument_group(f"{owner} settings") for owner in owners}
+        for name, setting in schema.settings.items():
             text = (setting.field.description or "").replace("%", "%%")
-            sections[setting.owner].add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
+            sections[setting.owner].add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **_options(setting))
 
-        parsed, unknown = self.parse_known_args([_with_hyphens(word) for word in words])
+        parsed, unknown = self.parse_known_args([_with_hyphens(argument) for argument in argv])
         if unknown and unknown[0].startswith("--"):
             spelling, _, _ = unknown[0].removeprefix("--").partition("=")
-            refuse_name(spelling.replace("-", "_"), groups, others=vars(parsed), spell=flag)
+            schema.refuse_name(spelling.replace("-", "_"), other_keys=vars(parsed), spell=_flag)
         if unknown:
             self.error(f"unexpected {unknown[0]!r}")
         return {
-            name: _from_words(name, value, settings[name]) if name in settings else value
+            name: _read_flag(name, value, schema.settings[name]) if name in schema.settings else value
             for name, value in vars(parsed).items()
         }
 
 
-def flag(name: str) -> str:
-    """The flag of a setting."""
-    return "--" + name.replace("_", "-")
-
-
 def as_flag(name: str, value: Any) -> str:
-    """One word that gives a setting this value."""
+    """The single argument that gives a setting this value."""
     if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    return f"{flag(name)}={as_text(value)}"
+        return _flag(name if value else f"no_{name}")
+    return f"{_flag(name)}={as_text(value)}"
 
 
 def as_text(value: Any) -> str:
@@ -208,68 +173,101 @@ def as_text(value: Any) -> str:
         raise OribiError(f"{value!r} cannot be handed to a run. Put dates and times in quotes.") from None
 
 
-def _with_hyphens(word: str) -> str:
-    """Flags may be spelt with underscores too. A value after `=` stays as it is."""
-    spelling, equals, value = word.partition("=")
-    return spelling.replace("_", "-") + equals + value if word.startswith("--") else word
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def _from_words(name: str, value: Any, setting: Setting) -> Any:
-    """Reads `none`, `64 64`, `64,64`, `key=value ...` and JSON."""
-    words = value if isinstance(value, list) else [value]
-    if isinstance(words[0], list):  # The flag of a dict may be repeated, and its entries add up.
-        *earlier, merged = (_from_words(name, each, setting) for each in words)
+def _options(setting: Setting) -> dict[str, Any]:
+    """The keywords of `add_argument` for a setting."""
+    if setting.field.annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if setting.takes(Path) or not setting.takes(tuple, dict):  # A path is one argument, whatever else Python may give.
+        return {}
+    return {"nargs": "+", "action": "append" if setting.takes(dict) else "store"}
+
+
+def _with_hyphens(argument: str) -> str:
+    """Lets a flag be spelt with underscores too. A value after `=` stays as it is."""
+    spelling, equals, value = argument.partition("=")
+    return spelling.replace("_", "-") + equals + value if argument.startswith("--") else argument
+
+
+def _read_flag(name: str, value: Any, setting: Setting) -> Any:
+    """A setting's value from its flag's arguments: `none`, `64 64`, `64,64`, `key=value ...` or JSON."""
+    arguments = value if isinstance(value, list) else [value]
+    if isinstance(arguments[0], list):  # The flag of a dict may be repeated, and its entries add up.
+        *earlier, merged = (_read_flag(name, each, setting) for each in arguments)
         for entries in reversed(earlier):
             merged = entries | merged if isinstance(entries, dict) and isinstance(merged, dict) else merged
         return merged
-    if words in (["none"], ["None"]) and setting.takes(type(None)):
+    if arguments in (["none"], ["None"]) and setting.takes(type(None)):
         return None
     if not isinstance(value, list):
         return value
-    text = " ".join(words)
+    text = " ".join(arguments)
     if text.startswith(("[", "{")):
         try:
-            return parse(json.loads, text, flag(name))
+            return _parse(json.loads, text, _flag(name))
         except ValueError as error:
-            raise OribiError(f"{flag(name)} {text[:200]} is not valid JSON: {error}.") from None
+            raise OribiError(f"{_flag(name)} {text[:200]} is not valid JSON: {error}.") from None
     if (setting.owner, setting.name) == ("network", "convolutions"):
-        return [word.split(",") for word in words]
+        return [layer.split(",") for layer in arguments]
     if not setting.takes(dict):
         return text.replace(",", " ").split()
-    if not all("=" in word for word in words):
-        raise OribiError(f"{flag(name)} takes key=value pairs or a JSON object, but got {text!r}.")
-    pairs = [word.split("=", 1) for word in words]
-    return {key: _literal(value, flag(name)) for key, value in pairs}
+    if not all("=" in argument for argument in arguments):
+        raise OribiError(f"{_flag(name)} takes key=value pairs or a JSON object, but got {text!r}.")
+    pairs = [argument.split("=", 1) for argument in arguments]
+    return {key: _literal(value, _flag(name)) for key, value in pairs}
 
 
 def _literal(text: str, origin: str) -> Any:
+    """The value of JSON text or of a Python constant. Any other text is a string."""
     try:
-        return parse(json.loads, {"True": "true", "False": "false", "None": "null"}.get(text, text), origin)
+        return _parse(json.loads, {"True": "true", "False": "false", "None": "null"}.get(text, text), origin)
     except ValueError:
         return text
 
 
-AGENTS: dict[str, type[Agent]] = {"impala": Impala, "r2d2": R2D2, "a3c": A3C, "ppo": PPO, "sac": SAC}
+# Files
 
 
-def groups_for(agent: str | None) -> Groups:
-    """The groups of settings in a run of the agent with that name. None stands for what all agents have."""
-    return {"agent": Agent if agent is None else find_agent(agent), "network": Network, "run": RunSettings}
+def read_toml(path: str) -> dict[str, Any]:
+    """The contents of a TOML file. Raises an OribiError that says what is wrong with it."""
+    try:
+        return _parse(tomllib.loads, Path(path).expanduser().read_text(encoding="utf-8-sig"), path)
+    except OSError as error:
+        raise OribiError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise OribiError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise OribiError(f"{path} is not valid TOML: {error}.") from None
 
 
-def build_config(values: dict[str, Any], groups: Groups) -> Config:
-    """Validates settings by their full names, and imports the parts of the network that they name."""
-    keywords = by_owner(values, groups)
-    network = keywords["network"]
-    for part, load in (("torso", _make_module), ("memory", _make_module), ("head", _import_attribute)):
-        if isinstance(network.get(part), str) and ":" in network[part]:
-            network[part] = load(network[part])
-    agent = cast(Agent, groups["agent"](**keywords["agent"]))
-    return Config(agent, Network(**network), RunSettings(**keywords["run"]))
+def _parse(loads: Callable[[str], Any], text: str, origin: str) -> Any:
+    """Parses TOML or JSON, and refuses values that are too deep or too long for Python to copy and print."""
+    refusal = OribiError(f"{origin} is nested too deeply, or has a number that is too long to read.")
+    try:
+        parsed = loads(text)
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError):
+        raise
+    except (RecursionError, ValueError):
+        raise refusal from None
+    level = [parsed]
+    for _ in range(_MAX_DEPTH):
+        if any(isinstance(value, int) and value.bit_length() > _MAX_BITS for value in level):
+            raise refusal
+        nested = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        level = [value for values in nested for value in values]
+    if level:
+        raise refusal
+    return parsed
+
+
+# Agents and modules that are named in text
 
 
 def find_agent(name: str) -> type[Agent]:
-    """The class with that short name, or at module:Class."""
+    """The agent's class, from a short name such as `impala` or from `module:Class`."""
     found = _import_attribute(name) if ":" in name else AGENTS.get(name.lower())
     if not (isinstance(found, type) and issubclass(found, Agent)):
         raise OribiError(
@@ -278,10 +276,11 @@ def find_agent(name: str) -> type[Agent]:
     return found
 
 
-def _make_module(path: str) -> Any:
+@functools.cache  # Runs share a compiled program only if they have the very same module.
+def _load_module(path: str) -> Any:
     found = _import_attribute(path)
     try:
-        return found if isinstance(as_linen(found), nn.Module) else found()
+        return as_linen(found if isinstance(as_linen(found), nn.Module) else found())
     except TypeError as error:
         raise OribiError(f"{path} must be a Flax module, or make one without arguments: {error}.") from None
 

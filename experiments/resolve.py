@@ -1,11 +1,11 @@
-"""Fitting the sizes that a preset chose to those that the user chose, and to the number of hosts and devices.
+"""Resolving a config: from the settings that the user gave to all the settings of a run.
 
-From the settings that the user gave to all of them: the user's first, then a stored run's, then the preset's.
+A given setting wins over a stored run's, and that wins over the preset's. The preset's sizes are then fitted to the
+given ones and to the machine. All of this is a pure function, which computes nothing with JAX and touches no device.
 
-Settings that cannot act in a run, because the part that they belong to is off.
-
-A given one is refused. It gets only a warning if the user has switched that part off in the same run, as a comparison
-does, or if it concerns something that never comes up, as a limit that cannot be reached does.
+A setting is *idle* if it cannot act, because the part that it belongs to is off. A given one is refused. It gets only
+a warning if the user has switched that part off in the same run, as an ablation does, or if it concerns something
+that never comes up, such as a limit that cannot be reached.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oribi.agents import R2D2, SAC, Agent, Impala
-from oribi.envs.batched import EnvSource
+from oribi.envs.batched import EnvSource, round_num_envs
 from oribi.errors import OribiError
 from oribi.experiments import presets
 from oribi.experiments.config import OF_THE_FOLDER, Config, RunSettings, full_name
@@ -26,82 +26,15 @@ from oribi.networks.parts import brings_weights
 from oribi.runtime.checks import checked_passes
 from oribi.runtime.component import blaming
 from oribi.runtime.hyperparameters import agent_at
-from oribi.runtime.replay.buffer import replayed_unrolls
+from oribi.runtime.replay.rules import replayed_unrolls
 from oribi.settings import Schedule, Settings, fill_in, given_values
 from oribi.specs import Spec
 from oribi.types import leaves
 
 
-def fit_num_envs(run: RunSettings, actors: int, source: EnvSource, hosts: int, shards: int) -> int:
-    """The preset's number of envs, raised until each of the user's actors has one and all shards have as many."""
-    in_equal_shares = actors if hosts > 1 and run.pacing == "free" else 1
-    fitted = source.fit_num_envs(run.num_envs, False)
-    if source.is_one_object:
-        return fitted * hosts
-    unit = math.lcm(hosts * shards * in_equal_shares * source.width, source.width * max(1, len(source.tasks)))
-    return _round_up(max(fitted, hosts * actors * source.width), unit)
-
-
-def fit_actors(run: RunSettings, given: Container[str], source: EnvSource, hosts: int) -> RunSettings:
-    """Changes the preset's actors and pacing where the user's envs, or a compiled loop, do not allow them."""
-    objects, fitted = max(1, run.num_envs // (hosts * source.width)), dict[str, Any]()
-    if (source.jittable and run.jit) or run.remote_actors:
-        fitted = {"actors": None} | ({} if run.remote_actors else {"pacing": "fixed"})
-    elif run.actors:
-        in_equal_shares = hosts > 1 and run.pacing == "free"
-        possible = [
-            count for count in range(1, min(run.actors, objects) + 1) if not in_equal_shares or objects % count == 0
-        ]
-        fitted = {"actors": possible[-1]}
-    run = run.replace(**{name: value for name, value in fitted.items() if name not in given})
-    if hosts > 1 and "pacing" not in given and objects % (run.remote_actors or run.actors or 1):
-        return run.replace(pacing="fixed")
-    return run
-
-
-def fit_batches(agent: Agent, chosen: Container[str], hosts: int, shards: int) -> Agent:
-    """Changes the sizes of unrolls and batches that the user has not `chosen`, where they would clash."""
-    if isinstance(agent, R2D2 | SAC) and "unroll_length" not in chosen:
-        spans = [value for name, value in agent if name in ("n_step", "sequence_period") and name in chosen and value]
-        agent = agent.replace(unroll_length=max([agent.unroll_length, *spans]))
-    _, minibatches = checked_passes(agent_at(agent, 0))
-    can_lower = "minibatches" not in chosen and dict(agent).get("minibatches") == minibatches
-    if "batch_size" not in chosen:
-        least = agent.batch_size if can_lower else max(agent.batch_size, hosts * minibatches)
-        unit = hosts * shards * (minibatches if shards > 1 and not can_lower else 1)
-        agent = agent.replace(batch_size=_round_up(least, unit))
-    if can_lower:
-        share = max(1, agent.batch_size // (hosts * shards))
-        possible = [count for count in range(1, min(minibatches, share) + 1) if shards == 1 or share % count == 0]
-        agent = agent.replace(minibatches=possible[-1])
-    return agent
-
-
-def fit_replay(
-    agent: Agent, run: RunSettings, chosen: Container[str], may_lower_envs: bool, unit: int
-) -> tuple[Agent, RunSettings]:
-    """Makes replay hold a sequence of each env, by a higher capacity or else by fewer envs, a multiple of `unit`."""
-    replay = agent_at(agent, 0).replay()
-    if replay is None or dict(agent).get("replay_capacity") != replay.capacity or replay.period < 1:
-        return agent, run
-    per_env = _round_up(replay.burn_in + agent.unroll_length + 1, replay.period) + replay.period
-    if "replay_capacity" not in chosen:
-        for_the_start = 2 * replay.min_size if "replay_min_size" in chosen else 0  # At most half is waited for.
-        return agent.replace(replay_capacity=max(replay.capacity, per_env * run.num_envs, for_the_start)), run
-    most_envs = replay.capacity // per_env // unit * unit
-    return agent, run.replace(num_envs=most_envs) if may_lower_envs and 0 < most_envs < run.num_envs else run
-
-
-def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
-
-
-ByOwner = dict[str, dict[str, Any]]
-
-
 def resolve(
     given: Config,
-    stored: ByOwner | None,
+    stored: dict[str, dict[str, Any]] | None,
     source: EnvSource,
     spec: Spec,
     carried: dict[str, Any] | None = None,
@@ -109,43 +42,46 @@ def resolve(
     hosts: int = 1,
     alone: bool = True,
 ) -> Config:
-    """`stored` is what a run that is being resumed passes on, and `carried` is the network of `init_from`.
+    """The config with the settings that were left out filled in.
 
-    A run that is not `alone` shares its devices with others, and is not divided among them.
+    Args:
+        given: the settings that the user gave.
+        stored: the settings that a resumed run inherits from its record, by owner. None for a new run.
+        source: the env, which is not made here.
+        spec: the env's spaces.
+        carried: the network's settings that come with the weights of `init_from`.
+        hosts: the number of hosts that train together.
+        alone: False if the run shares its devices with other runs, and so is not divided among them.
     """
     stored_run, carried = stored["run"] if stored else {}, carried or {}
-    name = given.run.preset or stored_run.get("preset") or presets.env_family(source, spec)
+    preset = given.run.preset or stored_run.get("preset") or presets.env_family(source, spec)
     memory = given.network.memory if "memory" in given.network.model_fields_set else carried.get("memory")
-    table = presets.table_for(name, type(given.agent), spec, memory=memory not in (None, "none"))
-    run, of_the_run = fill_in(given.run, table | {"preset": name} | stored_run), given.run.model_fields_set
+    table = presets.table_for(preset, type(given.agent), spec, memory=memory not in (None, "none"))
+    run, chosen_for_run = fill_in(given.run, table | {"preset": preset} | stored_run), given.run.model_fields_set
     shards = (run.devices or 1) if source.jittable and run.jit and alone else 1
     actors = given.run.remote_actors or given.run.actors or 1
-    if "num_envs" in of_the_run:
-        run = run.replace(num_envs=source.fit_num_envs(run.num_envs, True))
+    if "num_envs" in chosen_for_run:
+        run = run.replace(num_envs=round_num_envs(source, run.num_envs, True))
     elif not stored:
-        run = run.replace(num_envs=fit_num_envs(run, actors, source, hosts, shards))
+        run = run.replace(num_envs=_fit_num_envs(run, actors, source, hosts, shards))
     if stored:  # A setting that is newer than the run keeps its default, which is how the run was trained.
         agent, network = fill_in(given.agent, stored["agent"]), fill_in(given.network, stored["network"])
-        return Config(agent, network, fit_actors(run, of_the_run | set(stored_run), source, hosts))
+        return Config(agent, network, _fit_actors(run, chosen_for_run | set(stored_run), source, hosts))
 
-    declared = _declared_by_the_user(given.agent)
-    chosen = given.agent.model_fields_set | declared
-    presets.check_suits(name, table, type(given.agent), source, spec, "clip_rewards" in chosen)
-    for_the_agent = _without(table, declared | (set() if _may_lean(given, spec) else {"lean_steps"}))
-    if isinstance(given.agent.learning_rate, Schedule):  # It is meant as it stands.
-        for_the_agent["anneal_learning_rate"] = False
-    agent = fill_in(given.agent, for_the_agent)
+    chosen = given.agent.model_fields_set | _declared_by_the_user(given.agent)
+    presets.check_suits(preset, table, type(given.agent), source, spec, "clip_rewards" in chosen)
+    agent = fill_in(given.agent, _for_the_agent(given, table, spec))
     with blaming(agent):
-        agent = fit_batches(agent, chosen, hosts, shards)
-        may_lower_envs = "num_envs" not in of_the_run and not source.is_one_object
+        agent = _fit_batches(agent, chosen, hosts, shards)
+        may_lower_envs = "num_envs" not in chosen_for_run and not source.is_one_object
         unit = hosts * shards * actors * source.width * max(1, len(source.tasks))
-        agent, run = fit_replay(agent, run, chosen, may_lower_envs, unit)
+        agent, run = _fit_replay(agent, run, chosen, may_lower_envs, unit)
     network = fill_in(given.network, _for_the_network(given, table, carried))
-    return Config(agent, network, fit_actors(run, of_the_run, source, hosts))
+    return Config(agent, network, _fit_actors(run, chosen_for_run, source, hosts))
 
 
 def refuse_newer_settings(given: Settings, stored: Container[str]) -> None:
-    """Raises if a setting that a stored run did not have is given another value than the default that it ran with."""
+    """Raises if a setting that is newer than a stored run is given a value other than its default."""
     for name, value in given_values(given).items():
         field = type(given).model_fields[name]
         default = value if field.is_required() else field.get_default(call_default_factory=True)
@@ -157,7 +93,7 @@ def refuse_newer_settings(given: Settings, stored: Container[str]) -> None:
 
 
 def meet_needs(given: Network, resolved: Network, agent: Agent, needs: Needs) -> Network:
-    """The network with the settings that the agent requires. They win over the preset's, but not over the user's."""
+    """The network with the settings that the agent requires. Those win over the preset's, but not over the user's."""
     if not isinstance(needs, Needs):
         raise OribiError(f"{type(agent).__name__}.network_needs returned {needs!r}. Return oribi.agents.Needs(...).")
     required = Network(**needs.settings)
@@ -176,16 +112,22 @@ def _without(table: dict[str, Any], names: set[str]) -> dict[str, Any]:
 
 
 def _declared_by_the_user(agent: Agent) -> set[str]:
-    """Settings that a user's class declares keep its defaults under every preset."""
+    """The settings that a user's own class declares, which keep that class's defaults under every preset."""
     own_classes = [kind for kind in type(agent).__mro__ if not presets.is_built_in(kind)]
     return {name for kind in own_classes for name in inspect.get_annotations(kind)}
 
 
-def _may_lean(given: Config, spec: Spec) -> bool:
-    """Leaning would overwrite trained weights, and a loss of the user's would not apply it."""
+def _for_the_agent(given: Config, table: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """The preset's settings, without those that would override what the user's agent means."""
+    table = _without(table, _declared_by_the_user(given.agent))
+    # Leaning would overwrite trained weights, and a loss of the user's would not apply it.
     modules = given.network.torso, given.network.memory
     has_weights = given.run.init_from is not None or any(map(brings_weights, modules))
-    return not (has_weights or spec.continuous_size) and type(given.agent).loss is Impala.loss
+    if has_weights or spec.continuous_size or type(given.agent).loss is not Impala.loss:
+        table = _without(table, {"lean_steps"})
+    if isinstance(given.agent.learning_rate, Schedule):  # A schedule is meant as it stands.
+        table |= {"anneal_learning_rate": False}
+    return table
 
 
 def _for_the_network(given: Config, table: dict[str, Any], carried: dict[str, Any]) -> dict[str, Any]:
@@ -204,6 +146,75 @@ def _for_the_network(given: Config, table: dict[str, Any], carried: dict[str, An
     return _without(table | carried, torso if network.model_fields_set & torso else set())
 
 
+# Fitting the preset's sizes
+
+
+def _fit_num_envs(run: RunSettings, actors: int, source: EnvSource, hosts: int, shards: int) -> int:
+    """The preset's number of envs, raised until each actor has one and all shards have equally many."""
+    in_equal_shares = actors if hosts > 1 and run.pacing == "free" else 1
+    fitted = round_num_envs(source, run.num_envs, False)
+    if source.is_one_object:
+        return fitted * hosts
+    unit = math.lcm(hosts * shards * in_equal_shares * source.width, source.width * max(1, len(source.tasks)))
+    return _round_up(max(fitted, hosts * actors * source.width), unit)
+
+
+def _fit_actors(run: RunSettings, given: Container[str], source: EnvSource, hosts: int) -> RunSettings:
+    """Changes the preset's actors and pacing where the number of envs, or a compiled loop, does not allow them."""
+    objects, fitted = max(1, run.num_envs // (hosts * source.width)), dict[str, Any]()
+    if (source.jittable and run.jit) or run.remote_actors:
+        fitted = {"actors": None} | ({} if run.remote_actors else {"pacing": "fixed"})
+    elif run.actors:
+        in_equal_shares = hosts > 1 and run.pacing == "free"
+        possible = [
+            count for count in range(1, min(run.actors, objects) + 1) if not in_equal_shares or objects % count == 0
+        ]
+        fitted = {"actors": possible[-1]}
+    run = run.replace(**{name: value for name, value in fitted.items() if name not in given})
+    if hosts > 1 and "pacing" not in given and objects % (run.remote_actors or run.actors or 1):
+        return run.replace(pacing="fixed")
+    return run
+
+
+def _fit_batches(agent: Agent, chosen: Container[str], hosts: int, shards: int) -> Agent:
+    """Changes the sizes of unrolls and batches that the user has not `chosen`, where they would clash."""
+    if isinstance(agent, R2D2 | SAC) and "unroll_length" not in chosen:
+        spans = [value for name, value in agent if name in ("n_step", "sequence_period") and name in chosen and value]
+        agent = agent.replace(unroll_length=max([agent.unroll_length, *spans]))
+    _, minibatches = checked_passes(agent_at(agent, 0))
+    can_lower = "minibatches" not in chosen and dict(agent).get("minibatches") == minibatches
+    if "batch_size" not in chosen:
+        least = agent.batch_size if can_lower else max(agent.batch_size, hosts * minibatches)
+        unit = hosts * shards * (minibatches if shards > 1 and not can_lower else 1)
+        agent = agent.replace(batch_size=_round_up(least, unit))
+    if can_lower:
+        share = max(1, agent.batch_size // (hosts * shards))
+        possible = [count for count in range(1, min(minibatches, share) + 1) if shards == 1 or share % count == 0]
+        agent = agent.replace(minibatches=possible[-1])
+    return agent
+
+
+def _fit_replay(
+    agent: Agent, run: RunSettings, chosen: Container[str], may_lower_envs: bool, unit: int
+) -> tuple[Agent, RunSettings]:
+    """Makes replay hold a sequence of each env: raises its capacity, or lowers the envs to a multiple of `unit`."""
+    replay = agent_at(agent, 0).replay()
+    if replay is None or dict(agent).get("replay_capacity") != replay.capacity or replay.period < 1:
+        return agent, run
+    per_env = _round_up(replay.burn_in + agent.unroll_length + 1, replay.period) + replay.period
+    if "replay_capacity" not in chosen:
+        for_the_start = 2 * replay.min_size if "replay_min_size" in chosen else 0  # Learning starts by half full.
+        return agent.replace(replay_capacity=max(replay.capacity, per_env * run.num_envs, for_the_start)), run
+    most_envs = replay.capacity // per_env // unit * unit
+    return agent, run.replace(num_envs=most_envs) if may_lower_envs and 0 < most_envs < run.num_envs else run
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+# Idle settings
+
 _CARRIED = "beside init_from, whose learned value takes its place"
 # With these values, or None, a setting asks for nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -219,15 +230,17 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class _Rule(NamedTuple):
-    applies: object
-    names: str  # of the settings that then have no effect, with spaces between them
+    """A condition under which some settings are idle."""
+
+    applies: object  # true if the condition holds
+    names: str  # the settings that are then idle, with spaces between them
     reason: str
-    remedy: str = ""  # what would make them act. Without one, they are never refused.
-    switches: str = ""  # the settings with which a user switches the part off, with their owners
+    remedy: str = ""  # what would make the settings act. Without a remedy, they are never refused.
+    switches: str = ""  # the settings with which a user switches the part off, each as owner.name
 
 
 def idle_settings(config: Config, spec: Spec) -> dict[str, str]:
-    """The reason for each setting of a resolved config that cannot act, whether given or not, by its full name."""
+    """The reason why each idle setting of a resolved config cannot act, by full name, whether given or not."""
     fields = type(config.agent).model_fields
     return {full_name(owner, name, fields): rule.reason for owner, name, rule in _idle(config, spec, {})}
 
@@ -235,10 +248,10 @@ def idle_settings(config: Config, spec: Spec) -> dict[str, str]:
 def check_idle_settings(
     given: Config, config: Config, spec: Spec, of_the_env: dict[str, str], tolerated: Container[str]
 ) -> dict[str, str]:
-    """Refuses the given settings that cannot act, or returns a warning for each by its owner and name.
+    """Refuses the given settings that are idle, or else returns a warning for each under `owner.name`.
 
-    `config` is `given` once resolved, and `of_the_env` has the reasons of the env's backend. `tolerated` has the
-    settings that are never refused, as in "run.keep_checkpoints".
+    `config` is `given` once resolved. `of_the_env` has the run settings that the env's backend ignores, with reasons.
+    `tolerated` has the settings that are never refused, such as "run.keep_checkpoints".
     """
     chosen = {f"{owner}.{name}" for owner, settings in given._asdict().items() for name in settings.model_fields_set}
     warnings = {}
@@ -250,6 +263,16 @@ def check_idle_settings(
             raise OribiError(f"{name} has no effect {rule.reason}. {rule.remedy}, or leave {name} out.")
         warnings[f"{owner}.{name}"] = f"{name} has no effect {rule.reason}."
     return warnings
+
+
+def usual_network_settings(config: Config) -> set[str]:
+    """The network's settings that hold their default or a value of the run's preset, each as `network.name`.
+
+    A resolved network holds such values even for parts that are off, and may be given to another run.
+    """
+    tables = presets.read_preset(config.run.preset).values() if config.run.preset else ()
+    usual = [dict(Network()), *(dict(fill_in(Network(), table)) for table in tables)]
+    return {f"network.{name}" for name, value in config.network if any(value == each[name] for each in usual)}
 
 
 def _idle(config: Config, spec: Spec, of_the_env: dict[str, str]) -> Iterator[tuple[str, str, _Rule]]:

@@ -1,6 +1,11 @@
-"""Saying when a run leaves its machine's GPUs unused, or mostly idle.
+"""Setting up runs: everything that comes before a run is started.
 
-From what the user said to a run that is ready to start. Each step uses only the results of those before it.
+Setting up goes one way, and each step uses only the results of those before it:
+
+    config -> spaces -> resolved config -> model -> traced program -> record
+
+`set_up_runs` takes those steps for a list of runs on one env, which is usually a list of one. It writes nothing, so a
+refusal leaves no trace. start.py then opens the run's folder and starts the run.
 """
 
 import contextlib
@@ -8,7 +13,7 @@ import dataclasses
 import json
 import logging
 import threading
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oribi.agents import Agent
@@ -17,28 +22,32 @@ from oribi.envs.lookup import find_env, list_tasks
 from oribi.envs.spaces import with_roles
 from oribi.errors import OribiError
 from oribi.experiments import presets
-from oribi.experiments.config import OF_THE_ENV, Config, RunSettings, as_key, given_names, program_key
-from oribi.experiments.loggers import require_wandb
-from oribi.experiments.resolve import check_idle_settings, meet_needs, refuse_newer_settings, resolve
-from oribi.experiments.storage import recording as records
+from oribi.experiments.config import OF_THE_ENV, Config, RunSettings, as_key, flat_values, make_config, program_key
+from oribi.experiments.resolve import (
+    check_idle_settings,
+    idle_settings,
+    meet_needs,
+    refuse_newer_settings,
+    resolve,
+    usual_network_settings,
+)
 from oribi.experiments.storage.env_identity import describe_env
 from oribi.experiments.storage.first_weights import carried_settings, check_meaning_is_kept
 from oribi.experiments.storage.record import Record
-from oribi.experiments.storage.recording import continued_record
+from oribi.experiments.storage.recording import continued_record, describe_run, inherited_settings, stored_spec
 from oribi.experiments.storage.run_folder import RunFolder
 from oribi.experiments.storage.training_env import LiveEnv, StoredEnv, given_arguments
 from oribi.experiments.storage.trust import Trust
+from oribi.experiments.terminal import require_extra
 from oribi.networks import Network
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.checks import check_agreement
 from oribi.networks.model import spaces_of
 from oribi.runtime.checks import check_users_loss
-from oribi.runtime.compiled.loop import assemble_compiled
-from oribi.runtime.compiled.program import refuse_idle_settings
 from oribi.runtime.component import blaming
 from oribi.runtime.devices import Layout, lay_out
 from oribi.runtime.hosts import Hosts, join_hosts
-from oribi.runtime.hyperparameters import FloatUse, agent_at, float_names
+from oribi.runtime.hyperparameters import agent_at, float_names
 from oribi.runtime.loop import Components, assemble
 from oribi.runtime.machine import (
     WITHOUT_TILED_EMITTER,
@@ -48,25 +57,13 @@ from oribi.runtime.machine import (
     starting_with,
     usable_cores,
 )
+from oribi.runtime.scheduler import FloatRoles
 from oribi.runtime.serving import Serving, TrainedModel, serving_agent
 from oribi.settings import Schedule, fill_in
 from oribi.specs import Spec
 
-_FOR_LARGE_MACHINES = ("atari_gpu", "paper")
+_PRESETS_FOR_GPUS = ("atari_gpu", "paper")
 _log = logging.getLogger("oribi")
-
-
-def warn_of_unused_hardware(given: Config, config: Config, layout: Layout) -> None:
-    """Warns of a GPU that the run does not use, or is too small for. `config` is `given` once resolved."""
-    if not layout.hosts.leads:
-        return
-    if not layout.placement.platform.accelerated:
-        if unused := find_unused_gpus():
-            _log.warning(unused.message)
-    elif config.run.preset not in _FOR_LARGE_MACHINES and "batch_size" not in given.agent.model_fields_set:
-        is_atari = str(config.run.preset).startswith("atari")
-        remedy = "Use preset=atari_gpu" if is_atari else "Raise num_envs and batch_size"
-        _log.warning(f"The preset {config.run.preset} is sized for a few CPU cores. {remedy} to keep a GPU busy.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,224 +81,88 @@ class Experiment:
     running: threading.Event = dataclasses.field(default_factory=threading.Event)  # set while its envs are open
 
     def trained_model(self) -> TrainedModel:
-        """The run as it is now, to act with. Later training does not change it."""
+        """A snapshot of the run to act with, which later training does not change."""
         learner, hparams = self.components.learner, self.components.scheduler.hparams
         env = LiveEnv(self.record, self.source, self.running)
         longest = int(max((episode.length for episode in self.components.episodes.recent), default=0))
         return TrainedModel(self.serving, learner.params(), hparams, learner.reward_scale(), env, longest)
 
 
-class _Env(NamedTuple):
-    """An env that has been examined."""
+def set_up(agent: Agent, env: Any, network: Network | None, settings: RunSettings) -> Experiment:
+    """Sets up a single run."""
+    (experiment,) = set_up_runs([make_config(agent, network, settings)], env)
+    return experiment
 
+
+def set_up_runs(configs: Sequence[Config], env: Any, signal: Callable[[], int] = lambda: 0) -> list[Experiment]:
+    """Sets up a run for each config. Several need a JAX env, and those with equal keys share a compiled program.
+
+    `signal` returns the number of any signal that has asked for a stop, which ends a wait for other hosts.
+    """
+    alone = len(configs) == 1
+    requests = [_read_request(config) for config in configs]
+    envs, hosts = _examine_envs(requests, env, signal)
+    runs = [_resolve_run(request, examined, hosts, alone) for request, examined in zip(requests, envs, strict=True)]
+    experiments: dict[_ResolvedRun, Experiment] = {}
+    for model, sharing in _programs(runs):
+        experiments |= zip(sharing, _trace_program(sharing, model, hosts, alone), strict=True)
+    _check_settings(experiments)
+    return [experiments[run] for run in runs]
+
+
+# From a config to the env's spaces
+
+
+class _RunRequest(NamedTuple):
+    """The settings that the user gave, and what the run's folder holds already."""
+
+    given: Config
+    stored: Record | None
+    inherited: dict[str, dict[str, Any]] | None  # the settings that a stored run passes on, by owner
+
+    @property
+    def settings(self) -> RunSettings:
+        """The run settings before any preset: the given ones, and then the inherited ones."""
+        return fill_in(self.given.run, self.inherited["run"]) if self.inherited else self.given.run
+
+    @property
+    def env_key(self) -> Hashable:
+        """All that `_find_source` and `_examine` depend on."""
+        settings = [getattr(self.given.run, name) for name in (*OF_THE_ENV, "preset", "evaluate_every")]
+        stored_env = self.stored and self.stored.model_dump(include={"env", "env_data", "spaces"})
+        return type(self.given.agent), as_key(settings), json.dumps(stored_env)
+
+
+class _ExaminedEnv(NamedTuple):
     source: EnvSource
     spec: Spec
     record: dict[str, Any]  # from `describe_env`
     identity: str  # that record and the spaces, as JSON
 
 
-class _Run(NamedTuple):
-    """A run whose settings are resolved."""
-
-    given: Config
-    config: Config
-    stored: Record | None
-    env: _Env
-
-    def key(self, fixed_floats: Container[str] = ()) -> Hashable:
-        return program_key(self.config, self.env.identity, fixed_floats)
+def _read_request(given: Config) -> _RunRequest:
+    stored = RunFolder(given.run.out).stored_run() if given.run.out else None
+    return _RunRequest(given, stored, inherited_settings(stored, given.run) if stored else None)
 
 
-def set_up(
-    agent: Agent, env: Any, network: Network | None, settings: RunSettings, signal: Callable[[], int] = lambda: 0
-) -> Experiment:
-    """Names the env, reads its spaces, resolves the settings, builds the network and traces the agent.
-
-    `signal` returns the number of any signal that has asked for a stop.
-    """
-    (experiment,) = set_up_together([(agent, settings)], env, network, signal)
-    return experiment
-
-
-def set_up_together(
-    runs: Sequence[tuple[Agent, RunSettings]], env: Any, network: Network | None, signal: Callable[[], int]
-) -> list[Experiment]:
-    """Sets up several runs on one JAX env. Those with the same `program_key` share a compiled loop."""
-    given = [_checked(Config(agent, Network() if network is None else network, settings)) for agent, settings in runs]
-    resolved, hosts = _resolve_all(given, env, signal)
-    pending, experiments = dict(enumerate(resolved)), dict[int, Experiment]()
-    while pending:
-        experiments |= _set_up_program(pending, hosts, alone=len(runs) == 1)
-        pending = {number: run for number, run in pending.items() if number not in experiments}
-    in_order = [experiments[number] for number in range(len(runs))]
-    _check_effects(resolved, in_order)
-    warn_of_unused_hardware(given[0], in_order[0].config, in_order[0].layout)
-    return in_order
-
-
-def _resolve_all(given: list[Config], env: Any, signal: Callable[[], int]) -> tuple[list[_Run], Hosts]:
-    """Runs that name the env alike share one examination of it."""
-    stored = [RunFolder(each.run.out).stored_run() if each.run.out else None for each in given]
-    inherited = [
-        records.inherited_settings(record, each.run) if record else None
-        for record, each in zip(stored, given, strict=True)
-    ]
-    keys = [_env_key(each, record) for each, record in zip(given, stored, strict=True)]
-    examples = {key: (each, record) for key, each, record in zip(keys, given, stored, strict=True)}
-    sources = {key: _find_source(env, *example) for key, example in examples.items()}
+def _examine_envs(requests: list[_RunRequest], env: Any, signal: Callable[[], int]) -> tuple[list[_ExaminedEnv], Hosts]:
+    """The env of each run, and the hosts. Runs that name the env alike share one examination of it."""
+    distinct = {request.env_key: request for request in requests}
+    sources = {key: _find_source(env, request) for key, request in distinct.items()}
     described = {key: describe_env(source) for key, source in sources.items()}  # Making an env may change its captures.
-    settings = [fill_in(each.run, own["run"] if own else {}) for each, own in zip(given, inherited, strict=True)]
+    settings = [request.settings for request in requests]
     for source in sources.values():
-        if len(given) > 1 and not (source.jittable and all(each.jit for each in settings)):
+        if len(requests) > 1 and not (source.jittable and all(each.jit for each in settings)):
             raise OribiError(f"train_seeds needs a JAX env and jit. For many runs on {source.name}, use oribi sweep.")
     most_demanding = max(settings, key=lambda each: (each.deterministic, each.devices or 0))
-    hosts = _claim_hardware(most_demanding, sources[keys[0]], signal)
-    envs = {key: _examine(sources[key], each.run, record, described[key]) for key, (each, record) in examples.items()}
-
-    runs = []
-    for each, record, own, key in zip(given, stored, inherited, keys, strict=True):
-        source, spec, *_ = envs[key]
-        carried = None if record else carried_settings(each, source, spec)
-        config = resolve(each, own, source, spec, carried, hosts=hosts.count, alone=len(given) == 1)
-        if config.run.wandb_project:
-            require_wandb()
-        runs.append(_Run(each, config, record, envs[key]))
-    return runs, hosts
+    hosts = _claim_hardware(most_demanding, any(source.jittable for source in sources.values()), signal)
+    examined = {key: _examine(sources[key], described[key], request) for key, request in distinct.items()}
+    return [examined[request.env_key] for request in requests], hosts
 
 
-def _env_key(given: Config, stored: Record | None) -> Hashable:
-    """All that `_find_source` and `_examine` depend on."""
-    settings = [getattr(given.run, name) for name in (*OF_THE_ENV, "preset", "evaluate_every")]
-    earlier = stored and stored.model_dump(include={"env", "env_data", "spaces"})
-    return type(given.agent), as_key(settings), json.dumps(earlier)
-
-
-def _set_up_program(pending: dict[int, _Run], hosts: Hosts, alone: bool) -> dict[int, Experiment]:
-    """Sets up the first of the runs, and all that can share its program.
-
-    Only tracing shows which float settings a program builds in. If the runs differ in one, fewer are traced again.
-    """
-    first = next(iter(pending.values()))
-    model = _build_model(first.config, first.given.network, first.env.spec)
-
-    def alike(runs: dict[int, _Run], floats: FloatUse) -> dict[int, _Run]:
-        key = first.key(floats.fixed) if len(runs) > 1 else None
-        return {number: run for number, run in runs.items() if run is first or run.key(floats.fixed) == key}
-
-    agent = agent_at(first.config.agent, 0)
-    with blaming(agent):
-        sharing = alike(pending, FloatUse(agent, model, float_names(agent), set()))
-    while True:
-        layout, all_components, memory_use = _assemble(list(sharing.values()), model, hosts, alone)
-        fewer = alike(sharing, all_components[0].scheduler.floats)
-        if len(fewer) == len(sharing):
-            break
-        sharing = fewer
-    if not all(run.stored for run in sharing.values()):  # A stored run goes on as it began.
-        check_agreement(model)
-        check_users_loss([run.config.agent for run in sharing.values()], model)
-    with blaming(agent):
-        serving = Serving(model, serving_agent(agent, model))
-
-    experiments = {}
-    for (number, (given, config, earlier, env)), components in zip(sharing.items(), all_components, strict=True):
-        config = config._replace(network=model.network)
-        ever_given = given_names(given).union(earlier.given or () if earlier else ())
-        record = records.describe_run(config, ever_given, env.record, serving, layout)
-        if given.run.out and earlier:
-            record = continued_record(earlier, record, RunFolder(given.run.out).path)
-            refuse_newer_settings(given.agent, earlier.agent)
-            refuse_newer_settings(given.network, earlier.network)
-        else:
-            check_meaning_is_kept(config, model)
-        experiments[number] = Experiment(config, env.source, model, layout, components, serving, memory_use, record)
-    return experiments
-
-
-def _check_effects(runs: list[_Run], experiments: list[Experiment]) -> None:
-    """Refuses settings, schedules and differences between runs that would have no effect."""
-    pairs, warnings = list(zip(runs, experiments, strict=True)), dict[str, str]()
-    apart_from_seeds = {(id(run.given.agent), id(each.model), not run.stored): (run, each) for run, each in pairs}
-    for (given, _, stored, env), experiment in apart_from_seeds.values():
-        config, of_the_env = experiment.config, env.source.idle_settings(experiment.layout.workers)
-        warnings |= check_idle_settings(given, config, env.spec, of_the_env, _tolerated(experiment, stored))
-        if not stored:
-            scheduled = [name for name, value in config.agent if isinstance(value, Schedule)]
-            experiment.components.scheduler.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
-
-    new = [experiment for run, experiment in apart_from_seeds.values() if not run.stored]
-    for name in dict.fromkeys(name for each in new for name in float_names(each.config.agent)):
-        having = [each for each in new if name in float_names(each.config.agent)]
-        is_varied = len({getattr(each.config.agent, name) for each in having}) > 1 and f"agent.{name}" not in warnings
-        if is_varied and all(name in each.components.scheduler.floats.unread for each in having):
-            raise OribiError(
-                f"The runs differ in {name}, but nothing in them reads it, so it would make no difference. "
-                "Leave it out, or switch on the part that uses it."
-            )
-    for warning in warnings.values():
-        _log.warning(warning)
-
-
-def _tolerated(experiment: Experiment, stored: Record | None) -> set[str]:
-    """Idle settings that are not refused: those that a stored run began with, or that a user's class reads itself."""
-    is_built_in = presets.is_built_in(type(experiment.config.agent))
-    names = set() if is_built_in else {f"agent.{name}" for name in experiment.components.scheduler.floats.read_in_step}
-    for owner in Config._fields if stored else ():
-        before, now = getattr(stored, owner), getattr(experiment.record, owner)
-        names |= {f"{owner}.{name}" for name in now if now[name] == before.get(name)}
-    return names
-
-
-def _claim_hardware(settings: RunSettings, source: EnvSource, signal: Callable[[], int]) -> Hosts:
-    """It comes before the env is made, since a JAX env starts JAX, which fixes its devices and hosts."""
-    if source.jittable and not settings.devices:
-        simulate_devices(usable_cores(), asked=False)
-    else:
-        simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
-    with (
-        deterministic_kernels() if settings.deterministic else contextlib.nullcontext(),
-        starting_with(WITHOUT_TILED_EMITTER) if source.jittable else contextlib.nullcontext(),
-    ):
-        return join_hosts(settings, signal)
-
-
-def _assemble(
-    runs: list[_Run], model: BuiltModel, hosts: Hosts, alone: bool
-) -> tuple[Layout, Sequence[Components], dict[str, int]]:
-    """Without jit, a JAX env is stepped from an actor's thread like any other."""
-    (agent, _, settings), source = runs[0].config, runs[0].env.source
-    if source.jittable and settings.jit:
-        for run in runs:
-            refuse_idle_settings(run.given.run, source.name)
-        if len(runs) == 1 and not alone and settings.devices:  # Those devices are for runs, and not for shards of one.
-            return assemble_compiled([(agent, settings.replace(devices=1))], model, source, hosts)
-        return assemble_compiled([(run.config.agent, run.config.run) for run in runs], model, source, hosts)
-    layout = lay_out(settings, agent, source, model, hosts)
-    components, memory_use = assemble(agent, model, source, layout, settings)
-    return layout, [components], memory_use
-
-
-def _build_model(config: Config, given: Network, spec: Spec) -> BuiltModel:
-    agent = agent_at(config.agent, 0)
-    with blaming(agent):
-        needs = agent.network_needs(spaces_of(spec), config.network)
-        network = meet_needs(given, config.network, agent, needs)
-        return BuiltModel(network, spec, agent.outputs(), needs, agent.own_parts)
-
-
-def _checked(given: Config) -> Config:
-    if not isinstance(given.agent, Agent):
-        raise OribiError(f"The first argument must be an agent, such as oribi.Impala(), but it is {given.agent!r}.")
-    if not isinstance(given.network, Network):
-        raise OribiError(
-            f"network must be an oribi.Network, such as oribi.Network(torso=...), but it is {given.network!r}."
-        )
-    return given
-
-
-def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
-    """The backend and the Atari protocol decide the env's spaces, so they are settled before all other settings."""
-    settings, usual_protocol = given.run, None
+def _find_source(env: Any, request: _RunRequest) -> EnvSource:
+    """Looks the env up. Its backend and Atari protocol decide its spaces, so they are resolved first."""
+    settings, stored, usual_protocol = request.given.run, request.stored, None
     backend: str = settings.backend
     inherited = {}
     if stored and settings.out:
@@ -314,7 +175,7 @@ def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
         if backend == "auto" and are_names and not another_env:
             backend = stored.env.backend
     elif settings.preset:  # A preset that is chosen by the env's spaces cannot have a protocol.
-        usual_protocol = presets.preset_table(settings.preset, type(given.agent)).get("atari_protocol")
+        usual_protocol = presets.preset_table(settings.preset, type(request.given.agent)).get("atari_protocol")
     kwargs = inherited | settings.env_kwargs
     source = find_env(
         env, kwargs, backend, settings.atari_protocol, usual_protocol=usual_protocol, wrappers=settings.wrappers
@@ -328,10 +189,182 @@ def _find_source(env: Any, given: Config, stored: Record | None) -> EnvSource:
     return source
 
 
-def _examine(source: EnvSource, settings: RunSettings, stored: Record | None, described: dict[str, Any]) -> _Env:
-    """A stored run keeps the guesses that it was trained with."""
-    earlier = records.stored_spec(stored) if stored else None
+def _claim_hardware(settings: RunSettings, jittable: bool, signal: Callable[[], int]) -> Hosts:
+    """Chooses JAX's devices and joins the other hosts. This comes before the env is made, which may start JAX."""
+    if jittable and not settings.devices:
+        simulate_devices(usable_cores(), asked=False)
+    else:
+        simulate_devices((settings.devices or 1) + settings.actor_devices, asked=True)
+    with (
+        deterministic_kernels() if settings.deterministic else contextlib.nullcontext(),
+        starting_with(WITHOUT_TILED_EMITTER) if jittable else contextlib.nullcontext(),
+    ):
+        return join_hosts(settings, signal)
+
+
+def _examine(source: EnvSource, described: dict[str, Any], request: _RunRequest) -> _ExaminedEnv:
+    """Makes the env once to read its spaces. A stored run keeps the guesses about them that it was trained with."""
+    settings, earlier = request.given.run, stored_spec(request.stored) if request.stored else None
     source, spec = (source.for_policy(earlier) if earlier else source).examine(in_process=settings.workers == 0)
     spec = with_roles(spec.with_guesses_of(earlier) if earlier else spec, settings.observe_as)
     described["env"]["width"] = source.width
-    return _Env(source, spec, described, json.dumps([described["env"], described["env_data"], spec.to_json()]))
+    return _ExaminedEnv(source, spec, described, json.dumps([described["env"], described["env_data"], spec.to_json()]))
+
+
+# From the spaces to a traced program
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ResolvedRun:
+    given: Config
+    config: Config
+    stored: Record | None
+    env: _ExaminedEnv
+
+
+def _resolve_run(request: _RunRequest, env: _ExaminedEnv, hosts: Hosts, alone: bool) -> _ResolvedRun:
+    given, stored, inherited = request
+    carried = None if stored else carried_settings(given, env.source, env.spec)
+    config = resolve(given, inherited, env.source, env.spec, carried, hosts=hosts.count, alone=alone)
+    if config.run.wandb_project:
+        require_extra("wandb", "wandb_project", "wandb")
+    return _ResolvedRun(given, config, stored, env)
+
+
+def _programs(runs: list[_ResolvedRun]) -> Iterator[tuple[BuiltModel, list[_ResolvedRun]]]:
+    """Divides the runs by their program keys. Yields each program's model and its runs."""
+    while runs:
+        first, *others = runs
+        agent = agent_at(first.config.agent, 0)
+        with blaming(agent):
+            needs = agent.network_needs(spaces_of(first.env.spec), first.config.network)
+            network = meet_needs(first.given.network, first.config.network, agent, needs)
+            model = BuiltModel(network, first.env.spec, agent.outputs(), needs, agent.own_parts)
+            alike = _with_equal_keys(first, others, fixed_floats=())
+            if alike:  # Only the model shows which of the floats that differ would be built into the program.
+                agents = [run.config.agent for run in (first, *alike)]
+                alike = _with_equal_keys(first, alike, FloatRoles(agent, model, compiled=True).fixed_among(agents))
+        yield model, [first, *alike]
+        runs = [run for run in others if run not in alike]
+
+
+def _with_equal_keys(
+    first: _ResolvedRun, others: list[_ResolvedRun], fixed_floats: Container[str]
+) -> list[_ResolvedRun]:
+    key = program_key(first.config, first.env.identity, fixed_floats)
+    return [run for run in others if program_key(run.config, run.env.identity, fixed_floats) == key]
+
+
+def _trace_program(runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, alone: bool) -> list[Experiment]:
+    """Traces and checks the program of runs with equal keys, for which the first stands, and makes their records."""
+    first = runs[0]
+    layout, all_components, memory_use = _assemble(runs, model, hosts, alone)
+    corrections = {}
+    if not all(run.stored for run in runs):  # A stored run goes on as it began.
+        check_agreement(model)
+        given_names = set().union(*(run.given.agent.model_fields_set for run in runs))
+        corrections = check_users_loss([run.config.agent for run in runs], model, given=given_names)
+    agent = agent_at(first.config.agent, 0)
+    with blaming(agent):
+        serving = Serving(model, serving_agent(agent, model))
+    experiments = []
+    for run, components in zip(runs, all_components, strict=True):
+        agent = run.config.agent.replace(**corrections) if corrections and not run.stored else run.config.agent
+        config = Config(agent, model.network, run.config.run)
+        record = _make_record(run, config, serving, layout)
+        experiments.append(Experiment(config, run.env.source, model, layout, components, serving, memory_use, record))
+    return experiments
+
+
+def _assemble(
+    runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, alone: bool
+) -> tuple[Layout, Sequence[Components], dict[str, int]]:
+    """The layout of one program, the components of each of its runs, and the bytes that they will need."""
+    (agent, _, settings), source = runs[0].config, runs[0].env.source
+    if not (source.jittable and settings.jit):  # Without jit, a JAX env is stepped by an actor like any other env.
+        layout = lay_out(settings, agent, source, model, hosts)
+        components, memory_use = assemble(agent, model, source, layout, settings)
+        return layout, [components], memory_use
+
+    from oribi.runtime.compiled.loop import assemble_compiled
+    from oribi.runtime.compiled.program import refuse_idle_settings
+
+    for run in runs:
+        refuse_idle_settings(run.given.run, source.name)
+    if len(runs) == 1 and not alone and settings.devices:  # Those devices are for runs, and not for shards of one.
+        return assemble_compiled([(agent, settings.replace(devices=1))], model, source, hosts)
+    return assemble_compiled([(run.config.agent, run.config.run) for run in runs], model, source, hosts)
+
+
+def _make_record(run: _ResolvedRun, config: Config, serving: Serving, layout: Layout) -> Record:
+    """The record to store. Raises if the run conflicts with the one in its folder, or with its first weights."""
+    given, stored = run.given, run.stored
+    ever_given = set(flat_values(given, only_given=True)).union(stored.given or () if stored else ())
+    record = describe_run(config, ever_given, run.env.record, serving, layout)
+    if stored and given.run.out:
+        record = continued_record(stored, record, RunFolder(given.run.out).path)
+        refuse_newer_settings(given.agent, stored.agent)
+        refuse_newer_settings(given.network, stored.network)
+    else:
+        check_meaning_is_kept(config, serving.model)
+    return record
+
+
+# Settings that would have no effect
+
+
+def _check_settings(experiments: dict[_ResolvedRun, Experiment]) -> None:
+    """Refuses settings, schedules and differences between runs that would have no effect, or warns of them."""
+    # Runs that differ only in their seeds need one check.
+    distinct = {(id(run.given.agent), id(each.model), not run.stored): run for run, each in experiments.items()}
+    warnings: dict[str, str] = {}
+    for run in distinct.values():
+        experiment = experiments[run]
+        warnings |= _check_idle_settings(run, experiment)
+        if not run.stored:
+            scheduled = [name for name, value in experiment.config.agent if isinstance(value, Schedule)]
+            experiment.components.scheduler.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
+    _refuse_unread_differences([experiments[run] for run in distinct.values() if not run.stored], warnings)
+    for warning in warnings.values():
+        _log.warning(warning)
+    run, experiment = next(iter(experiments.items()))
+    _warn_of_unused_hardware(run.given, experiment)
+
+
+def _check_idle_settings(run: _ResolvedRun, experiment: Experiment) -> dict[str, str]:
+    """Refuses a run's idle settings, or returns the warnings. docs/agents.md lists those that are tolerated."""
+    config, floats = experiment.config, experiment.components.scheduler.floats
+    idle = idle_settings(config, run.env.spec)
+    tolerated = usual_network_settings(config) if run.given.network.model_fields_set else set()
+    if not presets.is_built_in(type(config.agent)):  # A user's class may read a setting that its parent does not.
+        given_floats = [name for name in float_names(config.agent) if name in run.given.agent.model_fields_set]
+        tolerated |= {f"agent.{name}" for name in given_floats if name in idle and floats.is_read(name)}
+    for owner in Config._fields if run.stored else ():  # A stored run keeps the settings that it began with.
+        before, now = getattr(run.stored, owner), getattr(experiment.record, owner)
+        tolerated |= {f"{owner}.{name}" for name in now if now[name] == before.get(name)}
+    of_the_env = run.env.source.idle_settings(experiment.layout.workers)
+    return check_idle_settings(run.given, config, run.env.spec, of_the_env, tolerated)
+
+
+def _refuse_unread_differences(experiments: list[Experiment], warned: Container[str]) -> None:
+    for name in dict.fromkeys(name for each in experiments for name in float_names(each.config.agent)):
+        having = [each for each in experiments if name in float_names(each.config.agent)]
+        is_varied = len({getattr(each.config.agent, name) for each in having}) > 1 and f"agent.{name}" not in warned
+        if is_varied and all(each.components.scheduler.floats.is_unread(name) for each in having):
+            raise OribiError(
+                f"The runs differ in {name}, but nothing in them reads it, so it would make no difference. "
+                "Leave it out, or switch on the part that uses it."
+            )
+
+
+def _warn_of_unused_hardware(given: Config, experiment: Experiment) -> None:
+    """Warns of a GPU that the run does not use, or is too small to keep busy."""
+    layout, preset = experiment.layout, str(experiment.config.run.preset)
+    if not layout.hosts.leads:
+        return
+    if not layout.placement.platform.accelerated:
+        if unused := find_unused_gpus():
+            _log.warning(unused.message)
+    elif preset not in _PRESETS_FOR_GPUS and "batch_size" not in given.agent.model_fields_set:
+        remedy = "Use preset=atari_gpu" if preset.startswith("atari") else "Raise num_envs and batch_size"
+        _log.warning(f"The preset {preset} is sized for a few CPU cores. {remedy} to keep a GPU busy.")

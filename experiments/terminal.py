@@ -1,7 +1,4 @@
-"""Messages for whoever is watching.
-
-Libraries that are installed only on request.
-"""
+"""Messages to the user: progress on standard error, and how to install a missing extra."""
 
 import contextlib
 import importlib.util
@@ -17,7 +14,7 @@ def say(text: str) -> None:
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Raises unless those modules of the extra are installed. It imports none of them."""
+    """Raises unless the `modules` of an optional extra are installed. None of them is imported."""
     for module in modules:
         # A folder of that name in the working directory would pass for a package, but has no origin.
         if not getattr(importlib.util.find_spec(module), "origin", None):

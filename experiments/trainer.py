@@ -1,8 +1,7 @@
-"""The public ways to train.
+"""The public ways to train: `train`, `Trainer` and `train_seeds`.
 
-Training several runs on a JAX env, in as few compiled programs as they allow.
-
-Many runs on a JAX env, in as few compiled programs as they allow.
+A `Trainer` holds one started run, and advances it from one report to the next. `train` iterates over a trainer to
+its end. `train_seeds` opens a trainer for each run, and advances those of one compiled program together.
 """
 
 import contextlib
@@ -21,28 +20,28 @@ import jax
 
 from oribi.agents import Agent
 from oribi.errors import HostLost, OribiError, RunFailed, first_line
-from oribi.experiments.config import RunKeywords, RunSettings
+from oribi.experiments.config import Config, RunKeywords, RunSettings, make_config
 from oribi.experiments.loggers import Display
-from oribi.experiments.setup import Experiment, set_up, set_up_together
+from oribi.experiments.setup import Experiment, set_up_runs
 from oribi.experiments.signals import StopSignals, stop_for
 from oribi.experiments.start import describe_experiment, start
-from oribi.experiments.storage import logs as changes
-from oribi.experiments.storage.run_folder import RunFolder
+from oribi.experiments.storage.run_folder import RunFolder, add_call, add_settings
 from oribi.networks import Network
 from oribi.runtime.act import EnvCall
-from oribi.runtime.compiled.loop import CompiledLoop
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Reporter, StopRequested
+from oribi.runtime.loop import StopRequested, train_until_report
 from oribi.runtime.policy import Policy
 
+_MAX_RUNS = 1024
 _OUT_OF_MEMORY = (
     " A device is out of memory. Lower batch_size, num_envs or any replay_capacity, or end what else uses it."
 )
+_log = logging.getLogger("oribi")
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What `train` returns.
+    """The result of training, which `train` returns.
 
     Attributes:
         policy: the policy at the end of training.
@@ -82,7 +81,7 @@ def train(agent: Agent, env: Any, *, network: Network | None = None, **settings:
 
 
 class Trainer:
-    """`train`, one report at a time. Iterate over it inside a `with` block; leaving the block saves.
+    """Trains as `train` does, one report at a time. Iterate over it inside a `with` block. Leaving the block saves.
 
     Attributes:
         metrics: every report so far, with those of a resumed run's earlier starts.
@@ -97,17 +96,7 @@ class Trainer:
             network: its settings or your own Flax modules. By default, the preset's network.
             **settings: those of the run, such as `steps`, `seed` and `out`. docs/settings.md explains each.
         """
-        with contextlib.ExitStack() as resources:
-            self._signals = resources.enter_context(StopSignals())
-            run_settings, signals = RunSettings(**settings), self._signals  # type: ignore[arg-type]
-            self._experiment = set_up(agent, env, network, run_settings, signal=lambda: signals.received)
-            with refusing_without_memory():
-                self._reporter = start(self._experiment, self._signals, resources)
-            self._release = weakref.finalize(self, resources.pop_all().close)
-        self._components, self._hosts = self._experiment.components, self._experiment.layout.hosts
-        self._lost_a_host = False
-        self._folder_to_write = RunFolder(run_settings.out).path if run_settings.out and self._hosts.leads else None
-        self.metrics = self._reporter.reports
+        self._set_up(make_config(agent, network, RunSettings(**settings)), env)  # type: ignore[arg-type]
 
     @property
     def steps(self) -> int:
@@ -122,8 +111,9 @@ class Trainer:
     def set(self, **settings: Any) -> None:
         """Changes float settings of the agent from the next update on. On several hosts, call it alike on each.
 
-        Nothing is compiled. The change is stored, and reports show it as `setting/NAME`. A setting that would not take
-        effect is refused, such as one that is read only at the start.
+        The change is stored, and reports show it as `setting/NAME`. A setting that would not take effect is refused,
+        such as one that is read only at the start. Nothing is compiled, except that for an agent class of your own,
+        the first change of each setting compiles again.
 
         Args:
             **settings: a number or a schedule for each, such as `learning_rate=1e-4`.
@@ -133,17 +123,18 @@ class Trainer:
             self._components.scheduler.check_effect(settings)
             validated = self._components.scheduler.set(settings)
             if validated and self._folder_to_write:
-                changes.add_settings(self._folder_to_write, self.steps, validated)
+                add_settings(self._folder_to_write, self.steps, validated)
 
     def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every training env on this host, after the unrolls that actors have under way.
+        """Calls a method of every training env on this host.
 
+        The call takes effect after the unrolls that are already being collected, of which there are at most `lag + 1`.
         An env that is restarted, or made anew on resuming, gets the latest call of each method again.
 
         Args:
-            name: the method's, such as "set_level".
-            *args: its arguments.
-            **kwargs: its keywords.
+            name: the method's name, such as "set_level".
+            *args: the method's arguments.
+            **kwargs: the method's keywords.
 
         Returns:
             Each env's result.
@@ -152,14 +143,14 @@ class Trainer:
         call = EnvCall(name, args, kwargs)
         results = self._components.call_envs(call)
         if results and self._folder_to_write:
-            changes.add_call(self._folder_to_write, self.steps, call)
+            add_call(self._folder_to_write, self.steps, call)
         return results
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Adds numbers of your own to the latest report and its logs. Before the first report, they go into that.
 
         Args:
-            **metrics: by name. One that is not finite is left out.
+            **metrics: the numbers by name. One that is not finite is left out.
         """
         self._check_open()
         numbers = {}
@@ -189,7 +180,7 @@ class Trainer:
         """Trains, and yields each report. After a `break`, iterating again goes on from there."""
         self._check_open()
         while not self._components.progress.finished:
-            with self._signals.deferred(), failing_as_a_run():
+            with self._signals.deferred(), _failing_as_a_run():
                 report = self._next_report()
             yield report
 
@@ -204,13 +195,36 @@ class Trainer:
             finally:
                 self._release()
 
+    def _set_up(self, config: Config, env: Any) -> None:
+        with contextlib.ExitStack() as resources:
+            signals = resources.enter_context(StopSignals())
+            (experiment,) = set_up_runs([config], env, signal=lambda: signals.received)
+            self._start(experiment, signals, resources)
+
+    def _start(
+        self, experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool = False
+    ) -> None:
+        """Starts the run. If that succeeds, the trainer takes over all that is on `resources`."""
+        with _refusing_without_memory():
+            self._reporter = start(experiment, signals, resources, quiet)
+        self._release = weakref.finalize(self, resources.pop_all().close)
+        self._experiment, self._signals = experiment, signals
+        self._components, self._hosts, out = experiment.components, experiment.layout.hosts, experiment.config.run.out
+        self._lost_a_host = False
+        self._folder_to_write = RunFolder(out).path if out and self._hosts.leads else None
+        self.metrics = self._reporter.reports
+
     def _check_open(self) -> None:
         if not self._release.alive:
             raise OribiError("This Trainer is closed. Make a new one; with the same out, it resumes.")
 
     def _next_report(self) -> dict[str, Any]:
         try:
-            return self._components.train_until_report(self._hosts, self._reporter, lambda: self._signals.received)
+            (outcome,) = train_until_report([self._reporter], lambda: self._signals.received)
+            if isinstance(outcome, Exception):
+                raise outcome
+            assert outcome is not None
+            return outcome
         except StopRequested as request:
             self.close()
             raise stop_for(request.signal) from None
@@ -223,134 +237,12 @@ class Trainer:
             raise RunFailed(str(error)) from None
 
 
-@contextlib.contextmanager
-def refusing_without_memory() -> Iterator[None]:
-    """A block that starts a run, in which a device's lack of memory is a refusal with the remedy."""
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise OribiError(f"The run cannot start: {first_line(error)}{_OUT_OF_MEMORY}") from error
+class ConfigTrainer(Trainer):
+    """A `Trainer` for a config that has been built already, as the command line and jobs have."""
 
-
-@contextlib.contextmanager
-def failing_as_a_run() -> Iterator[None]:
-    """A block of training, in which a refusal or a lack of memory is a failure of the run."""
-    try:
-        yield
-    except OribiError as error:
-        raise RunFailed(str(error)) from error.__cause__
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        remedy = _OUT_OF_MEMORY if "RESOURCE_EXHAUSTED" in str(error) else ""
-        raise RunFailed(f"Training failed with a {type(error).__name__}: {first_line(error)}{remedy}") from error
-
-
-@dataclasses.dataclass
-class _Running:
-    experiment: Experiment
-    loop: CompiledLoop
-    reporter: Reporter
-    resources: contextlib.ExitStack
-    failure: str | None = None
-    policy: Policy | None = None
-
-    @property
-    def goes_on(self) -> bool:
-        return not (self.loop.member.stopped or self.loop.progress.finished)
-
-    def after_call(self) -> None:
-        try:
-            self.loop.member.check()
-            self.reporter.after_round(self.reporter.wants_report())
-        except (OribiError, OSError) as error:
-            self.failure = str(error)
-        if self.failure or self.loop.progress.finished:
-            self.close()
-
-    def close(self) -> None:
-        try:
-            with self.resources:
-                if self.loop.progress.started and not self.loop.member.stopped:
-                    self.resources.callback(self.take_result)  # It is taken even if saving fails.
-                    self.reporter.stop(alone=False)
-        except Exception as error:  # The other runs must still be saved.
-            self.failure = self.failure or str(error)
-
-    def take_result(self) -> Run:
-        """The run as it ended. If its state was lost with a device, the policy is the one that it started with."""
-        self.policy = self.policy or Policy(self.experiment.trained_model(), self.experiment.config.run.seed)
-        return Run(self.policy, self.loop.progress.steps, self.reporter.reports)
-
-
-def train_together(
-    runs: Sequence[tuple[Agent, RunSettings]], env: Any, network: Network | None
-) -> list[tuple[Run, str | None]]:
-    """Trains them to their ends, or saves them all on a signal. Returns each with the reason if it has failed.
-
-    All are started before any trains, so a refusal costs no work. Their programs then run one after another.
-    """
-    with StopSignals() as signals, contextlib.ExitStack() as closing:
-        experiments = set_up_together(runs, env, network, signal=lambda: signals.received)
-        with refusing_without_memory():
-            running = [_start(experiment, signals, closing) for experiment in experiments]
-        for group in dict.fromkeys(run.loop.member.group for run in running):
-            members = [run for run in running if run.loop.member.group is group]
-            try:
-                if stop := _train_program(members, signals):
-                    raise stop_for(stop)
-            except RunFailed as error:  # The other programs' runs are not affected.
-                for run in members:
-                    run.failure = run.failure or (None if run.loop.progress.finished else str(error))
-            group.release()
-    return [(run.take_result(), run.failure) for run in running]
-
-
-def _start(experiment: Experiment, signals: StopSignals, closing: contextlib.ExitStack) -> _Running:
-    if not isinstance(loop := experiment.components, CompiledLoop):
-        raise OribiError(f"train_seeds needs a JAX env and jit. For {experiment.source.name}, use oribi sweep.")
-    resources = closing.enter_context(contextlib.ExitStack())
-    return _Running(experiment, loop, start(experiment, signals, resources, quiet=True), resources)
-
-
-def _train_program(running: list[_Running], signals: StopSignals) -> int:
-    """Trains and saves the runs of one program. Returns the number of any signal that has stopped it."""
-    settings = running[0].experiment.config.run
-    display = Display(settings.steps, min(run.loop.progress.steps for run in running), settings.quiet)
-    with signals.deferred(), failing_as_a_run(), contextlib.ExitStack() as closing:
-        closing.callback(display.close)
-        for run in running:
-            closing.callback(run.close)
-        first = describe_experiment(running[0].experiment)
-        display.say(f"{len(running)} runs in one program, of which this is the first:\n{first}")
-        return _train(running, signals, display)
-
-
-def _train(running: list[_Running], signals: StopSignals, display: Display) -> int:
-    """Returns the number of any signal that has stopped it. A run that is ahead reports a little late."""
-    group, shown = running[0].loop.member.group, 0
-    for run in running:
-        if run.goes_on:
-            group.warm_up()
-            run.loop.progress.start()
-    while active := [run for run in running if run.goes_on]:
-        slowest = min(active, key=lambda run: run.loop.progress.steps)
-        stop, _ = group.advance(slowest.reporter.steps_until_due(), lambda: signals.received)
-        if stop:
-            return stop
-        for run in active:
-            run.after_call()
-        latest = [run.reporter.reports[-1] for run in active if run.reporter.reports]
-        if latest and (step := min(report["step"] for report in latest)) > shown:
-            shown = step
-            summary = {"step": shown, "steps_per_second": statistics.fmean(each["steps_per_second"] for each in latest)}
-            scores = [report["episode_return"] for report in latest if "episode_return" in report]
-            display.on_report(summary | ({"episode_return": statistics.fmean(scores)} if scores else {}), Hosts())
-    return 0
-
-
-MOST_RUNS = 1024
-_log = logging.getLogger("oribi")
+    def __init__(self, config: Config, env: Any) -> None:
+        self._set_up(config, env)
+        self.experiment = self._experiment
 
 
 def train_seeds(
@@ -366,7 +258,7 @@ def train_seeds(
     Args:
         agent: as for `train`, or a list of agents. Those that differ only in float settings share a program.
         env: a JAX env, as an id with its `backend` or as an object.
-        seeds: those of the runs. Agents times seeds may be up to 1,024.
+        seeds: the seed of each run. Agents times seeds may be up to 1,024.
         network: as for `train`.
         **settings: as for `train`, without `seed`.
 
@@ -381,24 +273,125 @@ def train_seeds(
     if "seed" in settings or not isinstance(seeds, Iterable):
         raise OribiError("train_seeds takes a list of seeds and no seed, as in seeds=range(8).")
     common = RunSettings(**settings)  # type: ignore[arg-type]
-    each_seed = [common.replace(seed=seed) for seed in itertools.islice(seeds, MOST_RUNS + 1)]
-    if not 1 <= len(agents) * len(each_seed) <= MOST_RUNS:
-        raise OribiError(f"train_seeds takes from 1 to {MOST_RUNS:,} runs, counted as agents times seeds.")
+    each_seed = [common.replace(seed=seed) for seed in itertools.islice(seeds, _MAX_RUNS + 1)]
+    if not 1 <= len(agents) * len(each_seed) <= _MAX_RUNS:
+        raise OribiError(f"train_seeds takes from 1 to {_MAX_RUNS:,} runs, counted as agents times seeds.")
     if len({each.seed for each in each_seed}) < len(each_seed):
         raise OribiError("A seed is given twice, and would give the same run twice.")
-    runs = [
-        (one, each.replace(out=common.out / folder / f"seed{each.seed}") if common.out else each)
-        for one, folder in zip(agents, _folders(len(agents)), strict=True)
-        for each in each_seed
-    ]
-    outcomes = train_together(runs, env, network)
-    failures = [(settings, failure) for (_, settings), (_, failure) in zip(runs, outcomes, strict=True) if failure]
-    if len(failures) == len(runs):
-        raise RunFailed(f"All {len(runs)} runs failed. The first: {failures[0][1]}")
+    configs = []
+    for number, one in enumerate(agents):
+        folder = common.out and (common.out / f"agent{number}" if len(agents) > 1 else common.out)
+        for each in each_seed:
+            configs.append(make_config(one, network, each.replace(out=folder / f"seed{each.seed}") if folder else each))
+    outcomes = train_together(configs, env)
+    failures = [(config.run, failure) for config, (_, failure) in zip(configs, outcomes, strict=True) if failure]
+    if len(failures) == len(configs):
+        raise RunFailed(f"All {len(configs)} runs failed. The first: {failures[0][1]}")
     for failed, failure in failures:
         _log.warning(f"The run {f'in {failed.out}' if failed.out else f'of seed {failed.seed}'} failed: {failure}")
     return [run for run, _ in outcomes]
 
 
-def _folders(agents: int) -> list[str]:
-    return [f"agent{number}" for number in range(agents)] if agents > 1 else [""]
+def train_together(configs: Sequence[Config], env: Any) -> list[tuple[Run, str | None]]:
+    """Trains runs on a JAX env to their ends, or saves them all on a signal. Each comes with the reason if it failed.
+
+    All are started before any trains, so a refusal costs no work. Their programs then run one after another.
+    """
+    with StopSignals() as signals, contextlib.ExitStack() as closing:
+        experiments = set_up_runs(configs, env, signal=lambda: signals.received)
+        trainers = [closing.enter_context(_TrainerAmongMany(experiment, signals)) for experiment in experiments]
+        for group in dict.fromkeys(experiment.components.group for experiment in experiments):
+            _train_program([each for each in trainers if each.experiment.components.group is group], signals)
+    return [(trainer.result(), trainer.failure) for trainer in trainers]
+
+
+class _TrainerAmongMany(Trainer):
+    """The trainer of one run among several. It keeps the reason for a failure, so that the others can go on."""
+
+    def __init__(self, experiment: Experiment, signals: StopSignals) -> None:
+        if not (experiment.source.jittable and experiment.config.run.jit):
+            raise OribiError(f"train_seeds needs a JAX env and jit. For {experiment.source.name}, use oribi sweep.")
+        with contextlib.ExitStack() as resources:
+            self._start(experiment, signals, resources, quiet=True)
+        self.experiment, self.reporter = experiment, self._reporter
+        self.failure: str | None = None
+        self._last_policy: Policy | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.failure is not None or self._components.progress.finished
+
+    def result(self) -> Run:
+        """The run as it ended. If its state was lost with a device, the policy is the one that it started with."""
+        return Run(self._last_policy or self.policy, self.steps, self.metrics)
+
+    def close(self) -> None:
+        try:
+            try:
+                if self._release.alive and self._components.progress.started:
+                    self._last_policy = self.policy  # The program's state is freed once all its runs have ended.
+            finally:
+                super().close()
+        except Exception as error:  # The other runs must still be saved.
+            self.failure = self.failure or str(error)
+
+
+def _train_program(trainers: list[_TrainerAmongMany], signals: StopSignals) -> None:
+    """Trains the runs of one program, and saves each as it ends."""
+    first = trainers[0].experiment
+    display = Display(first.config.run.steps, min(trainer.steps for trainer in trainers), first.config.run.quiet)
+    display.say(f"{len(trainers)} runs in one program, of which this is the first:\n{describe_experiment(first)}")
+    shown = 0
+    try:
+        with signals.deferred(), _failing_as_a_run(), contextlib.ExitStack() as closing:
+            closing.callback(display.close)
+            for trainer in trainers:
+                closing.enter_context(trainer)
+            while active := [trainer for trainer in trainers if not trainer.has_ended]:
+                outcomes = train_until_report([trainer.reporter for trainer in active], lambda: signals.received)
+                for trainer, outcome in zip(active, outcomes, strict=True):
+                    trainer.failure = str(outcome) if isinstance(outcome, Exception) else None
+                    if trainer.has_ended:
+                        trainer.close()
+                latest = [trainer.metrics[-1] for trainer in active if trainer.metrics]
+                if latest and (mean := _mean_report(latest))["step"] > shown:
+                    shown = mean["step"]
+                    display.on_report(mean, Hosts())
+    except StopRequested as request:
+        raise stop_for(request.signal) from None
+    except RunFailed as error:  # The other programs' runs are not affected.
+        for trainer in trainers:
+            trainer.failure = trainer.failure if trainer.has_ended else str(error)
+    first.components.release()
+
+
+def _mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """One line of progress for several runs: the step of the slowest, and their mean speed and return."""
+    mean = {"step": min(report["step"] for report in reports)}
+    for name in ("steps_per_second", "episode_return"):
+        if values := [report[name] for report in reports if name in report]:
+            mean[name] = statistics.fmean(values)
+    return mean
+
+
+@contextlib.contextmanager
+def _refusing_without_memory() -> Iterator[None]:
+    """A block that starts a run, in which a device's lack of memory is a refusal with the remedy."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OribiError(f"The run cannot start: {first_line(error)}{_OUT_OF_MEMORY}") from error
+
+
+@contextlib.contextmanager
+def _failing_as_a_run() -> Iterator[None]:
+    """A block of training, in which a refusal or a lack of memory is a failure of the run."""
+    try:
+        yield
+    except OribiError as error:
+        raise RunFailed(str(error)) from error.__cause__
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        remedy = _OUT_OF_MEMORY if "RESOURCE_EXHAUSTED" in str(error) else ""
+        raise RunFailed(f"Training failed with a {type(error).__name__}: {first_line(error)}{remedy}") from error

@@ -15,9 +15,9 @@ import oribi
 from oribi.envs.envpool import PoolEnvs
 from oribi.experiments import cli
 from oribi.experiments import evaluation as evaluator
-from oribi.experiments.cli import search, sweep
-from oribi.experiments.cli import worker as sweep_worker
-from oribi.experiments.search.search_file import read_search
+from oribi.experiments.cli import sweep
+from oribi.experiments.jobs import train_job
+from oribi.experiments.search.trials import read_search
 from oribi.experiments.trainer import Trainer
 from support import ROOT
 
@@ -75,9 +75,25 @@ def test_an_example_trains_and_reports_a_return(name, monkeypatch, capsys):
 
 
 def test_a_script_with_no_main_guard_has_its_env_in_workers(capfd):
-    script = [ROOT / "examples/act_after_training.py", str(EXAMPLES["act_after_training"])]
+    text = (ROOT / "examples/act_after_training.py").read_text()
+    smaller = {
+        "size=256": "size=8",
+        "episodes=100": "episodes=2",
+        "steps=steps": "steps=steps, workers=1",
+    }
+    for before, after in smaller.items():
+        assert before in text
+        text = text.replace(before, after)
+    Path("script.py").write_text(text)
+    script = ["script.py", str(EXAMPLES["act_after_training"])]
     subprocess.run([sys.executable, *script], check=True, timeout=600)
     assert_reports_a_return(capfd.readouterr())
+
+
+def train_here(jobs, at_a_time):
+    """Nothing would shorten a run in another process. The first run of a sweep stands for all."""
+    for job in jobs if any(job.until for job in jobs) else jobs[:1]:
+        train_job(job)
 
 
 def with_few_trials(path, out):
@@ -88,13 +104,15 @@ def with_few_trials(path, out):
 @pytest.mark.parametrize("page", [case(page, page.name) for page in PAGES if blocks(page)])
 def test_the_code_of_a_page_runs(page, monkeypatch):
     """Blocks run in order. Runs are shortened, and a named block is saved under its name."""
-    start, steps = Trainer.__init__, 4000 if page.name == "tutorial.md" else 1200  # Its report needs whole episodes.
-    monkeypatch.setattr(Trainer, "__init__", lambda *a, **k: start(*a, **k | {"steps": steps, "devices": 1}))
+
+    def shortened(self, config, env):
+        set_up(self, config._replace(run=config.run.replace(steps=steps, devices=1)), env)
+
+    set_up, steps = Trainer._set_up, 4000 if page.name == "tutorial.md" else 1200  # Its report needs whole episodes.
+    monkeypatch.setattr(Trainer, "_set_up", shortened)
     monkeypatch.setattr(PoolEnvs, "traced", lambda _: None)  # So short a run does not repay compiling its unroll.
-    # A sweep trains in other processes, where nothing shortens it. Its first run stands for all.
-    monkeypatch.setattr(sweep, "run_all", lambda jobs, *_, **__: sweep_worker.train(jobs[0]))
-    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [sweep_worker.train(job) for job in jobs])
-    monkeypatch.setattr(search, "read_search", with_few_trials)
+    monkeypatch.setattr(sweep, "run_all", train_here)
+    monkeypatch.setattr(sweep, "read_search", with_few_trials)
     monkeypatch.syspath_prepend(Path.cwd())
     names = {}
     for language, file_name, text in blocks(page):

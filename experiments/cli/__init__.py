@@ -1,11 +1,16 @@
-"""The `oribi` command. It imports JAX only once it knows that a command needs it."""
+"""The `oribi` command: choosing a command, the settings of the process, and its exit code.
+
+This module imports no JAX, so that `oribi --help` is fast. A command's own module is imported when the command runs.
+"""
 
 import contextlib
+import ctypes
 import gc
 import io
 import logging
 import os
 import pkgutil
+import platform
 import sys
 import traceback
 from collections.abc import Callable
@@ -19,7 +24,7 @@ from oribi.process import default_variable, import_from_working_directory_on_dem
 
 COMMANDS = {
     "train": "Train an agent. The same command resumes it.",
-    "eval": "Play whole games with a run's policy and film one, or score every run of a sweep.",
+    "eval": "Evaluate a run's policy and film an episode, or evaluate every run of a sweep.",
     "export": "Write a run's policy as an .onnx or .stablehlo file that runs without Oribi.",
     "sweep": "Train agents x envs x seeds x settings from a TOML file. The same command resumes it.",
     "search": "Find good settings within the ranges of a TOML file. The same command resumes it.",
@@ -29,10 +34,10 @@ COMMANDS = {
 }
 # Each command is a function of its argv. Only the module of the command that runs is imported.
 _FUNCTIONS = {
-    "train": "oribi.experiments.cli.train:run",
-    "check": "oribi.experiments.cli.check:run",
-    "sweep": "oribi.experiments.cli.sweep:run",
-    "search": "oribi.experiments.cli.search:run",
+    "train": "oribi.experiments.cli.train:train_command",
+    "check": "oribi.experiments.cli.train:check_command",
+    "sweep": "oribi.experiments.cli.sweep:sweep_command",
+    "search": "oribi.experiments.cli.sweep:search_command",
     # Commands that read stored runs
     "eval": "oribi.experiments.cli.policy:eval_command",
     "export": "oribi.experiments.cli.policy:export_command",
@@ -57,26 +62,37 @@ examples:
 
 exit codes: 0 finished, 1 failed, 2 refused, 75 saved on SIGTERM, SIGUSR1 or SIGHUP, 130 saved on Ctrl-C"""
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # parameters of glibc's mallopt
+_keeps_freed_memory = False
 
-def run(words: list[str]) -> int:
+
+def main() -> None:
+    """The entry point of the `oribi` program."""
+    argv = sys.argv[1:]
+    if argv and argv[0] in COMMANDS:
+        prepare_process()
+    leave(run(argv))
+
+
+def run(argv: list[str]) -> int:
     """Carries out a command line and returns its exit code."""
-    if not words or words[0] in ("-h", "--help", "help", "--version"):
-        print(f"oribi {oribi.__version__}" if words == ["--version"] else _HELP)
+    if not argv or argv[0] in ("-h", "--help", "help", "--version"):
+        print(f"oribi {oribi.__version__}" if argv == ["--version"] else _HELP)
         return 0
-    return exit_code_of(lambda: _dispatch(words[0], words[1:]))
+    return exit_code_of(lambda: _dispatch(argv[0], argv[1:]))
 
 
-def _dispatch(command: str, words: list[str]) -> None:
+def _dispatch(command: str, argv: list[str]) -> None:
     if command not in COMMANDS:
         raise OribiError(f"There is no command {command!r}.{suggestion(command, COMMANDS)} See oribi --help.")
     # JAX would take three quarters of a GPU's memory, which a trainer may have or need.
     frugal = default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with contextlib.nullcontext() if command in _TRAINING_COMMANDS else frugal:
-        pkgutil.resolve_name(_FUNCTIONS[command])(words)
+        pkgutil.resolve_name(_FUNCTIONS[command])(argv)
 
 
 def exit_code_of(action: Callable[[], None]) -> int:
-    """Does it, and turns any way of ending into at most one message on standard error and an exit code."""
+    """Calls `action`, and turns any way of ending into an exit code and at most one message on standard error."""
     try:
         action()
         sys.stdout.flush()
@@ -111,16 +127,15 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 
 def prepare_process() -> None:
-    """Settings for the whole process, which a library has no business making."""
+    """Makes the settings for the whole process that the command may make, and a library must not."""
     signals.exit_at_once_on_stop()
     import_from_working_directory_on_demand()
     gc.set_threshold(100_000)  # Collecting often, while imports make lasting objects, costs half a second.
-    # These take a while, and a Ctrl-C before the handlers are set would end in a traceback.
-    from oribi.envs import envpool_registry as registry
-    from oribi.experiments.cli import allocator
+    # This import takes a while, and a Ctrl-C before the handlers are set would end in a traceback.
+    from oribi.envs import envpool_registry
 
-    allocator.keep_freed_memory()
-    registry.postpone_families()
+    keep_freed_memory()
+    envpool_registry.postpone_families()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("oribi: %(message)s"))
     logging.getLogger("oribi").addHandler(handler)
@@ -129,14 +144,32 @@ def prepare_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not cost a result.
 
 
-def main() -> None:
-    """The program."""
-    prepare_process()
-    leave(run(sys.argv[1:]))
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Otherwise XLA's temporaries are mapped, and faulted in, anew on every call."""
+    from oribi.runtime.machine import usable_cores
+
+    global _keeps_freed_memory
+    # This works for all threads only if they share one arena, and on a larger machine they would queue for its lock.
+    if platform.libc_ver()[0] == "glibc" and usable_cores() <= 4:
+        _keeps_freed_memory = True
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def tune_allocator(env: str, backend: str) -> None:
+    """Extends `keep_freed_memory` to threads that start later. Cheap envs lose more to the lock than they gain."""
+    from oribi.envs import envpool_registry
+
+    if not _keeps_freed_memory:
+        return
+    with contextlib.suppress(ImportError):  # envpool does not load on every machine.
+        if backend != "gymnasium" and ":" not in env and all(map(envpool_registry.is_cheap, env.split(","))):
+            return
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def leave(code: int) -> NoReturn:
-    """Ends the process."""
+    """Ends the process with an exit code."""
     if code == signals.EXIT_FAILED:
         _exit_at_once(code)
     _flush_output()
@@ -144,13 +177,13 @@ def leave(code: int) -> NoReturn:
 
 
 def _exit_at_once(code: int) -> NoReturn:
-    """All is saved and closed by now. On the usual way out, JAX would wait for hosts that may be gone."""
+    """Exits without Python's clean-up, in which JAX would wait for hosts that may be gone. All is saved by now."""
     _flush_output()
     os._exit(code)
 
 
 def _flush_output() -> None:
-    """Output that cannot be written is dropped. Python would try again as it ends, and change the exit code."""
+    """Flushes output, and drops what cannot be written. Python would try again at exit, and change the exit code."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -1,5 +1,6 @@
-"""`oribi sweep`."""
+"""`oribi sweep` and `oribi search`, which train the jobs of a TOML file in worker processes."""
 
+import functools
 import shlex
 from pathlib import Path
 
@@ -8,17 +9,25 @@ from oribi.errors import OribiError
 from oribi.experiments.cli import COMMANDS
 from oribi.experiments.flags import Parser
 from oribi.experiments.jobs import Job, leaving_gpus_alone, prepare_folders, refuse_edits, run_all, run_one
+from oribi.experiments.search.trials import read_search
 from oribi.experiments.storage.run_folder import locked
 from oribi.experiments.sweep import read_sweep
-from oribi.experiments.terminal import say
+from oribi.experiments.terminal import require_extra, say
 from oribi.settings import Count, PositiveCount, Settings
 
+_OUT_HELP = "The {}'s folder. By default, the file's out, or runs/NAME for NAME.toml."
 
-class SweepSettings(Settings):
-    """The command's own flags."""
 
+class _SearchFlags(Settings):
     jobs: PositiveCount | None = None
     """Runs at a time. By default one for each GPU or, without any, for each core."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "The search"
+
+
+class _SweepFlags(_SearchFlags):
     index: Count | None = None
     """Train only this run of the list, from 0, as one task of a SLURM array does."""
 
@@ -27,32 +36,48 @@ class SweepSettings(Settings):
         return "The sweep"
 
 
-def run(words: list[str]) -> None:
-    """Carries out the command."""
+def sweep_command(argv: list[str]) -> None:
+    """Carries out `oribi sweep`."""
     parser = Parser("sweep", COMMANDS["sweep"])
     parser.epilog = f"Suites that may stand among the envs: {', '.join(SUITES)}."
     parser.add_argument("file", help="A TOML file with agents, envs, seeds and any settings of oribi train.")
-    parser.add_argument("--out", help="The sweep's folder. By default, the file's out, or runs/NAME for NAME.toml.")
+    parser.add_argument("--out", help=_OUT_HELP.format("sweep"))
     parser.add_argument("--list", action="store_true", help="Print each run's index, state and command, and stop.")
-    values = parser.read(words, {"sweep": SweepSettings})
+    values = parser.read(argv, {"sweep": _SweepFlags})
     file, out, only_list = (values.pop(name) for name in ("file", "out", "list"))
-    settings = SweepSettings(**values)
+    settings = _SweepFlags(**values)
     with leaving_gpus_alone():
         root, jobs = read_sweep(file, out)
     if settings.index is not None and settings.index >= len(jobs):
         raise OribiError(f"{file} has {len(jobs)} runs, so --index goes from 0 to {len(jobs) - 1}.")
     if only_list:
         for index, job in enumerate(jobs):
-            print(f"{index:<4} {_state(job):<9} {shlex.join(['oribi', 'train', *job.all_words()])}")
+            print(f"{index:<4} {_state(job):<9} {shlex.join(['oribi', 'train', *job.argv()])}")
     elif settings.index is not None:
         if _check_unfinished(root, [jobs[settings.index]]):
             raise SystemExit(run_one(jobs[settings.index]))
-        say(f"{jobs[settings.index].folder} is finished.")
+        say(f"{jobs[settings.index].out} is finished.")
     else:
         with locked(root, "sweep"):
             _check_unfinished(root, jobs)
             run_all(jobs, settings.jobs)
         say(f"All {len(jobs)} runs are finished. Next: oribi report {shlex.quote(str(root))}")
+
+
+def search_command(argv: list[str]) -> None:
+    """Carries out `oribi search`."""
+    parser = Parser("search", COMMANDS["search"])
+    parser.add_argument("file", help="A sweep file of one agent and one env, with ranges under [vary].")
+    parser.add_argument("--out", help=_OUT_HELP.format("search"))
+    values = parser.read(argv, {"search": _SearchFlags})
+    file, out = values.pop("file"), values.pop("out")
+    train_all = functools.partial(run_all, at_a_time=_SearchFlags(**values).jobs)
+    with leaving_gpus_alone():
+        search = read_search(file, out)
+        require_extra("search", "oribi search", "optuna", "tomli_w")
+        from oribi.experiments.search.run import run_search
+
+        run_search(search, train_all)
 
 
 def _check_unfinished(root: Path, jobs: list[Job]) -> list[Job]:
@@ -66,4 +91,4 @@ def _check_unfinished(root: Path, jobs: list[Job]) -> list[Job]:
 def _state(job: Job) -> str:
     if job.is_finished():
         return "finished"
-    return "begun" if job.folder.exists() else "waiting"
+    return "begun" if job.out.exists() else "waiting"

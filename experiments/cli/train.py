@@ -1,31 +1,43 @@
-"""`oribi train`."""
+"""`oribi train` and `oribi check`, which take the same flags."""
 
 import re
 
 from oribi.envs.multitask import SEPARATOR
 from oribi.errors import OribiError
-from oribi.experiments.cli import COMMANDS, allocator
-from oribi.experiments.config import Config
-from oribi.experiments.flags import AGENTS, Parser, build_config, by_full_name, groups_for, overlay, read_toml
-from oribi.experiments.storage.encoding import digest
-from oribi.experiments.trainer import train
-from oribi.settings import given_values
+from oribi.experiments.cli import COMMANDS, tune_allocator
+from oribi.experiments.config import OF_THE_FOLDER, Config, RunSettings
+from oribi.experiments.flags import AGENTS, Parser, Schema, read_toml
+from oribi.experiments.storage.record import digest
+from oribi.experiments.trainer import ConfigTrainer
+from oribi.settings import fill_in, given_values
 
-_LONGEST_LABEL = 200
-
-
-def run(words: list[str]) -> None:
-    """Carries out the command."""
-    env, (agent, network, settings) = read_run("train", words)
-    label = re.sub(r"[^\w.-]+", "-", f"{type(agent).__name__.lower()}-{env}")
-    if len(label) > _LONGEST_LABEL:  # as for many tasks
-        label = f"{label[: _LONGEST_LABEL // 2]}-{digest(label)}"
-    keywords = {"out": f"runs/{label}-seed{settings.seed}"} | given_values(settings)
-    allocator.tune_for_env(env, settings.backend)
-    train(agent, env, network=network, **keywords)  # type: ignore[arg-type]
+_MAX_LABEL = 200
 
 
-def read_run(command: str, words: list[str]) -> tuple[str, Config]:
+def train_command(argv: list[str]) -> None:
+    """Carries out `oribi train`."""
+    env, config = read_run("train", argv)
+    label = re.sub(r"[^\w.-]+", "-", f"{type(config.agent).__name__.lower()}-{env}")
+    if len(label) > _MAX_LABEL:  # as for many tasks
+        label = f"{label[: _MAX_LABEL // 2]}-{digest(label)}"
+    run = fill_in(config.run, {"out": f"runs/{label}-seed{config.run.seed}"})
+    tune_allocator(env, run.backend)
+    with ConfigTrainer(config._replace(run=run), env) as trainer:
+        for _ in trainer:
+            pass
+
+
+def check_command(argv: list[str]) -> None:
+    """Carries out `oribi check`."""
+    from oribi.experiments.check import check
+
+    env, config = read_run("check", argv)
+    ignored = () if config.run.out else OF_THE_FOLDER  # `oribi train` would choose a folder for these.
+    run = RunSettings(**{name: value for name, value in given_values(config.run).items() if name not in ignored})
+    check(config._replace(run=run), env)
+
+
+def read_run(command: str, argv: list[str]) -> tuple[str, Config]:
     """The env and the given settings, from the flags of `train` or `check` and any file that they name."""
     parser = Parser(command, COMMANDS[command])
     parser.usage = f"oribi {command} AGENT --env ENV [--config FILE] [settings]"
@@ -36,11 +48,11 @@ def read_run(command: str, words: list[str]) -> tuple[str, Config]:
         help="An id, module:Id-v0 or module:ClassOrFactory. Several of them, or a suite, train one policy.",
     )
     parser.add_argument("--config", help="A TOML file of settings. Flags win over it.")
-    agent = words[0] if words and not words[0].startswith("-") else None
-    if agent is None and not {"-h", "--help"} & set(words):
+    agent = argv[0] if argv and not argv[0].startswith("-") else None
+    if agent is None and not {"-h", "--help"} & set(argv):
         parser.error(f"name an agent first: {', '.join(AGENTS)} or module:Class")
-    groups = groups_for(agent)
-    flags = parser.read(words, groups)
+    schema = Schema.for_agent(agent)
+    flags = parser.read(argv, schema.owners)
     del flags["agent"]
     env, path = flags.pop("env"), flags.pop("config")
 
@@ -52,7 +64,7 @@ def read_run(command: str, words: list[str]) -> tuple[str, Config]:
     if not isinstance(env, str):
         parser.error("name an env, as in --env CartPole-v1")
     try:
-        from_file = by_full_name(tables, groups)
+        from_file = schema.read_table(tables, other_keys=["env"])
     except OribiError as error:
         raise OribiError(f"{path}: {error}") from None
-    return env, build_config(overlay(groups, from_file, flags), groups)
+    return env, schema.build_config(schema.merge(from_file, flags))

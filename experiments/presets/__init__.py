@@ -1,4 +1,4 @@
-"""Values for the settings that a user leaves out: a TOML file for each preset, with a flat table for each agent.
+"""Presets: values for the settings that a user leaves out. Each is a TOML file with a flat table for each agent.
 
 Exactly one table applies to a run, and it holds settings of the run, the agent and the network side by side. It is
 named after the agent's class, or else after the nearest class that it inherits from. A table whose name goes on with
@@ -34,26 +34,26 @@ def env_family(source: EnvSource, spec: Spec) -> str:
 
 
 def _is_planes(leaf: Leaf) -> bool:
-    """Whether it is a small board with a channel of floats from 0 to 1 for each kind of thing, as in MinAtar."""
+    """Whether an observation is a board with a channel of floats from 0 to 1 for each kind of thing, as in MinAtar."""
     return leaf.role == "vector" and len(leaf.shape) == 3 and (leaf.low.min(), leaf.high.max()) == (0, 1)
 
 
 def read_preset(name: str) -> dict[str, dict[str, Any]]:
-    """All its tables, by name."""
+    """All tables of a preset, by title."""
     if name not in PRESETS:
         raise OribiError(f"There is no preset {name!r}.{suggestion(name, PRESETS)} Choose from {', '.join(PRESETS)}.")
     return tomllib.loads(_FILES.joinpath(f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def preset_table(name: str, agent: type[Agent], *variants: str) -> dict[str, Any]:
-    """The table for such an agent: that of the first of the variants that has one, or else the plain one."""
+    """A preset's table for an agent: that of the first of `variants` that has one, or else the plain one."""
     tables = read_preset(name)
     title = next(kind.__name__ for kind in agent.__mro__ if is_built_in(kind) and kind.__name__ in tables)
     return next((tables[f"{title} {variant}"] for variant in variants if f"{title} {variant}" in tables), tables[title])
 
 
 def table_for(name: str, agent: type[Agent], spec: Spec, *, memory: bool) -> dict[str, Any]:
-    """The table for such an agent on an env with those spaces."""
+    """A preset's table for an agent on an env with the spaces `spec`, whose network has a `memory` or not."""
     applies = {"with memory": memory, "for control": _is_control(spec), "without images": not _has_images(spec)}
     return preset_table(name, agent, *(variant for variant in applies if applies[variant]))
 

@@ -1,1 +1,6 @@
-"""Finding good settings: trials that train stage by stage, and the methods that choose them."""
+"""`oribi search`: finding good settings. docs/search.md describes it.
+
+A *trial* is one choice of the varied settings, and trains in *stages*, after each of which it gets a score. trials.py
+reads the search file and stores the trials, methods.py draws, prunes and replaces them, and run.py trains them and
+writes the report.
+"""

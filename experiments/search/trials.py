@@ -1,30 +1,227 @@
-"""Trials, and search.json, from which a search resumes.
+"""What a search consists of: its file, and its trials.
 
-Training trials for one more stage. Each run resumes in a process of its own, as a job of a sweep.
+A search file is a sweep file of one agent on one env, with ranges under [vary] and a table [search]. The trials are
+stored in search.json, from which a search resumes.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import os
-import shutil
-import statistics
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from oribi.errors import OribiError, RunFailed, first_line, suggestion
-from oribi.experiments.jobs import Job, Stage, prepare_folders, saved_step
-from oribi.experiments.search.search_file import Range, Search, Values
-from oribi.experiments.storage.run_folder import PARTIAL, read_reports, refuse_links, replacing
+from oribi.errors import OribiError, first_line
+from oribi.experiments.flags import Schema, Setting, Values
+from oribi.experiments.jobs import Job
+from oribi.experiments.storage.run_folder import replacing
+from oribi.experiments.sweep import Resolver, TomlTable, floats_to_check, list_jobs, read_axes, reading
 from oribi.experiments.terminal import say
+from oribi.settings import Count, PositiveCount, Settings
 
-TRIALS_FILE, TRIALS_FOLDER, WINNER_FOLDER = "search.json", "trials", "winner"
+TRIALS_FILE, TRIALS_FOLDER = "search.json", "trials"
 _FORMAT = 1
+_OWN_KEYS = ("agents", "envs", "seeds", "vary", "search")
+_FOR_SWEEPS_ALONE = ("group", "name", "hold_preset")
+_MAY_CHANGE = ("trials", "trials_at_once", "fresh_seeds")  # when a search is resumed
 _OF_SCORING = {"search.metric", "search.minimize"}  # No run depends on these.
+_EXAMPLE_RANGE = "{ low = 1e-4, high = 1e-2, log = true }"
+
+
+class SearchSettings(Settings):
+    """The settings of the search itself, which stand under [search]."""
+
+    method: Literal["tpe", "random", "population"] = "tpe"
+    """tpe draws settings near those that did well, random draws anywhere, and population changes them in training."""
+    trials: Annotated[PositiveCount, pydantic.Field(le=10_000)] = 20
+    """Settings to try, or the members of a population."""
+    metric: str = "episode_return"
+    """The key of metrics.jsonl whose latest value is a run's score."""
+    minimize: bool = False
+    """Take a lower score for a better one."""
+    stages: Annotated[PositiveCount, pydantic.Field(le=1_000)] = 5
+    """Equal parts of a run. Trials are compared after each."""
+    prune: bool = True
+    """Stop a trial that is behind the median of the finished ones. Not for a population."""
+    trials_at_once: PositiveCount = 4
+    """Trials that are drawn together, and whose runs train side by side. Not for a population."""
+    factor: Annotated[float, pydantic.Field(gt=1)] = 1.2
+    """By how much a population multiplies or divides a setting that has a logarithmic range."""
+    fresh_seeds: Annotated[Count, pydantic.Field(le=10_000)] = 3
+    """New seeds on which the winner is trained again, for its reported score."""
+    seed: Count = 0
+    """Seed of the search's own draws."""
+
+    @classmethod
+    def _title(cls) -> str:
+        return "[search]"
+
+
+class Range(Settings):
+    """A range of numbers from `low` to `high`, both included."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low should be below high")
+        if self.log and self.low <= 0:
+            raise ValueError("with log = true, low should be above 0")
+        return self
+
+    @classmethod
+    def _title(cls) -> str:
+        return "its range"
+
+
+class IntegerRange(Range):
+    """A range of integers."""
+
+    low: int
+    high: int
+
+
+Variation = Range | list[Any]  # a setting's range, or its choices
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The contents of a search file: one agent on one env, with some settings fixed and some varied."""
+
+    root: Path
+    agent: str
+    env: str
+    seeds: list[int]
+    fixed: Values  # as a TOML file has them
+    varied: dict[str, Variation]
+    settings: SearchSettings
+
+    def job(self, values: Values, seed: int, **fields: Any) -> Job:
+        """The job of a run with those varied settings, and other `fields` of `Job`. Raises if they are not valid."""
+        table = {"agents": [self.agent], "envs": [self.env], "seeds": [seed], **self.fixed, **values}
+        (job,) = list_jobs(self.root, table)
+        # A draw from a range is hardly ever its lower end, which may be 0.
+        ends = {name: [each.high] if isinstance(each, Range) else each for name, each in self.varied.items()}
+        return dataclasses.replace(job, varied_floats=floats_to_check(self.agent, ends), **fields)
+
+    def run_folder(self, trial: "Trial", seed: int) -> Path:
+        """The folder of a trial's run with that seed."""
+        return self.root / TRIALS_FOLDER / str(trial.number) / f"seed{seed}"
+
+    def merit(self, trial: "Trial") -> tuple[int, float]:
+        """A key that sorts better trials higher: first by how far they have come, and then by their score."""
+        score = trial.scores[-1] if trial.scores else 0.0
+        return len(trial.scores), -score if self.settings.minimize else score
+
+    def definition(self) -> dict[str, Any]:
+        """All that must stay the same for trials to be comparable, as JSON data."""
+        own = {f"search.{name}": value for name, value in self.settings if name not in _MAY_CHANGE}
+        varied = {f"vary.{name}": variation for name, variation in self.varied.items()}
+        definition = {"agents": self.agent, "envs": self.env, "seeds": self.seeds, **self.fixed, **varied, **own}
+        return json.loads(json.dumps(definition, default=dict))
+
+
+def read_search(path: str, out: str | None = None) -> Search:
+    """Reads a search file. Each setting is checked at both ends of its range, or with each of its choices."""
+    with reading(path, out) as (root, top):
+        for key in _FOR_SWEEPS_ALONE:
+            if key in top:
+                raise OribiError(f"{key} belongs in a sweep, and not in a search. Remove it.")
+        agents, envs, seeds = read_axes(top)
+        if len(agents) > 1 or len(envs) > 1:
+            raise OribiError("A search has one agent and one env. Write a file for each.")
+        if len(set(seeds)) < len(seeds):
+            raise OribiError("A seed is listed twice. Remove the repeat.")
+        fixed, varied = _fixed_and_varied(top, agents[0])
+        settings = SearchSettings(**{name.replace("-", "_"): value for name, value in _table(top, "search").items()})
+        search = Search(root, agents[0], envs[0], seeds, fixed, varied, settings)
+        _extreme_jobs(search)
+        return search
+
+
+def refuse_idle_settings(search: Search) -> None:
+    """Raises if the file of a new search has a setting that could not act."""
+    settings, is_a_population = search.settings, search.settings.method == "population"
+    has_a_logarithmic_range = any(isinstance(each, Range) and each.log for each in search.varied.values())
+    for name, is_idle, reason in (
+        ("factor", not (is_a_population and has_a_logarithmic_range), "without a population and a range with log"),
+        ("trials_at_once", is_a_population, "in a population"),
+        ("prune", is_a_population and settings.prune, "in a population"),
+    ):
+        if is_idle and name in settings.model_fields_set:
+            raise OribiError(f"{name} has no effect {reason}. Remove it from [search].")
+    resolver, corners = Resolver(), _extreme_jobs(search)
+    for name in search.varied:
+        resolver.refuse_if_always_idle(name, corners)
+    for config in map(Job.config, corners):
+        stage = config.run.steps // settings.stages
+        if "steps" in config.run.model_fields_set and (config.run.report_every or 0) > stage:
+            raise OribiError(f"A stage ends at a report. Lower report_every to {stage} or less, or use fewer stages.")
+
+
+def _table(top: TomlTable, key: str) -> TomlTable:
+    if not isinstance(table := top.get(key, {}), dict):
+        raise OribiError(f"{key} is a table: write [{key}], and its lines below that.")
+    return table
+
+
+def _fixed_and_varied(top: TomlTable, agent: str) -> tuple[Values, dict[str, Variation]]:
+    schema = Schema.for_agent(agent)
+    given = schema.read_table({key: value for key, value in top.items() if key not in _OWN_KEYS}, _OWN_KEYS)
+    fixed = {name: "none" if value is None else value for name, value in given.items()}
+    entries, known = schema.read_table(_table(top, "vary")), schema.settings
+    if not entries:
+        raise OribiError("Nothing is varied. Write [vary], and below it learning_rate = { low = 1e-4, high = 1e-2 }.")
+    for name in entries:
+        if name in fixed:
+            raise OribiError(f"{name} is both set and varied. Keep one.")
+        if (known[name].owner, known[name].name) == ("run", "steps"):
+            raise OribiError("steps cannot be varied, because trials are compared at equal steps.")
+    # Sorted, so that the order of the file's lines does not change what is drawn.
+    return fixed, {name: _read_variation(name, entries[name], known[name]) for name in sorted(entries)}
+
+
+def _extreme_jobs(search: Search) -> list[Job]:
+    """A valid job for each end of each range, and for each listed choice. Raises if one has none.
+
+    One setting may limit another, so a value need only go with the others' first values, or with their last.
+    """
+    first, last = ({name: _extremes(each)[end] for name, each in search.varied.items()} for end in (0, -1))
+    jobs = []
+    for name, variation in search.varied.items():
+        for value in _extremes(variation):
+            try:
+                jobs.append(search.job(first | {name: value}, search.seeds[0]))
+            except OribiError:
+                jobs.append(search.job(last | {name: value}, search.seeds[0]))
+    return jobs
+
+
+def _read_variation(name: str, entry: Any, setting: Setting) -> Variation:
+    """The range or the choices that a setting has under [vary]."""
+    if entry and isinstance(entry, list):
+        return entry
+    if not isinstance(entry, dict):
+        raise OribiError(f"{name} stands under [vary], so it takes a list or a range, such as {_EXAMPLE_RANGE}.")
+    if not setting.takes(float, int):
+        raise OribiError(f"{name} is not a number, so it has no range. List its values in square brackets.")
+    try:
+        return (Range if setting.takes(float) else IntegerRange)(**entry)
+    except OribiError as error:
+        raise OribiError(f"{name}: {error}") from None
+
+
+def _extremes(variation: Variation) -> list[Any]:
+    """The ends of a range, or all choices. If these values are valid for a setting, all are."""
+    return [variation.low, variation.high] if isinstance(variation, Range) else variation
+
+
+# Trials
 
 
 @dataclasses.dataclass
@@ -32,7 +229,7 @@ class Trial:
     """One choice of the varied settings, with a run for each of its seeds. The fields belong to the stored format."""
 
     number: int
-    values: Values  # those that its runs began with
+    values: Values  # the varied settings that its runs began with
     seeds: list[int]
     state: Literal["training", "finished", "pruned", "replaced", "failed"] = "training"
     scores: list[float] = dataclasses.field(default_factory=list)  # after each stage, as the mean over its seeds
@@ -44,17 +241,6 @@ class Trial:
     def latest_values(self) -> Values:
         """The values that the trial trains with now."""
         return self.changes[-1][1] if self.changes else self.values
-
-
-def folder_of(search: Search, number: int) -> Path:
-    """Where that trial's runs lie."""
-    return search.root / TRIALS_FOLDER / str(number)
-
-
-def merit(search: Search, trial: Trial) -> tuple[int, float]:
-    """Higher is better: a trial that has come further, and then one with a better score."""
-    score = trial.scores[-1] if trial.scores else 0.0
-    return len(trial.scores), -score if search.settings.minimize else score
 
 
 def save_trials(search: Search, trials: list[Trial]) -> None:
@@ -108,7 +294,7 @@ def _read_record(search: Search) -> tuple[list[Trial], list[str]]:
 
 
 def _could_be_drawn(search: Search, trial: Trial, number: int) -> bool:
-    """Whether a stored trial stays within the search file. Its values become flags, and its numbers become paths."""
+    """Whether a stored trial stays within the search file. Its values become settings, and its numbers become paths."""
 
     def is_allowed(name: str, value: Any, is_first: bool) -> bool:
         if not isinstance(variation := search.varied[name], Range):
@@ -126,93 +312,3 @@ def _could_be_drawn(search: Search, trial: Trial, number: int) -> bool:
         and all(table.keys() == search.varied.keys() for table in tables)
         and all(is_allowed(name, value, table is tables[0]) for table in tables for name, value in table.items())
     )
-
-
-TrainAll = Callable[[list[Job]], None]  # It marks the jobs that finish, and raises RunFailed if any does not.
-_NOT_COPIED = shutil.ignore_patterns("wandb", ".wandb-id")  # or both would report as one run
-
-
-def stage_job(search: Search, folder: Path, values: Values, seed: int, stage: Stage) -> Job:
-    """The job that trains a run of the search through a stage. Raises if the values are not valid."""
-    return dataclasses.replace(search.job(values, seed), folder=folder, stage=stage, bundle_key=None)
-
-
-def run_folder(search: Search, trial: Trial, seed: int) -> Path:
-    """The folder of a trial's run with that seed."""
-    return folder_of(search, trial.number) / f"seed{seed}"
-
-
-def train_a_stage(search: Search, trials: list[Trial], training: list[Trial], train_all: TrainAll) -> None:
-    """Gives each trial in `training` its next score, or marks it as failed."""
-    for trial in training:
-        _copy_parent(search, trial, trials)
-    jobs = [_next_jobs(search, trial) for trial in training]
-    train_jobs(search, [job for own in jobs for job in own], train_all)
-    for trial, own in zip(training, jobs, strict=True):
-        scores = [read_score(search, job.folder) for job in own if job.is_finished()]
-        if len(scores) < len(trial.seeds) or None in scores:  # A mean over the seeds that survived would be too good.
-            trial.state = "failed"
-            continue
-        trial.scores.append(statistics.fmean(score for score in scores if score is not None))
-        trial.step = read_reports(own[0].folder)[-1]["step"]
-        if len(trial.scores) == search.settings.stages:
-            trial.state = "finished"
-            trial.changes = [change for change in trial.changes if change[0] < trial.step]  # Later ones never acted.
-
-
-def train_jobs(search: Search, jobs: list[Job], train_all: TrainAll) -> None:
-    """Trains the jobs, and says which have no score. A run that fails is a result, and raises nothing."""
-    prepare_folders(search.root, jobs)
-    with contextlib.suppress(RunFailed):
-        train_all(jobs)
-    metric = search.settings.metric
-    for job in jobs:
-        if job.is_finished() and read_score(search, job.folder) is None:
-            hint = suggestion(metric, {name for report in read_reports(job.folder) for name in report})
-            say(f"{job.folder} has reported no {metric} so far.{hint} If it comes later in a run, use fewer stages.")
-
-
-def read_score(search: Search, folder: Path) -> float | None:
-    """The latest value of the search's metric in a run, or None if it has reported none."""
-    values = (report.get(search.settings.metric) for report in reversed(read_reports(folder)))
-    return next((value for value in values if isinstance(value, int | float)), None)
-
-
-def has_lost_its_runs(search: Search, trial: Trial) -> bool:
-    """Whether the runs of a trial that has ended no longer give the score that is stored for it."""
-    if trial.state in ("training", "failed"):
-        return False
-    scores = [read_score(search, run_folder(search, trial, seed)) for seed in trial.seeds]
-    return None in scores or [statistics.fmean(score or 0 for score in scores)] != trial.scores[-1:]
-
-
-def _next_jobs(search: Search, trial: Trial) -> list[Job]:
-    """The jobs of a trial's next stage, or none if it cannot go on."""
-    # A population sets its first values too, so that a setting that cannot change is refused before anything trains.
-    is_steered = trial.changes or (search.settings.method == "population" and not trial.scores)
-    stage = Stage((len(trial.scores) + 1) / search.settings.stages, trial.latest_values if is_steered else {})
-    try:
-        jobs = [stage_job(search, run_folder(search, trial, seed), trial.values, seed, stage) for seed in trial.seeds]
-    except OribiError as error:  # Its values, each of which is valid, do not go together.
-        say(f"Trial {trial.number} is refused. {error}")
-        return []
-    if trial.changes and saved_step(jobs[0].folder) < trial.step:  # Its changes would come at other steps.
-        say(f"Trial {trial.number} cannot go on, because its checkpoint of step {trial.step:,} is gone.")
-        return []
-    return jobs
-
-
-def _copy_parent(search: Search, trial: Trial, trials: list[Trial]) -> None:
-    """Gives a new member of a population its parent's whole run. The copy appears whole or not at all."""
-    folder = folder_of(search, trial.number)
-    if trial.parent is None or folder.exists():
-        return
-    parent, partial = trials[trial.parent], folder.with_name(folder.name + PARTIAL)
-    source = run_folder(search, parent, parent.seeds[0])
-    for path in (source, folder, partial):
-        refuse_links(search.root, path)
-    if parent.scores == trial.scores and saved_step(source) == trial.step:  # Otherwise the parent has moved on.
-        shutil.rmtree(partial, ignore_errors=True)
-        # Following a link would copy files from outside into a folder that may be passed on.
-        shutil.copytree(source, partial / source.name, symlinks=True, ignore=_NOT_COPIED)
-        partial.rename(folder)

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.cli import search
-from oribi.experiments.cli import worker as sweep_worker
+from oribi.experiments.cli import sweep
+from oribi.experiments.jobs import train_job
 from oribi.experiments.storage.run_folder import read_reports
 from stored_runs import Case, play
 from toy_envs import Counter
@@ -32,11 +32,11 @@ def test_it_trains_only_what_is_left(home, monkeypatch):
     def run_all(jobs, at_a_time):
         for job in jobs:
             if not job.is_finished():
-                trained.append(job.folder)
-                sweep_worker.train(job)
+                trained.append(job.out)
+                train_job(job)
 
     trained, root = [], Path(shutil.copytree(home / "population", "population"))
-    monkeypatch.setattr(search, "run_all", run_all)
+    monkeypatch.setattr(sweep, "run_all", run_all)
     assert cli.run(["search", str(home / "population.toml"), "--out", "population"]) == 0
     assert trained[0] == root / "trials/2/seed0" and [run.name for run in trained[1:]] == ["seed2"]
     before, after = (json.loads((each / "search.json").read_text())["trials"] for each in (home / "population", root))

@@ -109,16 +109,6 @@ def test_an_unforeseen_error_is_one_line_and_exit_code_1(capsys):
     assert "KeyError at" in printed and "PYTHONDEVMODE" in printed
 
 
-def test_under_an_ascii_locale_any_text_is_printed_and_a_folder_that_cannot_be_saved_to_is_refused():
-    script = (
-        "import sys; from oribi.experiments import cli; cli.prepare_process(); print('\\xe9', cli.run(sys.argv[1:]))"
-    )
-    words = f"train impala --env toy_envs:Counter --out runs/é {TINY}".split()
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    result = subprocess.run([ORIBI[0], "-c", script, *words], env=ascii_only, capture_output=True, text=True)
-    assert result.stdout.split() == ["\\xe9", "2"] and "needs a UTF-8 locale" in result.stderr
-
-
 HUGE = 10**15
 
 

@@ -11,7 +11,8 @@ from support import AGENTS, experiment
 
 
 def test_presets_fill_only_what_was_left_out():
-    built = experiment(oribi.Impala(unroll_length=16, clip_rewards=False), "Pong-v5", oribi.Network(), preset="paper")
+    agent, network = oribi.Impala(unroll_length=16, clip_rewards=False), oribi.Network(dense=[8])
+    built = experiment(agent, "Pong-v5", network, initialize=False, preset="paper")
     assert (built.config.agent.unroll_length, built.config.agent.clip_rewards, built.config.agent.optimizer) == (
         16,
         False,

@@ -6,9 +6,9 @@ import pytest
 
 from oribi.errors import RunFailed
 from oribi.experiments import cli
-from oribi.experiments.cli import search
+from oribi.experiments.cli import sweep
 from oribi.experiments.jobs import Job
-from oribi.experiments.search import report
+from oribi.experiments.search import run
 from oribi.experiments.storage.run_folder import read_reports
 
 
@@ -17,8 +17,8 @@ class Pretence:
 
     def __init__(self, monkeypatch):
         self.jobs, self.fails, self.interrupt_at = [], lambda rate, job: False, None
-        monkeypatch.setattr(search, "run_all", self.run_all)
-        monkeypatch.setattr(report, "save_figure", lambda draw, path: None)
+        monkeypatch.setattr(sweep, "run_all", self.run_all)
+        monkeypatch.setattr(run, "save_figure", lambda draw, path: None)
         monkeypatch.setattr(Job, "edits", lambda job: [])  # These runs have no real record.
 
     def search(self, text, out="out"):
@@ -38,17 +38,17 @@ class Pretence:
             raise RunFailed("Some runs failed.")
 
     def train(self, job):
-        rate = job.stage.changes.get("learning_rate", json.loads(job.settings["learning_rate"]))
-        job.folder.mkdir(parents=True, exist_ok=True)
+        rate = job.changes.get("learning_rate", job.settings["learning_rate"])
+        job.out.mkdir(parents=True, exist_ok=True)
         if self.fails(rate, job):
             return
-        last = (read_reports(job.folder) or [{"step": 0, "episode_return": int(job.settings["seed"])}])[-1]
-        step = round(1000 * job.stage.share)
+        last = (read_reports(job.out) or [{"step": 0, "episode_return": job.settings["seed"]}])[-1]
+        step = round(1000 * job.until)
         gain = (step - last["step"]) * (1 - abs(3 + math.log10(rate)) / 10)
-        with (job.folder / "metrics.jsonl").open("a") as file:
+        with (job.out / "metrics.jsonl").open("a") as file:
             print(json.dumps({"step": step, "episode_return": last["episode_return"] + gain}), file=file)
-        (job.folder / "settings.json").write_text(json.dumps(job.settings))
-        (job.folder / "checkpoints" / str(step)).mkdir(parents=True, exist_ok=True)
+        (job.out / "settings.json").write_text(json.dumps(job.settings))
+        (job.out / "checkpoints" / str(step)).mkdir(parents=True, exist_ok=True)
         job.mark_finished()
 
 

@@ -9,10 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from oribi.experiments.search import methods as study
-from oribi.experiments.search import report
-from oribi.experiments.search.search_file import read_search
-from oribi.experiments.search.trials import Trial
+from oribi.experiments.search import run
 
 FILE = """\
 agents = ["ppo"]
@@ -83,7 +80,7 @@ def test_the_results_follow_the_trials_when_a_longer_search_is_stopped(pretence)
 @pytest.mark.parametrize("code", [1, 130])
 def test_a_fresh_seed_that_fails_or_is_stopped_leaves_the_report_and_no_mean_of_the_others(pretence, capsys, code):
     if code == 1:
-        pretence.fails = lambda rate, job: job.settings["seed"] == "7"
+        pretence.fails = lambda rate, job: job.settings["seed"] == 7
     else:
         pretence.interrupt_at = 2 * 2 * 2 + 2
     assert pretence.search(FILE)[0] == code
@@ -95,7 +92,7 @@ def test_a_fresh_seed_that_fails_or_is_stopped_leaves_the_report_and_no_mean_of_
 
 
 def test_a_score_is_the_mean_of_all_seeds_and_a_trial_that_loses_one_fails(pretence):
-    pretence.fails = lambda rate, job: job.folder == Path("out/trials/1/seed0") and job.stage.share == 1
+    pretence.fails = lambda rate, job: job.out == Path("out/trials/1/seed0") and job.until == 1
     _, trials = pretence.search(FILE)
     for row in table():
         runs = [Path(f"out/trials/{row['trial']}/seed{seed}/metrics.jsonl").read_text().splitlines() for seed in (0, 4)]
@@ -106,7 +103,7 @@ def test_a_score_is_the_mean_of_all_seeds_and_a_trial_that_loses_one_fails(prete
 
 
 def test_a_figure_that_cannot_be_drawn_costs_nothing_else(pretence, monkeypatch):
-    monkeypatch.setattr(report, "save_figure", lambda draw, path: 1 / 0)
+    monkeypatch.setattr(run, "save_figure", lambda draw, path: 1 / 0)
     assert pretence.search(FILE)[0] == 0
     assert "could not be drawn" in page() and "its mean is" in page() and len(table()) == 2
 
@@ -115,7 +112,7 @@ def test_runs_that_are_gone_are_named_or_trained_again(pretence):
     pretence.search(FILE)
     assert "removed or changed" not in page()
     shutil.rmtree("out/trials/1/seed4")
-    shutil.rmtree(pretence.jobs[-1].folder / "checkpoints")
+    shutil.rmtree(pretence.jobs[-1].out / "checkpoints")
     assert pretence.search(FILE)[0] == 0
     assert "removed or changed after they were scored: 1." in page() and pretence.jobs[-1] == pretence.jobs[-2]
 
@@ -146,7 +143,7 @@ def test_a_stored_trial_decides_nothing_that_the_file_does_not_allow(pretence, c
 
 @pytest.mark.parametrize("name", ["search.md", "trials.csv", "best.toml", "search.png"])
 def test_a_result_that_is_a_link_is_replaced_and_not_followed(pretence, monkeypatch, name):
-    monkeypatch.setattr(report, "save_figure", lambda draw, path: path.write_text("picture"))
+    monkeypatch.setattr(run, "save_figure", lambda draw, path: path.write_text("picture"))
     pretence.search(FILE)
     Path("mine").write_text("mine")
     Path("out", name).unlink()
@@ -168,34 +165,3 @@ def test_no_run_trains_through_a_link(pretence, capsys, name):
 def test_a_choice_stays_text_in_the_page_and_the_table(pretence):
     assert pretence.search(FILE.replace("dense = [[8], [16]]", 'wandb_project = ["=cmd|<b>"]'))[0] == 0
     assert r"=cmd\|\<b\>" in page() and table()[0]["wandb_project"] == "'=cmd|<b>"
-
-
-def search_of(text):
-    Path("search.toml").write_text(text)
-    return read_search("search.toml")
-
-
-def trial(number, scores, state="finished", rate=1e-3, dense=8):
-    return Trial(number, {"learning_rate": rate, "dense": [dense]}, [0], state, scores)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_trial_is_behind_if_it_is_worse_than_the_median_of_three_finished_ones(sign):
-    search = search_of(FILE + f"minimize = {str(sign < 0).lower()}")
-    finished = [trial(number, [sign * score, 0.0]) for number, score in enumerate([1.0, 2.0, 30.0])]
-    verdicts = [study.is_behind(search, finished, trial(3, [sign * x], "training")) for x in (1.9, 2.0, 2.1)]
-    assert verdicts == [True, False, False]
-    assert not study.is_behind(search, finished[:2], trial(3, [sign * -9.0], "training"))
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_setting_that_decides_the_score_matters_most_and_ties_show_none(sign):
-    search = search_of(FILE + f"minimize = {str(sign < 0).lower()}")
-    choices = list(enumerate((10.0**-power, dense) for power in range(8) for dense in (8, 16)))
-
-    def importances(score):
-        return study.importances(search, [trial(n, [0.0, sign * score(*x)], "finished", *x) for n, x in choices])
-
-    assert importances(lambda rate, dense: rate)["learning_rate"] > 0.95
-    assert importances(lambda rate, dense: dense)["dense"] > 0.95
-    assert importances(lambda rate, dense: 500.0) == {}

@@ -14,7 +14,6 @@ import pytest
 from jax.extend.backend import get_backend
 
 import oribi
-import sharing
 from oribi.experiments.signals import STOP_SIGNALS, StopSignals
 from support import AGENTS, SMALL, small_network
 from toy_envs import Counter
@@ -126,9 +125,7 @@ def test_after_closing_in_another_thread_a_signal_goes_to_the_users_handler():
         assert heard == [signal.SIGUSR1] and handlers() == before
 
 
-def test_a_finished_run_leaves_neither_its_model_nor_its_compiled_code_behind(monkeypatch):
-    sharing.stop_sharing(monkeypatch)
-
+def test_a_finished_run_leaves_neither_its_model_nor_its_compiled_code_behind(without_reuse):
     def programs():
         gc.collect()
         return len(get_backend().live_executables())

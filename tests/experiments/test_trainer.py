@@ -1,4 +1,4 @@
-"""The front door, as users come to it."""
+"""`train` and `Trainer`, as users first meet them."""
 
 import asyncio
 import os
@@ -11,10 +11,7 @@ from numpy.testing import assert_array_equal
 
 import oribi
 from oribi.runtime.learner import Learner
-from support import (
-    flat,
-    train,
-)
+from support import flat, train
 from toy_envs import Counter, Sampler
 
 
@@ -63,7 +60,7 @@ def test_bad_input_gets_one_clear_message(attempt, message):
 
 
 def test_a_device_that_is_out_of_memory_at_the_start_gets_the_remedy(monkeypatch):
-    def warm_up(self):
+    def warm_up(self, hparams):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 GiB.")
 
     monkeypatch.setattr(Learner, "warm_up", warm_up)

@@ -1,4 +1,4 @@
-"""An agent may name a setting as the network or the run does, and the two never mix."""
+"""The typed keywords, and an agent that names a setting as the network or the run does."""
 
 import json
 import typing
@@ -8,8 +8,8 @@ import pytest
 
 import oribi
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.config import EvaluationKeywords, RunKeywords, RunSettings
-from oribi.experiments.evaluation import EvaluationSettings
+from oribi.experiments.config import RunKeywords, RunSettings
+from oribi.experiments.evaluation import EvaluationKeywords, EvaluationSettings
 from oribi.experiments.reports.results import read_results
 from oribi.experiments.sweep import read_sweep
 from support import experiment, small_network, train
@@ -59,7 +59,9 @@ def test_flags_files_and_sweeps_reach_either_owner(namesake):
     start = ["namesake:Namesake", "--env", "E"]
     assert values([*start, "--memory-size", "3", "--network.memory_size=4", "--run.seed", "5"]) == (3, 4, 9, 5)
     assert values([*start, "--config", "run.toml"]) == (3, 4, 9, 5)
-    assert values(read_sweep("grid.toml")[1][0].words) == (3, 4, 9, 5)
+    assert values(read_sweep("grid.toml")[1][0].argv()) == (3, 4, 9, 5)
+    agent, network, run = read_sweep("grid.toml")[1][0].config()
+    assert (agent.memory_size, network.memory_size, agent.seed, run.seed) == (3, 4, 9, 5)
 
 
 def test_a_report_keeps_runs_apart_that_differ_in_either(namesake):
@@ -80,8 +82,3 @@ def test_the_typed_keywords_are_the_settings(keywords, settings):
     assert list(hints) == [name for name in settings.model_fields if name != "episodes"]
     for name, hint in hints.items():
         assert (type(None) in typing.get_args(hint)) == (settings.model_fields[name].default is None), name
-
-
-@pytest.mark.parametrize(("given", "minibatches"), [({"batch_size": 3}, 3), ({"batch_size": 16}, 8)])
-def test_a_presets_value_gives_way_to_a_smaller_limit_of_the_users(given, minibatches):
-    assert experiment(oribi.PPO(**given), Counter, preset="locomotion").config.agent.minibatches == minibatches

@@ -1,3 +1,5 @@
+"""Search files, and the trials that are drawn from them."""
+
 import math
 import re
 import statistics
@@ -7,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from oribi.experiments.cli.train import read_run
-from oribi.experiments.search.search_file import read_search
+from oribi.experiments.search.trials import read_search
 
 FILE = """\
 agents = ["ppo"]
@@ -44,7 +46,7 @@ def test_a_search_closes_in_prunes_and_scores_its_winner_on_fresh_seeds(pretence
 
     best = trials[misses(trials).index(min(misses(trials)))]
     fresh = [f"out/winner/{best['number']}/seed{seed}" for seed in (5, 6, 7)]
-    assert [str(job.folder) for job in pretence.jobs[-3:]] == fresh
+    assert [str(job.out) for job in pretence.jobs[-3:]] == fresh
     assert f"fresh seed(s) its mean is {best['scores'][-1] - 2 + 6:,.0f} (" in capsys.readouterr().out
     env, (agent, network, run) = read_run("train", ["ppo", "--config", "out/best.toml"])
     found = {"learning_rate": agent.learning_rate, "epochs": agent.epochs, "dense": list(network.dense)}

@@ -12,12 +12,12 @@ from numpy.testing import assert_allclose
 
 import oribi
 from jax_envs import WALK
-from oribi.experiments.config import RunSettings
-from oribi.experiments.setup import set_up_together
+from oribi.experiments.config import Config, RunSettings
+from oribi.experiments.setup import set_up_runs
 from oribi.runtime.compiled.program import Program
-from oribi.runtime.loop import Reporter
 from oribi.runtime.machine import Platform
 from oribi.runtime.policy import trained_model_of
+from oribi.runtime.reporter import Reporter
 from support import AGENTS, SMALL, flat, small_network, train
 from toy_envs import UNIT, Counter
 
@@ -66,13 +66,15 @@ def test_what_cannot_share_a_program_is_refused(agent, env, settings, words):
         oribi.train_seeds(agent, env, **SETTINGS | settings)
 
 
-def programs(runs, network=None, env=WALK):
+def programs(runs):
     """For each run, the number of the program that it would train in. Each program must hold what its runs record."""
-    runs = [(agent, RunSettings(**SMALL | settings)) for agent, settings in runs]
-    experiments = set_up_together(runs, env, network or small_network(), signal=lambda: 0)
-    groups = [experiment.components.member.group for experiment in experiments]
+    experiments = set_up_runs([Config(agent, small_network(), RunSettings(**SMALL | own)) for agent, own in runs], WALK)
+    groups = [experiment.components.group for experiment in experiments]
     for experiment, group in zip(experiments, groups, strict=True):
-        built_in, traced = dict(group.members[0].scheduler.agent), experiment.components.scheduler.floats.traced
+        built_in, traced = (
+            dict(experiments[groups.index(group)].config.agent),
+            experiment.components.scheduler.traced,
+        )
         recorded = {name: value for name, value in experiment.config.agent if name not in traced}
         assert recorded == {name: built_in[name] for name in recorded}
     return [list(dict.fromkeys(groups)).index(group) for group in groups]
@@ -151,7 +153,7 @@ def test_a_program_that_runs_out_of_memory_costs_the_other_programs_nothing(monk
     train_a_call = Program.train
 
     def fail_for_impala(self, state, orders, rounds):
-        if rounds and not self._rounds.stale_gradients:
+        if rounds and not self._rounds.agent.stale_gradients:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
         return train_a_call(self, state, orders, rounds)
 

@@ -1,6 +1,9 @@
+"""The commands, as users type them."""
+
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -9,11 +12,9 @@ from pathlib import Path
 import pytest
 
 from oribi.experiments import cli
-from oribi.experiments.cli.train import read_run
 from oribi.experiments.storage.checkpoints import Checkpoints
 from oribi.experiments.storage.run_folder import read_reports
-from oribi.settings import given_values
-from support import ORIBI, command, wait_until
+from support import ORIBI, ROOT, wait_until
 
 TINY = "--num-envs 4 --unroll-length 4 --batch-size 4 --dense 8 --devices 1 --workers 0"
 
@@ -30,13 +31,51 @@ def test_help_imports_no_jax():
     assert "oribi.experiments.cli" in result.stderr and "jax" not in result.stderr
 
 
-def test_the_command_imports_envpools_families_as_they_are_needed():
-    script = (
-        "import sys; from oribi.envs import lookup; lookup.registry.postpone_families();"
-        "print(lookup.find_env('CartPole-v1', {}).examine(True)[1].choices, 'matplotlib' in sys.modules);"
-        "print(lookup.find_env('LunarLander-v3', {}).backend)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["(2,)", "False", "envpool"]
+ONE_PROCESS = """
+import json, sys
+from oribi.experiments import cli
+
+cli.prepare_process()
+seen = {"trained": cli.run(f"train impala --env CartPole-v1 --steps 32 {sys.argv[1]}".split())}
+seen["modules"] = list(sys.modules)
+from oribi.envs.lookup import find_env
+
+seen["later backend"] = find_env("LunarLander-v3", {}).backend
+train = f"train impala --env toy_envs:Counter {sys.argv[1]}".split()
+seen["not ascii"] = cli.run([*train, "--out", sys.argv[2]])
+print(json.dumps(seen), "\\xe9", sep="\\n")
+cli.leave(cli.run([*train, *"--env-kwargs at=9 how=raises --max-restarts 0".split()]))
+"""
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    """A process under an ASCII locale that trains, is refused, and then fails. Several tests share its start-up."""
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    variables = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": path}
+    options = {"cwd": tmp_path_factory.mktemp("commands"), "env": variables, "capture_output": True, "text": True}
+    result = subprocess.run([sys.executable, "-c", ONE_PROCESS, TINY, "runs/é"], timeout=300, **options)
+    assert result.stdout, result.stderr
+    return result, json.loads(result.stdout.splitlines()[0])
+
+
+def test_training_imports_nothing_that_it_does_not_use(one_process):
+    _, seen = one_process
+    unused = r"oribi\.runtime\.(fleet|compiled)|oribi\.experiments\.(search|export|reports|bench|sweep|jobs)|matplotlib"
+    assert seen["trained"] == 0 and [name for name in seen["modules"] if re.match(unused, name)] == []
+    assert seen["later backend"] == "envpool"  # Its other families are imported when they are needed.
+
+
+def test_under_an_ascii_locale_any_text_is_printed_and_a_folder_that_cannot_be_saved_to_is_refused(one_process):
+    result, seen = one_process
+    assert result.stdout.splitlines()[1] == "\\xe9"
+    assert seen["not ascii"] == 2 and "needs a UTF-8 locale" in result.stderr
+
+
+def test_a_failed_run_exits_with_1_and_the_envs_traceback_alone(one_process):
+    result, _ = one_process
+    assert result.returncode == 1
+    assert result.stderr.count("Traceback") == 1 and result.stderr.endswith("the simulator broke\n")
 
 
 def test_a_reader_that_stops_early_causes_no_traceback():
@@ -71,42 +110,6 @@ def test_check_describes_without_training(capsys):
     assert "step 7" in capsys.readouterr().err
 
 
-CLEAN = 'env = "CartPole-v1"\nsteps = 1000000\n[agent]\nlearning_rate = 0.001\n[network]\ndense = [8, 4]\n'
-
-
-@pytest.mark.parametrize(
-    ("config", "flags"),
-    [
-        (CLEAN, ""),
-        ("\ufeff" + CLEAN.replace("\n", "\r\n").replace("1000000", "1e6"), ""),
-        ('env = "CartPole-v1"\nsteps = "1_000_000"\nlearning-rate = 1e-3\ndense = [8, 4]', ""),
-        (CLEAN.replace("0.001", "0.5"), "--learning_rate=1e-3"),
-        ("", "--env CartPole-v1 --steps 1_000_000 --learning-rate 0.001 --dense 8,4"),
-        ("", "--env CartPole-v1 --steps 1e6 --learning-rate 0.001 --dense 8 4"),
-    ],
-)
-def test_settings_mean_the_same_however_they_are_written(config, flags):
-    Path("run.toml").write_bytes(config.encode())
-    env, (agent, network, run) = read_run("train", f"ppo --config run.toml {flags}".split())
-    assert (agent.learning_rate, env, network.dense, run.steps) == (
-        0.001,
-        "CartPole-v1",
-        (8, 4),
-        10**6,
-    )
-
-
-def test_flags_of_every_kind():
-    line = (
-        "impala --env E --max-gradient-norm none --no-normalize-rewards --convolutions 8,3,2 4,3,1,2 --memory none "
-        "--head custom_modules:Head --env-kwargs a=1 b=x c=True --info-keys p q"
-    )
-    _, (agent, network, run) = read_run("train", line.split())
-    assert (agent.max_gradient_norm, agent.normalize_rewards, network.head.__name__) == (None, False, "Head")
-    assert (network.convolutions, network.memory) == (((8, 3, 2), (4, 3, 1, 2)), "none")
-    assert given_values(run) == {"env_kwargs": {"a": 1, "b": "x", "c": True}, "info_keys": ("p", "q")}
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -130,14 +133,6 @@ def test_bad_input_is_one_line_and_exit_code_2(line, message, capsys):
     (printed,) = capsys.readouterr().err.splitlines()
     assert message in printed
     assert os.listdir() == ["bad.toml"]
-
-
-def test_a_failed_run_exits_with_1_and_the_envs_traceback_alone():
-    result = command(
-        *f"train impala --env toy_envs:Counter --env-kwargs at=9 how=raises --max-restarts 0 {TINY}".split()
-    )
-    assert result.returncode == 1
-    assert result.stderr.count("Traceback") == 1 and result.stderr.endswith("the simulator broke\n")
 
 
 @pytest.mark.parametrize(

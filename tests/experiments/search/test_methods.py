@@ -1,3 +1,5 @@
+"""Populations, pruning, and which settings mattered."""
+
 import json
 import shutil
 import signal
@@ -8,10 +10,12 @@ import pytest
 
 import oribi
 from oribi.experiments import cli
-from oribi.experiments.cli import search
-from oribi.experiments.cli import worker as sweep_worker
+from oribi.experiments.cli import sweep
 from oribi.experiments.cli.train import read_run
+from oribi.experiments.jobs import train_job
+from oribi.experiments.search import methods
 from oribi.experiments.search.methods import Population
+from oribi.experiments.search.trials import Trial, read_search
 from oribi.experiments.storage.run_folder import read_reports
 from support import ORIBI, command, wait_until
 
@@ -72,7 +76,7 @@ def test_it_resumes_to_the_same_members_and_replaces_those_that_fail(pretence, c
 def test_members_that_all_fail_are_listed_and_tried_again(pretence):
     text = LARGE.replace("stages = 10", "stages = 4")
     _, whole = pretence.search(text, "whole")
-    pretence.fails = lambda rate, job: job.stage.share == 0.75
+    pretence.fails = lambda rate, job: job.until == 0.75
     assert pretence.search(text)[0] == 1
     assert Path("out/trials.csv").read_text().count("failed") == 6 and not Path("out/best.toml").exists()
     pretence.fails = lambda rate, job: False
@@ -110,7 +114,7 @@ def test_what_is_for_other_methods_is_refused(pretence, capsys, line):
 
 @pytest.mark.thorough
 def test_a_setting_that_is_read_only_at_the_start_is_refused_before_a_member_trains(monkeypatch, capsys):
-    monkeypatch.setattr(search, "run_all", lambda jobs, **_: sweep_worker.train(jobs[0]))
+    monkeypatch.setattr(sweep, "run_all", lambda jobs, **_: train_job(jobs[0]))
     text = (
         TINY.replace("impala", "sac").replace("toy_envs:Sampler", "Pendulum-v1").replace("separate_value = false", "")
     )
@@ -121,7 +125,7 @@ def test_a_setting_that_is_read_only_at_the_start_is_refused_before_a_member_tra
 
 
 def test_a_copy_goes_on_from_its_parent_and_the_winners_schedules_are_what_it_trained_with(monkeypatch):
-    monkeypatch.setattr(search, "run_all", lambda jobs, **_: [sweep_worker.train(job) for job in jobs])
+    monkeypatch.setattr(sweep, "run_all", lambda jobs, **_: [train_job(job) for job in jobs])
     Path("tiny.toml").write_text(TINY.replace("steps =", "seeds = [0, 1]\nsteps ="))
     assert cli.run(["search", "tiny.toml"]) == 0
     trials = json.loads(Path("runs/tiny/search.json").read_text())["trials"]
@@ -152,3 +156,46 @@ def test_ctrl_c_stops_the_program_and_its_workers_and_the_same_command_finishes(
     assert done.returncode == 0 and "fresh seed" in done.stdout, done.stderr
     (fresh,) = Path("runs/tiny/winner").glob("*/seed1")
     assert oribi.load(fresh).act([0, 0]) in range(3)
+
+
+TWO_SETTINGS = """\
+agents = ["ppo"]
+envs = ["toy_envs:Counter"]
+
+[vary]
+learning_rate = { low = 1e-8, high = 1.0, log = true }
+dense = [[8], [16]]
+
+[search]
+"""
+
+
+def search_of(text):
+    Path("search.toml").write_text(text)
+    return read_search("search.toml")
+
+
+def trial(number, scores, state="finished", rate=1e-3, dense=8):
+    return Trial(number, {"learning_rate": rate, "dense": [dense]}, [0], state, scores)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_trial_is_behind_if_it_is_worse_than_the_median_of_three_finished_ones(sign):
+    search = search_of(TWO_SETTINGS + f"minimize = {str(sign < 0).lower()}")
+    finished = [trial(number, [sign * score, 0.0]) for number, score in enumerate([1.0, 2.0, 30.0])]
+    verdicts = [methods.is_behind(search, finished, trial(3, [sign * x], "training")) for x in (1.9, 2.0, 2.1)]
+    assert verdicts == [True, False, False]
+    assert not methods.is_behind(search, finished[:2], trial(3, [sign * -9.0], "training"))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_setting_that_decides_the_score_matters_most_and_ties_show_none(sign):
+    search = search_of(TWO_SETTINGS + f"minimize = {str(sign < 0).lower()}")
+    choices = list(enumerate((10.0**-power, dense) for power in range(8) for dense in (8, 16)))
+
+    def importances(score):
+        return methods.importances(search, [trial(n, [0.0, sign * score(*x)], "finished", *x) for n, x in choices])
+
+    assert importances(lambda rate, dense: rate)["learning_rate"] > 0.95
+    assert importances(lambda rate, dense: dense)["dense"] > 0.95
+    assert importances(lambda rate, dense: 500.0) == {}
