@@ -434,8 +434,3 @@ def _latex(findings: Findings) -> str:
     tables += [_pool_table(pool, [pool.title, "Interquartile mean", "Median"]) for pool in findings.pools]
     credits = "".join(f"% {credit}\n" for credit in _credits(findings))
     return _LATEX_PREAMBLE + credits + "\n\\bigskip\n".join(table.latex() for table in tables)
-
-
-def write_csv(path: Path, rows: Iterable[Row]) -> None:
-    """Writes rows as a CSV file."""
-    Table.of(rows).write_csv(path)

@@ -153,8 +153,3 @@ def show_some(things: Iterable[object], most: int = 3) -> str:
     """The first few things, and how many more there are."""
     names = [str(thing) for thing in things]
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-def markdown_table(rows: list[dict[str, str]]) -> str:
-    """Leaves out columns that are empty."""
-    return Table.of({name: cell or None for name, cell in row.items()} for row in rows).markdown()
