@@ -98,7 +98,9 @@ def check_probes(seconds: float, devices: int | None) -> Iterator[Probe]:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # The gradients are compared with the CPU's.
     yield {"kind": "hardware"}, functools.partial(_describe_hardware, devices)
     devices = devices or len(find_platform().devices)  # Light networks would otherwise take one.
-    for kind, dtype in [*((kind, "float32") for kind in _CASES), (Impala, "bfloat16")]:
+    cases = [(kind, "float32") for kind in _CASES]
+    cases.append((Impala, "bfloat16"))
+    for kind, dtype in cases:
         subject = {"kind": "gradient", "agent": kind.__name__, "dtype": dtype}
         yield subject, functools.partial(_compare_gradients, kind, devices, dtype)
     yield {"kind": "learning", "env": "CartPole-v1"}, functools.partial(_learn_cartpole, devices)

@@ -104,7 +104,7 @@ def counting_compilations():
 @pytest.mark.parametrize(
     ("name", "settings", "memory"),
     [
-        ("impala", {}, None),
+        ("impala", {"num_envs": 2}, None),
         ("r2d2", {"pacing": "free"}, 10**9),
         pytest.param("impala", {"pacing": "free"}, None, marks=SLOW),
         pytest.param("r2d2", {}, None, marks=SLOW),

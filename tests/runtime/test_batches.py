@@ -39,8 +39,8 @@ def agent_with(replay=False, prepare=False, passes=(1, 1), stale=False, **replay
     ("replay", "prepare", "passes", "stale"),
     [
         (True, True, (3, 2), False),
-        (True, True, (1, 1), False),
-        (True, False, (2, 1), False),
+        pytest.param(True, True, (1, 1), False, marks=pytest.mark.thorough),
+        pytest.param(True, False, (2, 1), False, marks=pytest.mark.thorough),
         (False, True, (3, 2), True),
         (False, False, (1, 3), True),
     ],

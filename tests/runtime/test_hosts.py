@@ -69,16 +69,23 @@ np.savez(f"batch{rank}", gradient=gradient, state=support.flat(support.learner_s
 
 jax.default_backend = lambda: "gpu"
 hosts |= {"devices": 2, "compilation_cache": False}
-pixels = support.small_network(convolutions=[(2, 5, 5)])
-on_pixels = support.train("impala", toy_envs.Sampler, 100, pixels, env_kwargs=toy_envs.IMAGES, **hosts)
 settings = support.SMALL | hosts | {"network": support.small_network(), "steps": 300, "out": "run"}
 settings["info_keys"] = ["place"]
 with oribi.Trainer(support.AGENTS["impala"], jax_envs.WALK, **settings) as stopped:
     next(report for report in stopped if report["step"] > 100)
 stopped._hosts.sum(1)  # Rank 0 has saved by now.
 resumed = oribi.train(support.AGENTS["impala"], jax_envs.WALK, **settings)
-weights = {"params": support.flat(on_pixels.policy.params), "compiled": support.flat(resumed.policy.params)}
-np.savez(f"host{rank}", steps=on_pixels.steps, **weights)
+np.savez(f"host{rank}", steps=resumed.steps, params=support.flat(resumed.policy.params))
+"""
+PIXEL_HOST = """
+import sys, jax, numpy as np, support, toy_envs
+
+jax.default_backend = lambda: "gpu"
+*_, coordinator, _, _, _, rank = sys.argv
+hosts = {"coordinator": coordinator, "num_hosts": 2, "rank": int(rank), "devices": 2, "compilation_cache": False}
+pixels = support.small_network(convolutions=[(2, 5, 5)])
+run = support.train("impala", toy_envs.Sampler, 100, pixels, env_kwargs=toy_envs.IMAGES, **hosts)
+np.savez(f"host{rank}", steps=run.steps, params=support.flat(run.policy.params))
 """
 RUN = Path("run")
 
@@ -161,11 +168,18 @@ def test_two_hosts_learn_from_a_batch_as_one_device_does(learned):
 def test_two_hosts_with_accelerators_agree_and_their_compiled_loop_is_one_devices(learned, monkeypatch):
     monkeypatch.chdir(learned.folder)
     alone = learned.compiled
-    assert agreed_steps() == 100
+    assert agreed_steps() == 300
     for name in ("step", "episodes", "episode_return", "episode_length", "info/place", "updates", "policy_lag"):
         two, one = ([report.get(name, 0) for report in reports] for reports in (read_reports(RUN), alone.metrics))
         assert_allclose(two, one, atol=1e-3, err_msg=name)
-    assert_allclose(np.load("host1.npz")["compiled"], flat(alone.policy.params), atol=1e-4)
+    assert_allclose(np.load("host1.npz")["params"], flat(alone.policy.params), atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_two_hosts_that_act_on_their_accelerators_agree():
+    with two_hosts(PIXEL_HOST) as hosts:
+        assert [host.wait(240) for host in hosts] == [0, 0]
+    assert agreed_steps() == 100
 
 
 def test_a_host_that_is_stuck_ends_the_wait_after_a_timeout():

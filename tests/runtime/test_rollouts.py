@@ -26,7 +26,10 @@ def test_scanned_and_stepped_unrolls_are_the_same(env_id, monkeypatch):
     assert stepped[0].steps.first[1:].any()
 
 
-@pytest.mark.parametrize("kwargs", [{}, {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}])
+IN_COLOUR = {"gray_scale": False, "stack_num": 2, "max_episode_steps": 30}
+
+
+@pytest.mark.parametrize("kwargs", [{}, pytest.param(IN_COLOUR, marks=pytest.mark.thorough)])
 def test_stacks_rebuilt_on_the_device_from_single_frames_are_the_envs_own(kwargs, request):
     def steps(**settings):
         agent, network = oribi.Impala(unroll_length=5, batch_size=2), small_network(convolutions=[(2, 8, 8)])
