@@ -220,18 +220,16 @@ def continued_record(stored: Record, wanted: Record, folder: Path) -> Record:
                 f"{folder} has begun already, with {changed[0]}={_short(first[changed[0]])}, so it cannot start from "
                 "other weights. Leave out init_from to resume it, or choose another out."
             )
-        run = run | first | {name: stored.run[name] for name in stored.run.keys() & {"init_digest"}}
+        run = run | first | {name: value for name, value in stored.run.items() if name == "init_digest"}
     return wanted.model_copy(update={"starts": stored.starts, "run": run})
 
 
 def _refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
     """Raises with the differences if the run cannot resume. A run that diverged may lower its learning rate."""
-    before, now = _settings_to_compare(stored, stored, wanted), _settings_to_compare(wanted, stored, wanted)
-    # A setting that only one record has is newer or older than the run, and has no value to disagree with.
-    changed = [name for name in before if name in now and not _same(before[name], now[name])]
-    if "learning_rate" in changed and _may_lower(before["learning_rate"], now["learning_rate"], folder):
-        changed.remove("learning_rate")
-    differences = [f"{name}: {_short(before[name])} there, {_short(now[name])} here" for name in changed]
+    changed = _changed_settings(stored, wanted)
+    if "learning_rate" in changed and _may_lower(*changed["learning_rate"], folder):
+        del changed["learning_rate"]
+    differences = [f"{name}: {_short(before)} there, {_short(now)} here" for name, (before, now) in changed.items()]
     differences = env_differences(stored, wanted) + differences
     if not differences and _spaces(stored) != _spaces(wanted):
         differences = ["the env's spaces have changed"]
@@ -244,15 +242,20 @@ def _refuse_conflicts(stored: Record, wanted: Record, folder: Path) -> None:
         )
 
 
-def _settings_to_compare(record: Record, stored: Record, wanted: Record) -> dict[str, Any]:
-    """The settings of `record`, which is `stored` or `wanted`, that may not change on resuming."""
-    run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
-    agent = record.agent if stored.algorithm == wanted.algorithm else {}
-    settings = flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+def _changed_settings(stored: Record, wanted: Record) -> dict[str, tuple[Any, Any]]:
+    """The stored and the wanted value of each setting that differs, among those that may not change on resuming."""
     # The digest of an object, such as an initialiser, depends on the versions of Python and of its library.
-    versions = stored.starts[-1].versions
-    is_comparable = has_this_python(stored) and library_versions().items() <= versions.items()
-    return settings if is_comparable and stored.has_object_digests else _without_digests(settings)
+    same_versions = has_this_python(stored) and library_versions().items() <= stored.starts[-1].versions.items()
+
+    def fixed_settings(record: Record) -> dict[str, Any]:
+        run = {"algorithm": record.algorithm} | {name: record.run[name] for name in FIXED_FOR_A_RUN}
+        agent = record.agent if stored.algorithm == wanted.algorithm else {}
+        settings = flatten({"agent": agent, "network": record.network, "run": run}, wanted.agent)
+        return settings if same_versions and stored.has_object_digests else _without_digests(settings)
+
+    before, now = fixed_settings(stored), fixed_settings(wanted)
+    # A setting that only one record has is newer or older than the run, and has no value to disagree with.
+    return {name: (before[name], now[name]) for name in before if name in now and not _same(before[name], now[name])}
 
 
 def _without_digests(value: Any) -> Any:
@@ -341,9 +344,7 @@ def _modules_in(part: Any) -> list[nn.Module]:
 def _hash_classes(things: list[Any], hash_all: Callable[[Any], str]) -> str | None:
     """A digest of the user's classes and functions alone. Comments and the rest of their files do not change it."""
     unbound = [thing.func if isinstance(thing, functools.partial) else thing for thing in things]
-    parts = [
-        [definition, _instructions_of(definition)] for thing in unbound for definition in _users_definitions(thing)
-    ]
+    parts = [[each, _instructions_of(each)] for thing in unbound for each in _users_definitions(thing)]
     return hash_all(parts) if parts else None
 
 
@@ -370,12 +371,8 @@ def _code_of(thing: Any) -> list[Any]:
 def _users_definitions(thing: Any) -> list[Any]:
     """A function, or a class and its bases, without those that come from Oribi or its libraries."""
     definitions = thing.__mro__ if inspect.isclass(thing) else [thing]
-    homes = [getattr(definition, "__module__", None) or "builtins" for definition in definitions]
-    return [
-        definition
-        for definition, home in zip(definitions, homes, strict=True)
-        if home.partition(".")[0] not in _NOT_THE_USERS
-    ]
+    modules = [getattr(each, "__module__", None) or "builtins" for each in definitions]
+    return [each for each, name in zip(definitions, modules, strict=True) if name.split(".")[0] not in _NOT_THE_USERS]
 
 
 def _instructions_of(definition: Any) -> list[Any]:

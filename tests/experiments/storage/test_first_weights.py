@@ -49,7 +49,11 @@ def test_init_from_takes_a_policy_its_params_or_any_checkpoint_of_a_run(tmp_path
 
 @pytest.mark.parametrize(
     ("giver", "taker", "own"),
-    [("ppo", "impala", {}), ("impala", "ppo", {}), ("impala", "ppo", {"activation": "elu", "normalize_layers": True})],
+    [
+        ("impala", "ppo", {}),
+        pytest.param("ppo", "impala", {}, marks=pytest.mark.thorough),
+        pytest.param("ppo", "ppo", {"activation": "elu", "normalize_layers": True}, marks=pytest.mark.thorough),
+    ],
 )
 def test_weights_act_as_they_did_whatever_the_takers_preset_would_choose(giver, taker, own):
     source = train(giver, Sampler, 20, oribi.Network(**own), out="run")

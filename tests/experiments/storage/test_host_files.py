@@ -240,8 +240,8 @@ def untimed(reports):
     return {key: value for key, value in named.items() if "second" not in key[1] and "wait" not in key[1]}
 
 
-@pytest.mark.parametrize("every", [60, pytest.param(3, marks=pytest.mark.thorough)])
-def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(every, monkeypatch):
+@pytest.mark.parametrize("many_kills", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(many_kills, monkeypatch):
     settings = SMALL | {"steps": 300, "report_every": 50, "network": small_network(), "info_keys": ["place"]}
     start = functools.partial(oribi.Trainer, AGENTS["r2d2"], WALK, **settings)
     with start(out=RUN) as whole:
@@ -251,7 +251,8 @@ def test_a_run_on_a_jax_env_that_is_killed_in_a_save_ends_as_an_unbroken_one(eve
                 whole.set(learning_rate=3e-3)
             if number == 2:
                 killed = folders_left_by_kills(whole.save, monkeypatch)
-    for folder in [*killed[every // 3 : -1 : every], killed[-1]]:
+    # The last of many resumes with other info_keys.
+    for folder in [*killed[1:-1:3], killed[-1]] if many_kills else [killed[20]]:
         with start(out=folder, **{"info_keys": []} if folder == killed[-1] else {}) as resumed:
             assert resumed.steps >= 100 and list(resumed)
         assert_array_equal(flat(resumed.policy.params), flat(whole.policy.params))
