@@ -29,7 +29,7 @@ from oribi.experiments.storage.run_folder import (
     report_event,
     writing_log,
 )
-from oribi.experiments.terminal import require_extra, say
+from oribi.experiments.terminal import say
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
@@ -53,11 +53,6 @@ def make_loggers(experiment: "Experiment", folder: Path | None) -> Iterator[List
         yield _EpisodeLogger(folder, components.episodes, layout)
     if settings.wandb_project and layout.hosts.leads:
         yield _WandbLogger(settings.wandb_project, experiment.record, folder)
-
-
-def require_wandb() -> None:
-    """Raises if wandb is not installed."""
-    require_extra("wandb", "wandb_project", "wandb")
 
 
 class _WandbLogger(Listener):
