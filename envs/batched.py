@@ -303,8 +303,11 @@ class EnvSource(abc.ABC):
         """Makes one env, in this process or in a worker. Returns this source with what the env showed, and its spec."""
         options = EnvOptions(timeout=_PROBING_SECONDS, from_any_thread=False)
         with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, options)) as envs:
-            spec = envs.spec if self.is_one_object else _probe_for_mask(envs)
+            spec = _probe_for_mask(envs) if self._should_probe() else envs.spec
             return self._with_findings(envs, spec), spec
+
+    def _should_probe(self) -> bool:
+        return not self.is_one_object  # That object will train, so it takes no steps before.
 
     def _with_findings(self, envs: BatchedEnv, spec: Spec) -> Self:
         late_mask = spec.mask_origin if has_late_mask(spec) else self.late_mask
@@ -326,12 +329,6 @@ class EnvSource(abc.ABC):
         raise NotImplementedError
 
     # TEMPORARY
-    def open_to_film(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:
-        return self.open(seeds, workers, dataclasses.replace(options or EnvOptions(), render=True))
-
-    def evaluation_workers(self, cores: int) -> int:
-        return self.default_workers(cores, processes=False)
-
     def fit_num_envs(self, wanted: int, is_given: bool) -> int:
         return round_num_envs(self, wanted, is_given)
 

@@ -109,6 +109,9 @@ class PoolSource(EnvSource):
     def idle_settings(self, workers: int) -> dict[str, str]:
         return {"max_restarts": "on envpool's envs", "env_timeout": "without worker processes"}
 
+    def _should_probe(self) -> bool:
+        return bool(self.wrappers)  # A pool's own resets and steps have the same keys in `info`.
+
     def _arguments(self) -> dict[str, Any]:
         kwargs = dict(ATARI_PROTOCOLS[self.atari_protocol]) if self.atari_protocol else {}
         if self.shares_policy and self.family == "atari":

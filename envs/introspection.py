@@ -1,5 +1,0 @@
-"""TEMPORARY."""
-
-from oribi.envs.wrappers import innermost, layers
-
-__all__ = ["innermost", "layers"]
