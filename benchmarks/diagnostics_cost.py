@@ -13,9 +13,10 @@ import numpy as np
 from turns import take_turn
 
 import oribi
-from oribi.runtime.metrics import COUNT, FINITE, Metrics
+from oribi.runtime import reuse
+from oribi.runtime.metrics import COUNT, FIRST_APPLIED, SKIPPED, SKIPPED_AT_THE_END, UPDATES, Metrics
 
-NEEDED = (COUNT, FINITE, "loss", "advantage", "advantage_square")
+NEEDED = (COUNT, UPDATES, SKIPPED, SKIPPED_AT_THE_END, FIRST_APPLIED, "loss", "advantage", "advantage_square")
 STEPS_A_TURN = {oribi.Impala: 51_200, oribi.A3C: 25_600, oribi.PPO: 20_480, oribi.R2D2: 5_120}
 
 
@@ -30,7 +31,7 @@ def extra_cpu(kind, rounds):
     with contextlib.ExitStack() as trainers:
         runs = []
         for compiling, has_diagnostics in ((without_diagnostics(), False), (contextlib.nullcontext(), True)):
-            with compiling:
+            with compiling, mock.patch.object(reuse, "_can_reuse", return_value=False):
                 runs.append(iter(trainers.enter_context(oribi.Trainer(kind(), "CartPole-v1", **settings))))
                 assert ("gradient_norm" in next(runs[-1])) == has_diagnostics
         cpu = np.array([[take_turn(reports)[1] for reports in runs] for _ in range(rounds + 2)])[2:]

@@ -120,7 +120,7 @@ _MIXES_UNROLLS = (
 
 
 class _Results(NamedTuple):
-    """What the agent makes of one batch."""
+    """The results of the agent's methods for one batch."""
 
     by_unroll: dict[str, Tree]  # the arrays `[B, ...]` that each method gave
     next_state: Tree

@@ -1,8 +1,7 @@
-"""What the stateful parts of a run have in common: each saves, restores and reports its own state.
+"""What the parts of a run have in common: how they save and report, their random streams, and errors in an agent.
 
-Faults in an agent's code, in terms of that code.
-
-A run's random streams.
+A `Component` is a part with state, such as the learner or replay. A checkpoint merges the `State` of all components,
+and a report merges their metrics.
 """
 
 import contextlib
@@ -40,7 +39,7 @@ class StoredState(Protocol):
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """Those of all components."""
+        """The numbers of all components."""
 
     def read_arrays(self, shapes: dict[str, Tree]) -> dict[str, Tree]:
         """The stored arrays in the structure of `shapes`. Any that does not fit is refused."""
@@ -50,7 +49,7 @@ class StoredState(Protocol):
 
 
 class Component:
-    """By default it has nothing to save and nothing to report."""
+    """A part of a run that saves, restores and reports its own state. By default it has none."""
 
     def get_state(self) -> State:
         """What `set_state` needs to go on from here. Calling it changes nothing, and launches no device code."""
@@ -67,11 +66,11 @@ class Component:
         """Stops waiting for work on the devices, which a lost host may block for ever."""
 
     def describe(self) -> dict[str, str]:
-        """Rows of its own for the table at the start of a run."""
+        """The component's rows for the table at the start of a run."""
         return {}
 
     def profile(self) -> dict[str, str]:
-        """Rows of its own for the profile."""
+        """The component's rows for the profile."""
         return {}
 
 
@@ -91,7 +90,7 @@ def blaming(agent: Agent) -> Iterator[None]:
 
 
 class Stream(enum.IntEnum):
-    """What a stream is for. Its number follows the run's seed, which keeps it apart from the others."""
+    """A run's random streams. Each one's entropy is the run's seed followed by this number, which keeps them apart."""
 
     LEARNER = 0
     ENVS = 1
@@ -111,5 +110,5 @@ def make_key(*entropy: int) -> np.ndarray:
 
 
 def wrap_key(key_data: Array) -> jax.Array:
-    """The key for such data, whatever generator JAX is set to by default."""
+    """The JAX key for data from `make_key`, whatever generator JAX is set to by default."""
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")

@@ -1,6 +1,7 @@
-"""Raw scores of whole games, read from trajectories.
+"""What a run reports of its envs: the returns of episodes, restarts, and the values in `info`.
 
-What envs report besides their steps: restarts, and the values of `info`.
+Returns are sums of raw rewards. Where an env ends an episode at each lost life, as in Atari, they cover the full game.
+Both loops feed the same `EpisodeTracker` and `EnvMonitor`: the host loop with unrolls, and the compiled loop with sums.
 """
 
 import enum
@@ -19,27 +20,126 @@ from oribi.runtime.hosts import Hosts
 from oribi.types import Array, Trajectory
 
 RECENT_EPISODES = 100
+INFO_SUMS = 5  # the length of the last axis from `sum_info`
+ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
 _MOST_IN_A_ROUND = 2**24  # A stored count beyond this is damaged.
+_log = logging.getLogger("oribi")
 
 
 class Episode(NamedTuple):
-    """A whole game."""
+    """A finished episode."""
 
-    score: float
+    episode_return: float
     length: float
 
 
 class FinishedEpisodes(NamedTuple):
-    """Whole games in the order in which they ended, with an entry in each array."""
+    """Episodes in the order in which they ended, each with an entry in every array."""
 
     run_steps: np.ndarray  # the run's count after the round in which it ended
     envs: np.ndarray
     tasks: np.ndarray
-    scores: np.ndarray
+    returns: np.ndarray
     lengths: np.ndarray
+
+    scores = property(lambda self: self.returns)  # until the loggers have switched
 
 
 Watcher = Callable[[FinishedEpisodes], None]
+
+
+class EpisodeTracker(Component):
+    """Follows each of this host's envs, and averages the most recent episodes, separately for each of `tasks`."""
+
+    def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
+        self._windows = {task: _Window() for task in tasks or ("",)}
+        self._has_tasks = bool(tasks)
+        self._host_means: dict[str, list[list[float]]] = {}  # with several hosts, the mean of their windows' totals
+        self._unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's episode so far
+        self._count = _GlobalCount()
+        self._watchers: list[Watcher] = []
+
+    @property
+    def recent(self) -> list[Episode]:
+        """The most recent episodes of all tasks. Each has the mean return and length of the round in which it ended."""
+        return [episode for window in self._windows.values() for episode in window.episodes()]
+
+    @property
+    def recent_by_task(self) -> dict[str, list[Episode]]:
+        """The episodes of `recent` for each task, if there are several."""
+        return {task: window.episodes() for task, window in self._windows.items() if self._has_tasks}
+
+    def watch(self, watcher: Watcher) -> None:
+        """From now on, calls `watcher` whenever episodes end."""
+        self._watchers.append(watcher)
+
+    def add(self, envs: np.ndarray, trajectory: Trajectory, run_steps: np.ndarray | int = 0) -> None:
+        """Reads the next unroll of each of `envs`. `run_steps` is the run's count at its end, or one for each time."""
+        steps, valid = trajectory.steps, trajectory.valid
+        finished = steps.game_over[1:] & valid
+        cut = ~valid & ~(steps.terminated | steps.truncated)[:-1]  # A restarted env's partial episode has no return.
+        rows, times = np.nonzero((finished | cut).T)
+        sums = self._sum_stretches(envs, np.stack([(steps.reward[1:] * valid).T, valid.T], axis=-1), rows, times)
+        in_order = np.lexsort((rows, times))
+        whole = in_order[finished[times, rows][in_order]]
+        if len(whole):
+            rows, times = rows[whole], times[whole]
+            tasks = np.zeros_like(rows) if steps.task is None else steps.task[times + 1, rows]
+            self.record(
+                FinishedEpisodes(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T)
+            )
+
+    def record(self, episodes: FinishedEpisodes) -> None:
+        """Adds episodes that have ended."""
+        for index, window in enumerate(self._windows.values()):
+            own = episodes.tasks == index
+            run_steps, in_round = np.unique(episodes.run_steps[own], return_inverse=True)
+            sums = [np.bincount(in_round, weights) for weights in (episodes.returns[own], episodes.lengths[own], None)]
+            latest = (column[-RECENT_EPISODES:].tolist() for column in (run_steps, *sums))
+            for run_step, *row in zip(*latest, strict=True):
+                window.add(row, run_step)
+        self._count.add(len(episodes.envs))
+        for watcher in self._watchers:
+            watcher(episodes)
+
+    def cut(self, envs: np.ndarray) -> None:
+        """Forgets the episodes that those envs were in the middle of."""
+        self._unfinished[envs] = 0
+
+    def get_state(self) -> State:
+        """The count and the recent rounds. Every host resumes from rank 0's, so those are means over all hosts."""
+        rounds = self._host_means or {task: list(window.rounds) for task, window in self._windows.items()}
+        return State({"episodes": self._count.total, "recent_episode_sums": rounds})
+
+    def set_state(self, stored: StoredState) -> None:
+        self._count = _GlobalCount(stored.numbers["episodes"])
+        for task, window in self._windows.items():
+            for sums in _stored_rounds(stored.numbers, task):
+                window.add(sums)
+
+    def take_metrics(self, hosts: Hosts) -> dict[str, float]:
+        """The count of episodes and their recent means, in which each task counts alike however many it has had."""
+        metrics: dict[str, float] = {"episodes": self._count.sync(hosts)}
+        summed = _sum_over_hosts(hosts, np.stack([window.totals() for window in self._windows.values()]))
+        totals = dict(zip(self._windows, summed.tolist(), strict=True))
+        if hosts.count > 1:
+            self._host_means = {task: [[total / hosts.count for total in own]] for task, own in totals.items()}
+        for column, name in enumerate(("episode_return", "episode_length")):
+            if means := {task: own[column] / own[2] for task, own in totals.items() if own[2]}:
+                metrics[name] = statistics.fmean(means.values())
+                metrics |= {f"{name}/{task}": mean for task, mean in means.items() if self._has_tasks}
+        return metrics
+
+    def _sum_stretches(self, envs: np.ndarray, gains: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The sums of `gains` `[B, T, 2]` over the stretch that ends at each row and time. The rest is carried over."""
+        num_rows, length, _ = gains.shape
+        # Each row begins with what it has carried over, and ends with a zero, so that no stretch is empty.
+        padded = np.concatenate([self._unfinished[envs][:, None], gains, np.zeros((num_rows, 1, 2))], axis=1)
+        row_starts, after_ends = np.arange(num_rows) * (length + 2), rows * (length + 2) + times + 2
+        starts = np.sort(np.concatenate([row_starts, after_ends]))
+        sums = np.add.reduceat(padded.reshape(-1, 2), starts)
+        self._unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
+        return sums[starts.searchsorted(after_ends) - 1]
 
 
 class _Window:
@@ -49,7 +149,7 @@ class _Window:
     """
 
     def __init__(self) -> None:
-        self.rounds: deque[list[float]] = deque()  # the sums of scores and of lengths, and the count of episodes
+        self.rounds: deque[list[float]] = deque()  # the sums of returns and of lengths, and the count of episodes
         self._count = 0.0
         self._last_step: int | None = None
 
@@ -66,7 +166,7 @@ class _Window:
         return np.reshape(self.rounds, (-1, 3)).sum(0)
 
     def episodes(self) -> list[Episode]:
-        return [Episode(score / n, length / n) for score, length, n in self.rounds for _ in range(round(n))]
+        return [Episode(total / n, length / n) for total, length, n in self.rounds for _ in range(round(n))]
 
 
 def _stored_rounds(numbers: dict[str, Any], task: str) -> list[list[float]]:
@@ -83,128 +183,6 @@ def longest_stored_episode(numbers: dict[str, Any], tasks: tuple[str, ...]) -> i
     """The greatest mean length, in steps, among the recent rounds that a checkpoint lists."""
     rounds = [sums for task in tasks or ("",) for sums in _stored_rounds(numbers, task)]
     return int(max((length / count for _, length, count in rounds), default=0))
-
-
-class EpisodeTracker(Component):
-    """Follows each of this host's envs, and averages the most recent episodes, separately for each of `tasks`."""
-
-    def __init__(self, num_envs: int, tasks: tuple[str, ...] = ()) -> None:
-        self._windows = {task: _Window() for task in tasks or ("",)}
-        self._has_tasks = bool(tasks)
-        self._host_means: dict[str, list[list[float]]] = {}  # with several hosts, the mean of their windows' totals
-        self._unfinished = np.zeros((num_envs, len(Episode._fields)))  # each env's game so far
-        self._count = _GlobalCount()
-        self._watchers: list[Watcher] = []
-
-    @property
-    def recent(self) -> list[Episode]:
-        """The most recent episodes of all tasks. Each has the mean score and length of the round in which it ended."""
-        return [episode for window in self._windows.values() for episode in window.episodes()]
-
-    @property
-    def recent_by_task(self) -> dict[str, list[Episode]]:
-        """The episodes of `recent` for each task, if there are several."""
-        return {task: window.episodes() for task, window in self._windows.items() if self._has_tasks}
-
-    def watch(self, watcher: Watcher) -> None:
-        """From now on, calls it whenever games end."""
-        self._watchers.append(watcher)
-
-    def add(self, envs: np.ndarray, trajectory: Trajectory, run_steps: np.ndarray | int = 0) -> None:
-        """Reads the next unroll of each of `envs`. `run_steps` is the run's count at its end, or one for each time."""
-        steps, valid = trajectory.steps, trajectory.valid
-        finished = steps.game_over[1:] & valid
-        cut = ~valid & ~(steps.terminated | steps.truncated)[:-1]  # A restarted env's partial game has no score.
-        rows, times = np.nonzero((finished | cut).T)
-        sums = self._sum_stretches(envs, np.stack([(steps.reward[1:] * valid).T, valid.T], axis=-1), rows, times)
-        in_order = np.lexsort((rows, times))
-        whole = in_order[finished[times, rows][in_order]]
-        if len(whole):
-            rows, times = rows[whole], times[whole]
-            tasks = np.zeros_like(rows) if steps.task is None else steps.task[times + 1, rows]
-            self.record(
-                FinishedEpisodes(np.broadcast_to(run_steps, len(valid))[times], envs[rows], tasks, *sums[whole].T)
-            )
-
-    def record(self, games: FinishedEpisodes) -> None:
-        """Takes games that have ended."""
-        for index, window in enumerate(self._windows.values()):
-            own = games.tasks == index
-            run_steps, in_round = np.unique(games.run_steps[own], return_inverse=True)
-            sums = [np.bincount(in_round, weights) for weights in (games.scores[own], games.lengths[own], None)]
-            latest = (column[-RECENT_EPISODES:].tolist() for column in (run_steps, *sums))
-            for run_step, *row in zip(*latest, strict=True):
-                window.add(row, run_step)
-        self._count.add(len(games.envs))
-        for watcher in self._watchers:
-            watcher(games)
-
-    def cut(self, envs: np.ndarray) -> None:
-        """Forgets the games that those envs were in the middle of."""
-        self._unfinished[envs] = 0
-
-    def get_state(self) -> State:
-        """Every host resumes from rank 0's numbers, so on several hosts those stand for the episodes of all."""
-        rounds = self._host_means or {task: list(window.rounds) for task, window in self._windows.items()}
-        return State({"episodes": self._count.total, "recent_episode_sums": rounds})
-
-    def set_state(self, stored: StoredState) -> None:
-        self._count = _GlobalCount(stored.numbers["episodes"])
-        for task, window in self._windows.items():
-            for sums in _stored_rounds(stored.numbers, task):
-                window.add(sums)
-
-    def take_metrics(self, hosts: Hosts) -> dict[str, float]:
-        """With several tasks, each counts alike in the overall means, however many games it has had."""
-        metrics: dict[str, float] = {"episodes": self._count.sync(hosts)}
-        summed = _sum_over_hosts(hosts, np.stack([window.totals() for window in self._windows.values()]))
-        totals = dict(zip(self._windows, summed.tolist(), strict=True))
-        if hosts.count > 1:
-            self._host_means = {task: [[total / hosts.count for total in own]] for task, own in totals.items()}
-        for column, name in enumerate(("episode_return", "episode_length")):
-            if means := {task: own[column] / own[2] for task, own in totals.items() if own[2]}:
-                metrics[name] = statistics.fmean(means.values())
-                metrics |= {f"{name}/{task}": mean for task, mean in means.items() if self._has_tasks}
-        return metrics
-
-    def _sum_stretches(self, envs: np.ndarray, gains: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The sums of `gains` `[B, T, 2]` over the stretch that ends at each row and time. The rest is carried over."""
-        num_rows, length, _ = gains.shape
-        # Each row begins with what it has carried over, and ends with a blank, so that no stretch is empty.
-        padded = np.concatenate([self._unfinished[envs][:, None], gains, np.zeros((num_rows, 1, 2))], axis=1)
-        row_starts, after_ends = np.arange(num_rows) * (length + 2), rows * (length + 2) + times + 2
-        starts = np.sort(np.concatenate([row_starts, after_ends]))
-        sums = np.add.reduceat(padded.reshape(-1, 2), starts)
-        self._unfinished[envs] = sums[starts.searchsorted(row_starts + length + 2) - 1]
-        return sums[starts.searchsorted(after_ends) - 1]
-
-
-INFO_SUMS = 5  # the length of the last axis from `sum_info`
-ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
-_log = logging.getLogger("oribi")
-
-
-def sum_info(values: Array, latest: Array, valid: Array, ends: Array) -> Array:
-    """The sums behind `info/KEY`, as `[N, keys, INFO_SUMS]`. It takes NumPy's arrays or JAX's.
-
-    `values` is `[T, N, keys]`, with NaN where a step gave none. `latest` has the last one given in the episode so far.
-    The sums are of the values and their count, of the outcomes and their count, and of nonzero values before an end.
-    """
-    xp = values.__array_namespace__()
-    valid, ends = valid[..., None], (valid & ends)[..., None]
-    given, ended = valid & ~xp.isnan(values), xp.broadcast_to(ends, values.shape)
-    outcomes = xp.where(ended & ~xp.isnan(latest), latest, 0)
-    terms = xp.where(given, values, 0), given, outcomes, ended, given & ~ended & (values != 0)
-    return xp.stack([term.astype(values.dtype).sum(0) for term in terms], axis=-1)
-
-
-class _Seen(enum.IntEnum):
-    """The most that a key of `info` has shown so far in the run."""
-
-    NOTHING = 0
-    ZEROS = 1
-    OUTCOMES = 2  # values that are not zero, but only on the last step of an episode
-    STEP_VALUES = 3
 
 
 class EnvMonitor(Component):
@@ -276,6 +254,29 @@ class EnvMonitor(Component):
             if seen and steps:
                 metrics[f"info/{key}"] = total / steps
         return metrics
+
+
+def sum_info(values: Array, latest: Array, valid: Array, ends: Array) -> Array:
+    """The sums behind `info/KEY`, as `[N, keys, INFO_SUMS]`. It takes NumPy's arrays or JAX's.
+
+    `values` is `[T, N, keys]`, with NaN where a step gave none. `latest` has the last one given in the episode so far.
+    The sums are of the values and their count, of the outcomes and their count, and of nonzero values before an end.
+    """
+    xp = values.__array_namespace__()
+    valid, ends = valid[..., None], (valid & ends)[..., None]
+    given, ended = valid & ~xp.isnan(values), xp.broadcast_to(ends, values.shape)
+    outcomes = xp.where(ended & ~xp.isnan(latest), latest, 0)
+    terms = xp.where(given, values, 0), given, outcomes, ended, given & ~ended & (values != 0)
+    return xp.stack([term.astype(values.dtype).sum(0) for term in terms], axis=-1)
+
+
+class _Seen(enum.IntEnum):
+    """The most that a key of `info` has shown so far in the run."""
+
+    NOTHING = 0
+    ZEROS = 1
+    OUTCOMES = 2  # values that are not zero, but only on the last step of an episode
+    STEP_VALUES = 3
 
 
 class _GlobalCount:

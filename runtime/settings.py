@@ -11,7 +11,7 @@ MOST_ENVS, MOST_THREADS, MOST_DEVICES = 2**20, 2**14, 2**8
 
 
 class RuntimeSettings(Settings):
-    """Those settings of a run that the runtime reads."""
+    """The settings of a run that the runtime reads."""
 
     steps: PositiveCount = 1_000_000
     """Agent steps over all envs and hosts. Resets do not count."""

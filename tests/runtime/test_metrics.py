@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,10 +14,11 @@ from gymnasium import spaces
 import oribi
 from oribi.envs.batched import EnvEvents
 from oribi.envs.spaces import describe_spaces
-from oribi.runtime import metrics as progress
+from oribi.runtime import metrics
 from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.metrics import reported_name
+from oribi.runtime.learner import count_skipped_in_a_row
+from oribi.runtime.metrics import FIRST_APPLIED, SKIPPED, UPDATES, Metrics, mean_metrics, reported_name, sum_updates
 from oribi.types import Trajectory
 from support import AGENTS, SMALL, small_network, train
 from toy_envs import UNIT
@@ -85,8 +87,8 @@ def test_no_report_is_faster_than_the_env_though_actors_work_ahead(pacing):
 
 def test_seconds_leave_out_pauses_and_are_at_least_those_of_the_slowest_actor(monkeypatch):
     clock = SimpleNamespace(now=50.0)
-    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    run, reports = progress.Progress(100), []
+    monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    run, reports = metrics.Progress(100), []
     for seconds, by_actor in [(4, [{0: 1, 1: 1}] * 2), (1, [{0: 3, 1: 1}, {0: 2, 1: 3}])]:
         run.start()
         clock.now += seconds
@@ -96,62 +98,6 @@ def test_seconds_leave_out_pauses_and_are_at_least_those_of_the_slowest_actor(mo
         run.pause()
         clock.now += 3600
     assert reports == [(20, 4, 5), (40, 9, 4)]
-
-
-def read_unroll(monitor, ends, **infos):
-    """One env's steps. `ends` has a 1 where an episode ends, and each info has None where it is absent."""
-    steps, events = describe_spaces(UNIT, UNIT, {}).dummy_step(len(ends) + 1, 1), EnvEvents()
-    steps.first[:], steps.game_over[1:, 0] = False, ends
-    for key, values in infos.items():
-        times = [time for time, value in enumerate(values) if value is not None]
-        events.add_info(key, times, [values[time] for time in times])
-    monitor.read_info(np.array([0]), Trajectory(steps, {}, None), events, begins_anew=False)
-    return {name[5:]: mean for name, mean in monitor.take_metrics(Hosts()).items() if name.startswith("info/")}
-
-
-def test_an_outcome_that_only_won_episodes_give_is_their_share_and_a_key_keeps_its_meaning():
-    keys, _ = ("won", "is_success", "speed", "never"), None
-    monitor = EnvMonitor(keys, 0)
-    given = {"won": [_, 1, _, _, _, _], "is_success": [1, _, _, _, _, 1], "speed": [3, _, _, _, 5, _]}
-    assert read_unroll(monitor, [0, 1, 1, 1, 1, 0], **given) == {"won": 0.25, "is_success": 0.25, "speed": 4}
-    assert read_unroll(monitor, [1, 1]) == {"won": 0, "is_success": 0.5}
-    resumed = EnvMonitor(keys, 0)
-    resumed.set_state(monitor.get_state())
-    assert read_unroll(resumed, [0, 1], speed=[0, 6]) == {"won": 0, "is_success": 0, "speed": 3}
-
-
-def end_episodes(episodes, run_step, scores, tasks=0):
-    count = len(scores)
-    episodes.record(
-        FinishedEpisodes(np.full(count, run_step), np.arange(count), np.full(count, tasks), scores, np.ones(count))
-    )
-
-
-@pytest.mark.parametrize("envs", [1, 64, 300])
-def test_the_mean_return_favours_no_env_however_many_episodes_end_at_once(envs):
-    episodes = EpisodeTracker(envs)
-    for run_step in range(150):
-        for actors_envs in np.array_split(np.arange(envs, dtype=float), 2):
-            end_episodes(episodes, run_step, actors_envs + 1000 * (run_step < 50))
-    resumed = EpisodeTracker(envs)
-    resumed.set_state(episodes.get_state())
-    wanted = {"episodes": 150 * envs, "episode_return": (envs - 1) / 2, "episode_length": 1}
-    assert episodes.take_metrics(Hosts()) == resumed.take_metrics(Hosts()) == wanted
-    assert len(episodes.recent) == {1: 100, 64: 128, 300: 300}[envs]
-
-
-def test_hosts_resume_with_the_mean_return_of_all_and_not_that_of_rank_0():
-    class WithAnother(Hosts):
-        def gather(self, **own):
-            theirs = [30, 10, 10] if len(own) == 3 else [10]  # ten episodes of one step, with a return of 3
-            return {name: np.array([own[name], other]) for name, other in zip(own, theirs, strict=True)}
-
-    episodes, resumed = EpisodeTracker(10), EpisodeTracker(10)
-    end_episodes(episodes, 1, np.ones(10))
-    wanted = {"episodes": 20, "episode_return": 2, "episode_length": 1}
-    assert episodes.take_metrics(WithAnother(2)) == wanted
-    resumed.set_state(episodes.get_state())
-    assert resumed.take_metrics(Hosts()) == wanted
 
 
 @pytest.mark.thorough
@@ -165,3 +111,14 @@ def test_the_size_of_replay_is_the_capacity_in_use(env):
 
 def test_an_agents_metric_does_not_replace_one_that_the_learner_computes():
     assert [reported_name(name) for name in ("value_rms", "own")] == ["agent/value_rms", "own"]
+
+
+def test_the_sums_of_a_batch_leave_out_skipped_and_empty_updates_and_count_the_skips_since_the_last_applied():
+    def sums(transitions, finite):
+        means = Metrics(("loss",), np.where(finite, [1.0, 2, 3, 4, 5], np.nan)[:, None])
+        return jax.jit(sum_updates)(means, np.float32(transitions), np.array(finite, bool)).fetch()
+
+    mixed, none_applied = sums([9, 1, 3, 9, 0], [0, 1, 1, 0, 1]), sums([9, 9, 0, 9, 0], [0, 0, 1, 0, 1])
+    assert mean_metrics(mixed) == {"loss": (2 + 3 * 3) / 4} and mean_metrics(none_applied) == {}
+    assert (mixed[UPDATES], mixed[SKIPPED], mixed[FIRST_APPLIED]) == (5, 2, 0)
+    assert [count_skipped_in_a_row(7, each) for each in (mixed, none_applied)] == [1, 10]

@@ -1,4 +1,4 @@
-"""Schedules, and steering a run as it trains."""
+"""Schedules, and changes to a run as it trains."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oribi
+from jax_envs import WALK
 from oribi.experiments import cli
 from oribi.experiments.storage import logs as changes
 from oribi.runtime.hyperparameters import with_values
@@ -74,7 +75,7 @@ class Showing(oribi.Impala):
         return oribi.agents.Loss(weight * loss.per_step, loss.metrics | shown)
 
 
-def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_a_branch_stays_fixed():
+def test_actor_and_learner_follow_a_schedule_and_set_and_only_a_new_float_compiles():
     with trainer(Showing(unroll_length=4, batch_size=4, knob=[(0, 0), (160, 160)]), report_every=1, lag=0) as run:
         reports = iter(run)
         first = next(reports)
@@ -101,6 +102,46 @@ def test_actor_and_learner_follow_a_schedule_and_then_set_without_compiling_and_
             with pytest.raises(oribi.OribiError, match=cause):
                 run.set(**change)
         assert run._components.scheduler.agent.knob == -3
+
+
+class Knobs(oribi.Agent):
+    """Its loss has no network, so it compiles quickly."""
+
+    knob: float = 1.0
+    branch: float = 1.0
+
+    def act(self, prediction, context):
+        return prediction.policy.sample(context.key), {"knob": jnp.full(len(prediction.value), self.knob)}
+
+    def learned_value(self, prediction, action):
+        return jnp.full(len(action), self.knob)
+
+    def loss(self, model, params, state, batch, context):
+        shown = {"in_loss": self.knob, "in_act": batch.extras["knob"], "branch": 1.0 if self.branch else 0.0}
+        return oribi.agents.Loss(0 * batch.rewards, shown)
+
+
+def test_a_users_float_is_traced_once_it_is_set_in_the_compiled_loop_and_its_policy_and_after_a_resume():
+    agent, settings = Knobs(unroll_length=4, batch_size=4), {"env": WALK, "out": "run", "report_every": 1}
+    with trainer(agent, **settings) as run:
+        assert next(iter(run))["in_loss"] == 1 and run._components.scheduler.traced == ()
+        with pytest.raises(oribi.OribiError, match=r"branch cannot change .* Python number"):
+            run.set(knob=2, branch=0)
+        assert run._components.scheduler.traced == ()
+        run.set(knob=3)
+        changed, policy = next(iter(run)), run.policy
+    with trainer(agent, **settings) as run:
+        resumed = next(iter(run))
+    assert [(each["in_loss"], each["in_act"], each["branch"]) for each in (changed, resumed)] == [(3, 1, 1), (3, 3, 1)]
+    policy.act(np.zeros(3))
+    assert policy.value == 3
+
+
+def test_a_schedule_is_refused_for_a_float_in_an_if_and_for_the_compiled_loops_share_of_replay():
+    with pytest.raises(oribi.OribiError, match=r"branch cannot change .* Python number"):
+        experiment(Knobs(branch=[(0, 1), (9, 0)]), Sampler, initialize=False)
+    with pytest.raises(oribi.OribiError, match=r"replay_fraction cannot change .* sizes of its replay"):
+        experiment(AGENTS["impala"].replace(replay_fraction=[(0, 0.5), (9, 0.75)]), WALK, initialize=False)
 
 
 def test_a_level_schedule_learns_what_its_number_does_and_the_replays_settings_follow_one_too():

@@ -13,7 +13,7 @@ from oribi.agents import ActorCritic, Loss, Replay, losses
 from oribi.envs.spaces import describe_spaces
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.model import spaces_of
-from oribi.runtime import checks as loss_checks
+from oribi.runtime import checks
 from support import ROOT, small_network
 from toy_envs import UNIT
 
@@ -26,7 +26,7 @@ def model_for(agent, action=spaces.Discrete(3)):  # noqa: B008
 
 
 def check(*agents):
-    loss_checks.check_users_loss(agents, model_for(agents[0]))
+    return checks.check_users_loss(agents, model_for(agents[0]), given=agents[0].model_fields_set)
 
 
 def standardized(x):
@@ -134,10 +134,10 @@ def keeping_the_first(self, parent, first, *_):
     return first
 
 
-RAW = {"normalize_advantages": False}
+RAW, ASKED_FOR = {"normalize_advantages": False}, {"normalize_advantages": True}
 CUT_OFF = [
-    (oribi.A3C, {"loss": without_metrics}, {}, RAW),
-    pytest.param(oribi.PPO, {"next_state": keeping_the_first}, {}, RAW, marks=thorough),
+    (oribi.A3C, {"loss": without_metrics}, ASKED_FOR, RAW),
+    pytest.param(oribi.PPO, {"next_state": keeping_the_first}, ASKED_FOR, RAW, marks=thorough),
     (oribi.Impala, {"loss": lambda *given: Loss(given[-2].rewards)}, {"lean_steps": 9}, {"lean_steps": None}),
     pytest.param(
         oribi.Impala, {"next_state": keeping_the_first}, RAW | {"lean_steps": 9}, {"lean_steps": None}, marks=thorough
@@ -154,6 +154,17 @@ def test_a_setting_that_a_subclass_cuts_off_is_refused_until_it_is_switched_off(
     check(agent.replace(**remedy))
 
 
+def test_a_loss_that_drops_the_moments_trains_without_them_unless_they_are_asked_for(caplog):
+    dropping = subclass(oribi.A3C, loss=without_metrics)
+    assert check(dropping()) == RAW and "trains without normalize_advantages" in caplog.text
+
+    class Asking(dropping):
+        normalize_advantages: bool = True
+
+    with pytest.raises(oribi.OribiError, match="normalize_advantages would have no effect"):
+        check(Asking())
+
+
 @thorough
 def test_a_new_loss_with_its_parents_metrics_passes_under_every_variant():
     check(subclass(oribi.Impala, loss=with_its_metrics)(popart=True, lean_steps=9, replay_fraction=0.5))
@@ -161,10 +172,10 @@ def test_a_new_loss_with_its_parents_metrics_passes_under_every_variant():
 
 def test_a_built_in_loss_is_not_checked_at_the_start(monkeypatch):
     checked = []
-    monkeypatch.setattr(loss_checks, "check_loss", lambda agent, model: checked.append(agent))
+    monkeypatch.setattr(checks, "check_loss", lambda agent, model: checked.append(agent))
     own_loss, own_act = (subclass(oribi.PPO, **{name: keeping_the_first})() for name in ("loss", "act"))
     for agent in (oribi.Impala(), oribi.A3C(), oribi.PPO(), oribi.R2D2(), oribi.SAC(), own_act, own_loss):
-        loss_checks.check_users_loss([agent], None)
+        checks.check_users_loss([agent], None)
     assert checked == [own_loss]
 
 
@@ -185,4 +196,4 @@ def test_a_built_in_loss_is_not_checked_at_the_start(monkeypatch):
 def test_the_built_in_agents_and_the_examples_pass(agent):
     agent = runpy.run_path(f"{ROOT}/examples/rnd.py")["RND"]() if agent == "rnd" else agent
     model = model_for(agent, UNIT) if isinstance(agent, oribi.SAC) else model_for(agent)
-    loss_checks.check_loss(agent.replace(unroll_length=3), model)
+    assert not checks.check_loss(agent.replace(unroll_length=3), model)

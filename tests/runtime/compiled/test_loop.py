@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import shutil
 import signal
 
 import jax
@@ -17,16 +18,17 @@ from oribi.envs.jax.source import JaxSource
 from oribi.envs.jax.stepping import env_keys
 from oribi.runtime import act
 from oribi.runtime import actors as recipe
-from oribi.runtime import loop as assembly
+from oribi.runtime import loop
 from oribi.runtime.compiled.rounds import act_by_env
 from oribi.runtime.component import Stream, host_stream
 from support import AGENTS, SMALL, flat, small_network, train
+from toy_envs import UNIT
 
 TIMES = ("seconds", "steps_per_second", "learner_wait", "actor_wait")
 SLOW = pytest.mark.thorough
 
 
-def games(folder):
+def episodes(folder):
     with open(f"{folder}/episodes/host-0.csv") as file:
         return sorted(
             [float(row[name]) for name in ("step", "env", "length", "return")] for row in csv.DictReader(file)
@@ -40,7 +42,7 @@ def untimed(run):
 def on_actor_threads(monkeypatch):
     """The same envs and the same keys, stepped one call at a time from an actor's thread."""
     monkeypatch.setattr(JaxSource, "jittable", False)
-    monkeypatch.setattr(assembly, "_compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
+    monkeypatch.setattr(loop, "_compile_act", lambda *both: jax.jit(functools.partial(act_by_env, *both)))
     monkeypatch.setattr(
         recipe, "make_key", lambda *_: env_keys(env_seeds(range(4), *host_stream(0, Stream.ACTORS, 0, 0)))
     )
@@ -48,26 +50,26 @@ def on_actor_threads(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("agent", "lag"),
+    ("agent", "lag", "memory"),
     [
-        (AGENTS["impala"].replace(batch_size=3, entropy_weight=[(20, 0.3), (90, 0.0), (150, 0.1)]), 2),
-        (AGENTS["a3c"].replace(batch_size=3), 1),
-        pytest.param(AGENTS["ppo"], 0, marks=SLOW),
+        (AGENTS["impala"].replace(batch_size=3, entropy_weight=[(20, 0.3), (90, 0.0), (150, 0.1)]), 2, "gru"),
+        (AGENTS["a3c"].replace(batch_size=3), 1, "none"),
+        pytest.param(AGENTS["ppo"], 0, "gru", marks=SLOW),
     ],
 )
-def test_the_loop_makes_the_transitions_and_updates_of_actor_threads(agent, lag, monkeypatch):
-    agent, network = agent.replace(optimizer_epsilon=1e-3), small_network(memory="gru", previous_action=True)
+def test_the_loop_makes_the_transitions_and_updates_of_actor_threads(agent, lag, memory, monkeypatch):
+    agent, network = agent.replace(optimizer_epsilon=1e-3), small_network(memory=memory, previous_action=True)
     run = functools.partial(
         train, agent, walk(masked=True), 203, network, lag=lag, report_every=50, info_keys=["place"]
     )
     compiled = run(out="compiled")
     on_actor_threads(monkeypatch)
     threaded = run(out="threaded")
-    assert_allclose(games("compiled"), games("threaded"), atol=1e-4)
+    assert_allclose(episodes("compiled"), episodes("threaded"), atol=1e-4)
     assert_allclose(flat(compiled.policy.params), flat(threaded.policy.params), atol=1e-5)
     for ours, theirs in zip(untimed(compiled), untimed(threaded), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3, rel=1e-3)
-    assert min(score for *_, score in games("compiled")) > -100, "an illegal action was taken"
+    assert min(total for *_, total in episodes("compiled")) > -100, "an illegal action was taken"
 
 
 ON_DEVICES = {
@@ -94,24 +96,64 @@ def test_a_run_that_stops_and_goes_on_on_other_devices_is_one_that_never_stopped
                     break
         return trainer
 
-    unbroken, _, resumed = run("unbroken"), run("resumed", until=200), run("resumed")
+    run("resumed", until=200)
+    shutil.copytree("resumed", "moved")
+    unbroken, resumed, moved = run("unbroken"), run("resumed"), run("moved", devices=2)
     assert_array_equal(flat(resumed.policy.params), flat(unbroken.policy.params))
-    assert untimed(resumed) == untimed(unbroken) and games("resumed") == games("unbroken")
+    assert untimed(resumed) == untimed(unbroken) and episodes("resumed") == episodes("unbroken")
     assert unbroken.metrics[-1]["updates"] > 10 and unbroken.metrics[-1]["skipped_updates"] == 0
-    _, moved = run("moved", until=200), run("moved", devices=2)
     assert_allclose(flat(moved.policy.params), flat(unbroken.policy.params), atol=1e-4)
+
+
+def test_seeds_side_by_side_under_vmap_are_the_runs_that_each_would_be_alone(request):
+    agents = [AGENTS["impala"].replace(optimizer_epsilon=1e-3, learning_rate=rate) for rate in (1e-3, 1e-2)]
+    alone = [train(agents[0], WALK, 200, seed=5), train(agents[1], WALK, 200, seed=7)]
+    request.getfixturevalue("accelerator")  # A CPU would take a device's runs one after another.
+    together = oribi.train_seeds(agents, WALK, seeds=[5, 7], steps=200, network=small_network(), **SMALL)
+    for ours, theirs in zip(together[::3], alone, strict=True):
+        assert_allclose(flat(ours.policy.params), flat(theirs.policy.params), atol=1e-5)
+        assert ours.metrics[-1]["episodes"] == theirs.metrics[-1]["episodes"] and ours.steps == 200
 
 
 @pytest.mark.parametrize(
     "agent",
     [
-        oribi.Impala(unroll_length=8, batch_size=16, learning_rate=0.01),
+        pytest.param(oribi.Impala(unroll_length=8, batch_size=16, learning_rate=0.01), marks=SLOW),
         oribi.R2D2(unroll_length=8, batch_size=8, replay_min_size=200, learning_rate=5e-3, target_period=20, n_step=3),
     ],
+    ids=["impala", "r2d2"],
 )
 def test_a_cue_is_remembered(agent):
     run = train(agent, cue(), 20_000, small_network(memory="gru", dense=(16,)), num_envs=16)
     assert oribi.evaluate(run.policy, cue(), episodes=40, greedy=True).mean == 1
+
+
+def matching(action_space):
+    """Episodes of one step, which pay for an action on the side that the observation shows."""
+
+    def reset(key):
+        side = jax.random.rademacher(key, (1,), float)
+        return side, side
+
+    def step(key, side, action):
+        chosen = 2 * action - 1 if isinstance(action_space, spaces.Discrete) else action[0]
+        return side, side, side[0] * chosen, True
+
+    return oribi.JaxEnv(reset, step, UNIT, action_space)
+
+
+@pytest.mark.parametrize(
+    ("agent", "action_space"),
+    [
+        (oribi.PPO(unroll_length=4, batch_size=16, epochs=2, minibatches=2, learning_rate=0.02), spaces.Discrete(2)),
+        (oribi.A3C(unroll_length=4, batch_size=16, learning_rate=0.02), spaces.Discrete(2)),
+        (oribi.SAC(batch_size=8, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01), UNIT),
+    ],
+    ids=["ppo", "a3c", "sac"],
+)
+def test_an_agent_learns_to_match_its_observation(agent, action_space):
+    run = train(agent, matching(action_space), 3_000, num_envs=16)
+    assert abs(run.metrics[0]["episode_return"]) < 0.6 and run.metrics[-1]["episode_return"] > 0.7
 
 
 @SLOW
@@ -133,7 +175,8 @@ def test_a_nan_names_its_env_and_step_and_spoils_nothing(monkeypatch):
 
 
 def test_a_signal_ends_an_endless_run_between_two_calls():
-    with pytest.raises(SystemExit), oribi.Trainer(AGENTS["impala"], WALK, steps=1e15, out="run", **SMALL) as trainer:
+    settings = SMALL | {"steps": 1e15, "out": "run", "network": small_network()}
+    with pytest.raises(SystemExit), oribi.Trainer(AGENTS["impala"], WALK, **settings) as trainer:
         record = trainer._components.record
         trainer._components.record = lambda *log: (
             record(*log) or (trainer.steps > 5000 and signal.raise_signal(signal.SIGTERM))
