@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+from oribi.envs.batched import EnvEvents
 from oribi.envs.spaces import describe_spaces
 from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
-from oribi.envs.batched import EnvEvents
 from oribi.types import Trajectory
 from toy_envs import UNIT
 

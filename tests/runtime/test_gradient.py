@@ -23,7 +23,6 @@ from support import (
 )
 from toy_envs import ACTION_SPACES, IMAGES, Sampler
 
-
 QUICK_ACTION = {"a3c": 1, "ppo": 2}  # indices in ACTION_SPACES
 
 

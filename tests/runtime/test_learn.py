@@ -16,7 +16,17 @@ from oribi.agents.agent import make_batch
 from oribi.runtime import trajectories
 from oribi.runtime.gradient import AXIS, Chunking
 from oribi.runtime.learn import LearnerState, WholeBatch, deal_minibatches, learn, plain_reward_scale, reward_scale
-from support import AGENTS, SMALL, small_network, collect_batch, experiment, flat, learner_state, raw_gradient, with_plain_descent
+from support import (
+    AGENTS,
+    SMALL,
+    collect_batch,
+    experiment,
+    flat,
+    learner_state,
+    raw_gradient,
+    small_network,
+    with_plain_descent,
+)
 from toy_envs import Sampler
 
 

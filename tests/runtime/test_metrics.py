@@ -12,16 +12,11 @@ import pytest
 from gymnasium import spaces
 
 import oribi
-from oribi.envs.batched import EnvEvents
-from oribi.envs.spaces import describe_spaces
 from oribi.runtime import metrics
-from oribi.runtime.episodes import EnvMonitor, EpisodeTracker, FinishedEpisodes
 from oribi.runtime.hosts import Hosts
 from oribi.runtime.learner import count_skipped_in_a_row
 from oribi.runtime.metrics import FIRST_APPLIED, SKIPPED, UPDATES, Metrics, mean_metrics, reported_name, sum_updates
-from oribi.types import Trajectory
 from support import AGENTS, SMALL, small_network, train
-from toy_envs import UNIT
 
 KEYS = ["second_step", "score", "is_success"]
 LINE = spaces.Box(0, 9, (1,))

@@ -16,16 +16,15 @@ from jax_envs import WALK, cue, walk
 from oribi.envs.batched import env_seeds
 from oribi.envs.jax.source import JaxSource
 from oribi.envs.jax.stepping import env_keys
-from oribi.runtime import act
+from oribi.runtime import act, loop
 from oribi.runtime import actors as recipe
-from oribi.runtime import loop
 from oribi.runtime.compiled.rounds import act_by_env
 from oribi.runtime.component import Stream, host_stream
 from support import AGENTS, SMALL, flat, small_network, train
-from toy_envs import UNIT
 
 TIMES = ("seconds", "steps_per_second", "learner_wait", "actor_wait")
 SLOW = pytest.mark.thorough
+SIDES = spaces.Box(-1, 1, (1,))
 
 
 def episodes(folder):
@@ -139,7 +138,7 @@ def matching(action_space):
         chosen = 2 * action - 1 if isinstance(action_space, spaces.Discrete) else action[0]
         return side, side, side[0] * chosen, True
 
-    return oribi.JaxEnv(reset, step, UNIT, action_space)
+    return oribi.JaxEnv(reset, step, SIDES, action_space)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +146,7 @@ def matching(action_space):
     [
         (oribi.PPO(unroll_length=4, batch_size=16, epochs=2, minibatches=2, learning_rate=0.02), spaces.Discrete(2)),
         (oribi.A3C(unroll_length=4, batch_size=16, learning_rate=0.02), spaces.Discrete(2)),
-        (oribi.SAC(batch_size=8, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01), UNIT),
+        (oribi.SAC(batch_size=8, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01), SIDES),
     ],
     ids=["ppo", "a3c", "sac"],
 )
@@ -159,7 +158,7 @@ def test_an_agent_learns_to_match_its_observation(agent, action_space):
 @SLOW
 def test_sac_learns_to_walk_up():
     agent = oribi.SAC(batch_size=16, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01)
-    run = train(agent, walk(spaces.Box(-1, 1, (1,))), 4_000, oribi.Network(dense=[16]))
+    run = train(agent, walk(SIDES), 4_000, oribi.Network(dense=[16]))
     assert run.policy.act(np.array([-1.0, 1, 0]), greedy=True) > 0.3
 
 
