@@ -33,14 +33,14 @@ def main():
     from oribi.experiments import cli
 
     cli.prepare_process()
-    from oribi.experiments.cli import allocator, train
+    from oribi.experiments.cli import train
     from oribi.settings import given_values
 
     words = WORKLOADS[workload].split() + [f"--{name}={value}" for name, value in given.items()]
     if not meter.solve:
         words += ["--steps", "1e9", "--report-every", "10000" if workload in ("cartpole", "cartpole-ppo") else "1"]
     env, (agent, network, settings) = train.read_run("train", words)
-    allocator.tune_for_env(env, settings.backend)
+    cli.tune_allocator(env, settings.backend)
     with (
         tempfile.TemporaryDirectory() as out,
         oribi.Trainer(agent, env, network=network, out=out, **given_values(settings)) as trainer,

@@ -148,7 +148,7 @@ class _EpisodeLogger(Listener):
 
     def _add(self, episodes: FinishedEpisodes) -> None:
         envs = self._first_env + episodes.envs
-        columns = episodes.run_steps, episodes.lengths, episodes.scores, episodes.tasks, envs
+        columns = episodes.run_steps, episodes.lengths, episodes.returns, episodes.tasks, envs
         numbers = np.column_stack(columns).ravel().tolist()
         self._file.add((_EPISODE_LINE * len(episodes.envs) % tuple(numbers)).encode())
 

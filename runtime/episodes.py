@@ -42,8 +42,6 @@ class FinishedEpisodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
 
-    scores = property(lambda self: self.returns)  # until the loggers have switched
-
 
 Watcher = Callable[[FinishedEpisodes], None]
 
@@ -171,11 +169,7 @@ class _Window:
 
 def _stored_rounds(numbers: dict[str, Any], task: str) -> list[list[float]]:
     """The sums of returns and of lengths, and the count of episodes, for each recent round that a checkpoint lists."""
-    if "recent_episode_sums" in numbers:
-        rounds = numbers["recent_episode_sums"][task]
-    else:  # Format 1 lists single episodes.
-        episodes = numbers["recent_episodes_by_task"][task] if task else numbers["recent_episodes"]
-        rounds = [[*episode, 1] for episode in episodes]
+    rounds = numbers["recent_episode_sums"][task]
     return [[float(total), float(length), float(n)] for total, length, n in rounds if 0 < n <= _MOST_IN_A_ROUND]
 
 

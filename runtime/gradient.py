@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -193,11 +193,3 @@ def _unit_biases(gradient: Tree) -> list[jax.Array]:
     )
     normalized = {(layer[:-1], scale.shape) for layer, scale in scales.items() if layer in biases}
     return [leaf for layer, leaf in biases.items() if layer in scales or (layer[:-1], leaf.shape) not in normalized]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("LearnerState", "reward_scale", "plain_reward_scale"):
-        raise AttributeError(name)
-    from oribi.runtime import learn
-
-    return getattr(learn, name)

@@ -95,10 +95,3 @@ def structure_of(agent: Agent, compiled: bool = True) -> tuple[Any, ...]:
         return structure
     sizes = replay.capacity, replay.min_size, replay.period, replay.burn_in, replay.batches_at_once
     return *structure, sizes, replay.ratio is None, compiled and replay.fraction
-
-
-def FloatUse(agent: Agent, model: Any, *_: Any) -> Any:
-    """`FloatRoles`, for modules that have not switched to it yet."""
-    from oribi.runtime.scheduler import FloatRoles
-
-    return FloatRoles(agent, model, compiled=True)

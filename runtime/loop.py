@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from oribi.agents import Agent
 from oribi.envs.batched import EnvSource
@@ -119,13 +120,6 @@ class Components(abc.ABC):
     def release(self) -> None:  # noqa: B027
         """Frees the group's device memory, once each of its runs has been saved and its policy has been taken."""
 
-    def train_until_report(self, hosts: Hosts, reporter: Reporter, signal: Signal) -> Report:
-        """`train_until_report` for this run alone."""
-        (outcome,) = train_until_report([reporter], signal)
-        if not isinstance(outcome, dict):
-            raise outcome or RunFailed("The run is over.")
-        return outcome
-
 
 def train_until_report(reporters: Sequence[Reporter], signal: Signal) -> list[Report | Exception | None]:
     """Trains the runs of one group until at least one has a report or has failed. Finished and closed runs idle.
@@ -170,8 +164,17 @@ class ActorLoop(Components):
 
     learner: Learner
 
-    def __init__(self, collector: Collector, batch_source: BatchSource, *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(
+        self,
+        collector: Collector,
+        batch_source: BatchSource,
+        learner: Learner,
+        scheduler: Scheduler,
+        model: BuiltModel,
+        layout: Layout,
+        settings: RuntimeSettings,
+    ) -> None:
+        super().__init__(scheduler, learner, model, layout, settings)
         self.collector, self.batch_source, self.batch_length = collector, batch_source, batch_source.batch_length
         self._failure: Exception | None = None
 
@@ -269,7 +272,7 @@ class ActorLoop(Components):
         self.collector.close()
 
 
-def failure_of_any_host(failed: Any) -> RunFailed | None:
+def failure_of_any_host(failed: np.ndarray) -> RunFailed | None:
     """The failure for the other hosts to raise, given a flag for each host that says whether it has failed."""
     return RunFailed(f"The host of rank {failed.argmax()} failed. Its output says why.") if failed.any() else None
 
@@ -316,7 +319,7 @@ def assemble(
         collector = Fleet(agent, plans, act, settings, layout.hosts)
     else:
         collector = ActorThreads(plans, layout.placement.actors, act, settings)
-    return ActorLoop(collector, batches, scheduler, learner, model, layout, settings), memory_use
+    return ActorLoop(collector, batches, learner, scheduler, model, layout, settings), memory_use
 
 
 def begin_assembly(

@@ -18,7 +18,6 @@ from oribi.agents import Agent, Batch, Loss
 from oribi.agents.agent import REWARD_SQUARE, mask_name
 from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import ZERO_HPARAMS, Hyperparameters  # noqa: F401
 from oribi.types import Array
 
 # Names that begin with an underscore are not reported. The learner's own have a prefix, so that no agent's are alike.

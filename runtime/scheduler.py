@@ -173,11 +173,6 @@ class FloatRoles:
         """Whether it is a float setting that nothing in the run reads, not even at the start."""
         return name in float_names(self._agent) and not (self.is_read(name) or self._why_built_in(name))
 
-    # Forms that other modules use until they have switched.
-    fixed = property(lambda self: set(filter(self._why_built_in, float_names(self._agent))))
-    unread = property(lambda self: set(filter(self.is_unread, float_names(self._agent))))
-    read_in_step = property(lambda self: self._read_in_training)
-
     def _why_built_in(self, name: str) -> str | None:
         kind = type(self._agent).__name__
         if hook := self._read_at_the_start.get(name):

@@ -39,13 +39,6 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(scratch))
 
 
-@pytest.fixture
-def shared_code():
-    import sharing
-
-    return sharing
-
-
 @pytest.fixture(autouse=True)
 def within_the_limit_on_memory_maps():
     """Linux allows a process 65,530 memory maps, and each compiled program takes dozens."""

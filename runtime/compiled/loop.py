@@ -76,8 +76,8 @@ class RunBatch:
             first = self.program.place([run.first_state() for run in self.runs])
             self._state, _ = self.program.train(first, self.inputs(), rounds=0)
 
-    def advance(self, steps: int, signal: Signal, report_wanted: bool = False) -> tuple[int, bool]:
-        """One call of the program, as in `Components.advance`."""
+    def advance(self, steps: int, signal: Signal, report_wanted: bool) -> tuple[int, bool]:
+        """One call of the program, as in `TrainingLoop.advance`."""
         wishes = {"signal": signal(), "report": report_wanted, "changes": self.runs[0].scheduler.checksum}
         by_host = self._hosts.gather(rounds=self._affordable_rounds, **wishes)
         check_same_changes(by_host["changes"])
@@ -281,16 +281,6 @@ class CompiledLoop(Components, Component):
         trees = {part: self.group.fetch(self._index, part) for part in parts}
         return _by_stored_name(trees) | _stamp(parts[0], self.progress.steps, self._rounds_stored)
 
-    # Forms that other modules use until they have switched.
-    member = property(lambda self: self)
-    stopped = property(lambda self: self.closed)
-
-    def check(self) -> None:
-        if failure := self.failure():
-            raise failure
-
-
-Member = CompiledLoop
 
 # Stored runs name each array by its path in `RunState`. These patterns for the start of a path give the stored names.
 _STORED_NAMES = {

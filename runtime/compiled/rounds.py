@@ -16,7 +16,7 @@ import numpy as np
 
 from oribi.agents import Agent, Context
 from oribi.envs.actions import ActionDecoder
-from oribi.envs.jax.checks import quick_key
+from oribi.envs.jax.keys import quick_key
 from oribi.envs.jax.stepping import EnvsState, Stepper
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.act import ActorState, Behaviour, Extras, UnrollState, choose_actions, unroll

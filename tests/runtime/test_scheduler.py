@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oribi
 from jax_envs import WALK
 from oribi.experiments import cli
-from oribi.experiments.storage import logs as changes
+from oribi.experiments.storage.run_folder import add_settings
 from oribi.runtime.hyperparameters import with_values
 from support import AGENTS, SMALL, experiment, flat, small_network, train
 from toy_envs import UNIT, Sampler
@@ -225,7 +225,7 @@ def test_a_first_value_is_neither_scheduled_nor_set_but_a_run_that_once_set_it_r
         with pytest.raises(oribi.OribiError, match="initial_temperature cannot change"):
             run.set(learning_rate=0.5, initial_temperature=5)
         run.set(target_entropy=0, replay_ratio=2, target_rate=0.5)
-    changes.add_settings(Path("run"), 0, {"initial_temperature": 5})
+    add_settings(Path("run"), 0, {"initial_temperature": 5})
     with trainer(SMALL_SAC, **settings) as run:
         assert "setting/learning_rate" not in list(run)[-1]
 

@@ -80,7 +80,12 @@ ON_DEVICES = {
 
 @pytest.mark.parametrize(
     ("name", "memory"),
-    [("r2d2", "lstm"), pytest.param("laser", "none", marks=SLOW), pytest.param("ppo", "attention", marks=SLOW)],
+    [
+        ("r2d2", "none"),
+        pytest.param("r2d2", "lstm", marks=SLOW),
+        pytest.param("laser", "none", marks=SLOW),
+        pytest.param("ppo", "attention", marks=SLOW),
+    ],
 )
 def test_a_run_that_stops_and_goes_on_on_other_devices_is_one_that_never_stopped(name, memory):
     agent, network = ON_DEVICES[name].replace(optimizer_epsilon=1e-3), small_network(memory=memory, memory_size=8)
@@ -114,10 +119,11 @@ def test_seeds_side_by_side_under_vmap_are_the_runs_that_each_would_be_alone(req
         assert ours.metrics[-1]["episodes"] == theirs.metrics[-1]["episodes"] and ours.steps == 200
 
 
+@SLOW
 @pytest.mark.parametrize(
     "agent",
     [
-        pytest.param(oribi.Impala(unroll_length=8, batch_size=16, learning_rate=0.01), marks=SLOW),
+        oribi.Impala(unroll_length=8, batch_size=16, learning_rate=0.01),
         oribi.R2D2(unroll_length=8, batch_size=8, replay_min_size=200, learning_rate=5e-3, target_period=20, n_step=3),
     ],
     ids=["impala", "r2d2"],
@@ -141,18 +147,22 @@ def matching(action_space):
     return oribi.JaxEnv(reset, step, SIDES, action_space)
 
 
+FROM_REPLAY = {"unroll_length": 4, "batch_size": 8, "replay_min_size": 200, "replay_ratio": 4, "learning_rate": 0.02}
+
+
 @pytest.mark.parametrize(
     ("agent", "action_space"),
     [
         (oribi.PPO(unroll_length=4, batch_size=16, epochs=2, minibatches=2, learning_rate=0.02), spaces.Discrete(2)),
         (oribi.A3C(unroll_length=4, batch_size=16, learning_rate=0.02), spaces.Discrete(2)),
-        (oribi.SAC(batch_size=8, critic_dense=[16], replay_min_size=200, replay_ratio=16, learning_rate=0.01), SIDES),
+        (oribi.R2D2(n_step=1, **FROM_REPLAY), spaces.Discrete(2)),
+        (oribi.SAC(n_step=1, critic_dense=[16], layer_norm=False, **FROM_REPLAY), SIDES),
     ],
-    ids=["ppo", "a3c", "sac"],
+    ids=["ppo", "a3c", "r2d2", "sac"],
 )
 def test_an_agent_learns_to_match_its_observation(agent, action_space):
-    run = train(agent, matching(action_space), 3_000, num_envs=16)
-    assert abs(run.metrics[0]["episode_return"]) < 0.6 and run.metrics[-1]["episode_return"] > 0.7
+    run = train(agent, matching(action_space), 3_000, num_envs=16, report_every=500)
+    assert run.metrics[-1]["episode_return"] > 0.7  # Any policy that ignores its observation averages 0.
 
 
 @SLOW
