@@ -144,7 +144,7 @@ class RarePrize(gym.Env):
         return [prize], prize, False, False, {}
 
 
-def final_state(name, steps=300, **settings):
+def final_state(name, steps=600, **settings):
     agent = AGENTS[name].replace(normalize_rewards=True)
     with oribi.Trainer(agent, RarePrize, steps=steps, network=small_network(), **SMALL | settings) as trainer:
         list(trainer)
@@ -155,7 +155,7 @@ def final_state(name, steps=300, **settings):
 def test_each_step_counts_once_whatever_the_epochs_and_the_priorities(name, layout):
     state = final_state(name, **layout)
     for moments in (state["rewards"], state["params"]["normalizer"]["0"]):
-        assert moments["count"] == 300
+        assert moments["count"] == 600
         assert flat([moments["mean"], moments["variance"]]) == pytest.approx([0.02, 0.02 * 0.98], rel=1e-3)
 
 
