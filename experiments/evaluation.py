@@ -32,9 +32,10 @@ from oribi.runtime.component import Stream
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import ALWAYS_AN_OUTCOME, EnvMonitor
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components, Listener, Report
+from oribi.runtime.loop import Components
 from oribi.runtime.machine import usable_cores
 from oribi.runtime.policy import Policy, trained_model_of
+from oribi.runtime.reporter import Listener, Report
 from oribi.runtime.serving import Player, TrainedModel
 from oribi.runtime.settings import MOST_THREADS
 from oribi.settings import Count, Positive, PositiveCount, Settings
