@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import oribi
@@ -23,6 +24,7 @@ def test_a3c_takes_its_gradient_at_the_stale_parameters_and_applies_it_to_the_cu
     assert not np.allclose(raw_gradient(built, batch, acting_params=current), first, atol=1e-2)
 
 
+@pytest.mark.thorough
 def test_a3c_is_on_policy_however_stale_its_workers_are():
     class Audited(oribi.A3C):
         def loss(self, model, params, state, batch, context):

@@ -40,10 +40,15 @@ def moved(changes):
     return {name_of(place) for place, change in changes.items() if change.any()}
 
 
-def test_every_part_learns_with_its_own_optimiser_and_alike_on_any_number_of_devices():
+def test_every_part_learns_with_its_own_optimiser():
+    changes = one_update(AGENT, devices=3)
+    assert moved(changes) == {"torso", "memory", "head", "rewards", "scale", "slow"}
+    assert_allclose(changes["parts", "slow"], -0.25)
+
+
+@pytest.mark.thorough
+def test_every_part_learns_alike_on_any_number_of_devices():
     one, three = one_update(AGENT), one_update(AGENT, devices=3)
-    assert moved(one) == {"torso", "memory", "head", "rewards", "scale", "slow"}
-    assert_allclose(one["parts", "slow"], -0.25)
     for place in one:
         assert_allclose(three[place], one[place], atol=1e-5)
 
@@ -134,7 +139,7 @@ def test_an_agent_that_is_copied_into_a_users_file_learns_the_same_bits(name):
 
 @pytest.mark.parametrize(
     ("name", "where"),
-    [("impala", "observation"), pytest.param("ppo", "info", marks=pytest.mark.thorough), ("r2d2", "info")],
+    [("impala", "observation"), *(pytest.param(name, "info", marks=pytest.mark.thorough) for name in ("ppo", "r2d2"))],
 )
 def test_masks_hold_in_acting_and_learning(name, where):
     agent = AGENTS[name].replace(learning_rate=0.02, optimizer="adam")

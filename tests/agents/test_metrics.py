@@ -52,7 +52,9 @@ def vtrace(values, batch, ratios, trained):
     return targets[:-1], targets[:-1] - values[:-1]
 
 
-@pytest.mark.parametrize("variant", ["laser", "laser with popart", pytest.param("plain", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "variant", ["laser with popart", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("laser", "plain"))]
+)
 def test_impalas_metrics_on_stale_data_with_resets_and_padding(variant):
     laser, popart = "laser" in variant, "popart" in variant
     variants = {"popart": popart} | ({"replay_fraction": 0.6, "trust_region": 0.05} if laser else {})

@@ -1,4 +1,4 @@
-"""PPO's epochs, and its correction for stale data."""
+"""PPO's correction for stale data. test_metrics.py counts its epochs."""
 
 import dataclasses
 
@@ -10,13 +10,7 @@ from numpy.testing import assert_allclose
 
 from oribi.agents.agent import make_batch
 from oribi.types import Trajectory
-from support import AGENTS, flat, train
-from toy_envs import Sampler
-
-
-def test_ppo_makes_every_pass():
-    run = train("ppo", Sampler, 160, env_kwargs={"lengths": [1000]})
-    assert run.metrics[-1]["updates"] == 10 * AGENTS["ppo"].epochs * AGENTS["ppo"].minibatches
+from support import AGENTS, flat
 
 
 def test_ppo_corrects_stale_data():

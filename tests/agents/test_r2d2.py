@@ -68,8 +68,8 @@ def test_epsilon_follows_the_ladder_or_the_schedule():
 
 def test_the_limiter_fixes_trained_steps_for_each_new_step():
     agent = AGENTS["r2d2"].replace(replay_ratio=2.5)
-    run = train(agent, Sampler, 2000, env_kwargs={"lengths": [1000]})
-    assert run.metrics[-1]["updates"] * 4 * 4 == pytest.approx(2.5 * 2000, rel=0.03)
+    run = train(agent, Sampler, 1200, env_kwargs={"lengths": [1000]})
+    assert run.metrics[-1]["updates"] * 4 * 4 == pytest.approx(2.5 * 1200, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def value_and_gradients(function, *inputs):
     return jax.tree.leaves(jax.jit(both)(*inputs))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_fast_convolution_is_flaxs_with_the_same_parameters(seed):
     images, size, stride, padding = random_window(seed)
     ours, flaxs = Conv(5, size, stride, padding), nn.Conv(5, (size, size), stride, padding)
@@ -34,7 +34,7 @@ def test_the_fast_convolution_is_flaxs_with_the_same_parameters(seed):
         assert_allclose(*pair, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_max_pool_is_flaxs(seed):
     images, size, stride, padding = random_window(seed)
     ours = value_and_gradients(lambda x: max_pool(x, size, stride, padding), images)

@@ -11,7 +11,7 @@ import oribi
 from custom_modules import CountingCell, LastStep
 from oribi.networks.checks import random_steps
 from oribi.networks.memory import MEMORIES, Attention, make_memory
-from support import AGENTS, collect, experiment, small_network, train
+from support import small_network, train
 from toy_envs import Sampler
 
 
@@ -51,8 +51,12 @@ def test_any_memory_gives_the_same_step_by_step_as_over_a_whole_sequence(name):
 
 
 def test_each_episode_starts_from_the_cells_own_state():
-    built = experiment(AGENTS["impala"], Sampler, small_network(memory=CountingCell()), env_kwargs={"lengths": [5]})
-    ages = [trajectory.memory["shared"]["age"][0] for trajectory in collect(built, 4)[1:]]
+    model, params = model_and_params(oribi.A3C(), memory=CountingCell())
+    steps, memory, ages = model.spec.dummy_step(12, 1), model.initial_memory(1), []
+    steps.first[:, 0] = np.arange(12) % 6 == 0
+    for start in (0, 4, 8):
+        _, memory = jax.jit(model.unroll)(params, jax.tree.map(lambda x, t=start: x[t : t + 4], steps), memory)
+        ages.append(memory["shared"]["age"].item())
     assert ages == [104, 102, 106]  # after 4, 8 and 12 steps, with 6 from one start to the next
 
 

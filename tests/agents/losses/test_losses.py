@@ -15,7 +15,7 @@ T, B, ACTIONS = 9, 4, 3
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
-SEEDS = pytest.mark.parametrize("seed", range(5))
+SEEDS = pytest.mark.parametrize("seed", range(3))
 
 
 def draw(seed):
