@@ -12,7 +12,7 @@ import numpy as np
 from turns import take_turn
 
 import oribi
-from oribi.experiments.cli import allocator
+from oribi.experiments import cli
 
 STEPS_A_TURN = 640  # one unroll of every env, and one update
 WRAPPERS = {
@@ -24,8 +24,8 @@ WRAPPERS = {
 
 if __name__ == "__main__":
     rounds = int(sys.argv[1]) if sys.argv[1:] else 30
-    allocator.keep_freed_memory()  # as the command line does
-    allocator.tune_for_env("Pong-v5", "auto")
+    cli.keep_freed_memory()  # as the command line does
+    cli.tune_allocator("Pong-v5", "auto")
     agent, network = oribi.Impala(unroll_length=20, batch_size=32), oribi.Network(torso="nature")
     settings = {"num_envs": 32, "atari_protocol": "envpool", "report_every": 1, "lag": 0, "quiet": True}
     with contextlib.ExitStack() as trainers:

@@ -328,12 +328,6 @@ class EnvSource(abc.ABC):
         """Makes envs as `open` does, which step asynchronously and are received `at_once` at a time."""
         raise NotImplementedError
 
-    # TEMPORARY
-    def fit_num_envs(self, wanted: int, is_given: bool) -> int:
-        return round_num_envs(self, wanted, is_given)
-
-    # END
-
 
 def _probe_for_mask(envs: BatchedEnv) -> Spec:
     """The envs' spec, with any action mask that their first steps show although their reset did not."""

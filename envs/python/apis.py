@@ -70,7 +70,7 @@ def refuse_other_apis(env: Any, subject: str = "") -> None:
             raise OribiError(subject + reason)
 
 
-class _Slot:
+class _EnvSlot:
     """The row of a single env or of one player, whose spaces may change on any reset.
 
     `spaces` gives the current observation space and action space. `make_encoder` takes their spec and a start.
@@ -149,7 +149,9 @@ class _SingleEnv(EnvObject):
         make_encoder = functools.partial(
             StepEncoder, seed=seed, options=options, events=events, ask_for_mask=find_mask_method(env)
         )
-        self._slot = _Slot(lambda: (env.observation_space, env.action_space), make_encoder, (observation, info), frames)
+        self._slot = _EnvSlot(
+            lambda: (env.observation_space, env.action_space), make_encoder, (observation, info), frames
+        )
         self.spec, self.events = self._slot.encoder.own_spec, events
         self._unused_start: Any = copy.deepcopy(observation), info  # The next env's start may refill the same array.
 
@@ -231,7 +233,7 @@ class _ParallelGame(EnvObject):
         start = observations[self.env.agents[0]], infos.get(self.env.agents[0]) or {}
         make_encoder = functools.partial(StepEncoder, seed=seeds[0], options=options, events=events)
         self._slots = {
-            agent: _Slot(functools.partial(self._spaces, agent), functools.partial(make_encoder, row=row), start)
+            agent: _EnvSlot(functools.partial(self._spaces, agent), functools.partial(make_encoder, row=row), start)
             for agent, row in self._rows.items()
         }
         self.spec, self.events = self._slots[first].encoder.own_spec, events

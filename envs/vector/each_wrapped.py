@@ -195,7 +195,7 @@ class _Coroutines:
             workers = [greenlet.greenlet(_do_jobs) for _ in jobs]
         outcomes = [worker.switch(job) for worker, job in zip(workers, jobs, strict=True)]
         while requests := {
-            index: request for index, request in enumerate(outcomes) if not isinstance(request, _Result)
+            index: request for index, request in enumerate(outcomes) if not isinstance(request, _JobResult)
         }:
             for index, answer in serve(requests).items():
                 outcomes[index] = workers[index].switch(answer)
@@ -203,7 +203,7 @@ class _Coroutines:
         return [outcome.value for outcome in outcomes]
 
 
-class _Result(NamedTuple):
+class _JobResult(NamedTuple):
     value: Any
 
 
@@ -217,7 +217,7 @@ def _request(value: Any) -> Any:
 
 def _do_jobs(job: Callable[[], Any]) -> None:
     while True:
-        job = _request(_Result(job()))
+        job = _request(_JobResult(job()))
 
 
 def _reset_as_step(env: Any) -> Step:
