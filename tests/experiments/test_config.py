@@ -5,12 +5,14 @@ import typing
 from pathlib import Path
 
 import pytest
+from resolving import examined, resolved
 
 import oribi
 from oribi.experiments.cli.train import read_run
 from oribi.experiments.config import RunKeywords, RunSettings
 from oribi.experiments.evaluation import EvaluationKeywords, EvaluationSettings
 from oribi.experiments.reports.results import read_results
+from oribi.experiments.resolve import check_idle_settings
 from oribi.experiments.sweep import read_sweep
 from support import experiment, small_network, train
 from toy_envs import Counter
@@ -31,9 +33,9 @@ def namesake():
     return type(read_run("train", ["namesake:Namesake", "--env", "E"])[1].agent)
 
 
-def test_resuming_gives_each_owner_its_own_value_and_refuses_a_change_in_either(namesake):
+def test_resuming_and_reports_keep_each_owners_value_apart(namesake):
     train(namesake(unroll_length=4, batch_size=4, memory_size=3), Counter, 20, small_network(memory="gru"), out="run")
-    resumed = experiment(namesake(), Counter, oribi.Network(), out="run", workers=None).config
+    resumed = experiment(namesake(), Counter, oribi.Network(), initialize=False, out="run", workers=None).config
     assert (resumed.agent.memory_size, resumed.network.memory_size) == (3, 8)
     assert (resumed.agent.workers, resumed.run.workers, resumed.agent.seed, resumed.run.seed) == (50, None, 9, 0)
     with pytest.raises(oribi.OribiError, match="\n  memory_size: 3 there, 8 here"):
@@ -41,11 +43,18 @@ def test_resuming_gives_each_owner_its_own_value_and_refuses_a_change_in_either(
     with pytest.raises(oribi.OribiError, match=r"network\.memory_size: 8 there, 3 here"):
         experiment(namesake(), Counter, oribi.Network(memory_size=3), out="run")
 
+    record = json.loads(Path("run/settings.json").read_text())
+    Path("other").mkdir()
+    Path("other/metrics.jsonl").write_text(Path("run/metrics.jsonl").read_text())
+    Path("other/settings.json").write_text(json.dumps(record | {"agent": record["agent"] | {"memory_size": 4}}))
+    methods = [result.method for result in read_results([Path()], "episode_return")]
+    assert sorted(methods) == ["Namesake memory_size=3", "Namesake memory_size=4"]
 
-def test_a_preset_and_a_warning_go_to_the_owner_that_they_are_for(namesake, caplog):
-    config = experiment(namesake(memory_size=5), Counter, oribi.Network()).config
+
+def test_a_preset_and_a_warning_go_to_the_owner_that_they_are_for(namesake):
+    given, config = resolved(namesake(memory_size=5))
     assert (config.agent.memory_size, config.network.memory_size) == (5, 64)
-    assert not caplog.text
+    assert check_idle_settings(given, config, examined("CartPole-v1")[1], {}, ()) == {}
 
 
 def test_flags_files_and_sweeps_reach_either_owner(namesake):
@@ -62,16 +71,6 @@ def test_flags_files_and_sweeps_reach_either_owner(namesake):
     assert values(read_sweep("grid.toml")[1][0].argv()) == (3, 4, 9, 5)
     agent, network, run = read_sweep("grid.toml")[1][0].config()
     assert (agent.memory_size, network.memory_size, agent.seed, run.seed) == (3, 4, 9, 5)
-
-
-def test_a_report_keeps_runs_apart_that_differ_in_either(namesake):
-    train(namesake(unroll_length=4, batch_size=4, memory_size=3), Counter, 20, out="a")
-    record = json.loads(Path("a/settings.json").read_text())
-    Path("b").mkdir()
-    Path("b/metrics.jsonl").write_text(Path("a/metrics.jsonl").read_text())
-    Path("b/settings.json").write_text(json.dumps(record | {"agent": record["agent"] | {"memory_size": 4}}))
-    methods = [result.method for result in read_results([Path()], "episode_return")]
-    assert methods == ["Namesake memory_size=3", "Namesake memory_size=4"]
 
 
 @pytest.mark.parametrize(

@@ -26,30 +26,27 @@ SETTINGS = SMALL | {"network": small_network(), "devices": 2, "steps": 600, "rep
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("accelerator", marks=pytest.mark.thorough)])
-def test_each_is_an_ordinary_run_and_one_that_diverges_stops_no_other(platform, request, caplog):
+def test_each_is_an_ordinary_run_wherever_it_resumes_and_one_that_diverges_stops_no_other(platform, request, caplog):
     if platform == "accelerator":
         request.getfixturevalue(platform)
-    agents = [
-        AGENT.replace(learning_rate=rate, anneal_learning_rate=False) for rate in (1e-3, [(0, 1e-2), (600, 0)], 1e30)
-    ]
+    rates = (1e-3, [(0, 1e-2), (600, 0)], 1e30)
+    agents = [AGENT.replace(learning_rate=rate, anneal_learning_rate=False) for rate in rates]
+    with oribi.Trainer(agents[1], WALK, seed=5, out="runs/agent1/seed5", **SETTINGS | {"devices": 1}) as stopped:
+        next(report for report in stopped if report["step"] > 200)
+    finished = train(agents[0], WALK, 600, seed=5, out="runs/agent0/seed5", report_every=100)
+
     runs = oribi.train_seeds(agents, WALK, seeds=[5, 7], out="runs", **SETTINGS)
     assert [run.steps == 600 for run in runs] == [True] * 4 + [False] * 2
     assert "agent2/seed7 failed: 20 updates in a row were not finite" in caplog.text
-    alone = train(agents[1], WALK, 600, seed=7, report_every=100)
-    assert_allclose(flat(runs[3].policy.params), flat(alone.policy.params), atol=1e-5)
+    assert runs[0].metrics == finished.metrics
+    assert_allclose(flat(runs[0].policy.params), flat(finished.policy.params))
+    for seed, run in zip((5, 7), runs[2:4], strict=True):
+        alone = train(agents[1], WALK, 600, seed=seed, report_every=100)
+        assert_allclose(flat(run.policy.params), flat(alone.policy.params), atol=1e-5)
+        assert run.metrics[-1]["episodes"] == alone.metrics[-1]["episodes"]
     assert_allclose(flat(oribi.load("runs/agent1/seed7").params), flat(alone.policy.params), atol=1e-5)
-    assert runs[3].metrics[-1]["episodes"] == alone.metrics[-1]["episodes"] != runs[2].metrics[-1]["episodes"]
+    assert runs[3].metrics[-1]["episodes"] != runs[2].metrics[-1]["episodes"]
     assert train(agents[1], WALK, 700, seed=7, out="runs/agent1/seed7").metrics[:-1] == runs[3].metrics
-
-
-def test_runs_that_are_at_different_steps_resume_together():
-    with oribi.Trainer(AGENT, WALK, seed=1, out="runs/seed1", **SETTINGS | {"devices": 1}) as stopped:
-        next(report for report in stopped if report["step"] > 200)
-    finished = train(AGENT, WALK, 600, seed=2, out="runs/seed2", report_every=100)
-    runs = oribi.train_seeds(AGENT, WALK, seeds=range(3), out="runs", **SETTINGS)
-    assert [run.steps for run in runs] == [600] * 3 and runs[2].metrics == finished.metrics
-    assert_allclose(flat(runs[2].policy.params), flat(finished.policy.params))
-    assert_allclose(flat(runs[1].policy.params), flat(train(AGENT, WALK, 600, seed=1).policy.params), atol=1e-5)
 
 
 @pytest.mark.parametrize(

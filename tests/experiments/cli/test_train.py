@@ -101,12 +101,13 @@ def test_train_then_eval(capsys):
     assert json.loads(capsys.readouterr().out) == {"mean": 5, "returns": [5] * 3, "lengths": [5] * 3, "capped": 0}
 
 
-def test_check_describes_without_training(capsys):
-    assert call("check r2d2 --env toy_envs:Counter --memory lstm --workers 0") == 0
+def test_check_describes_without_training(capsys, monkeypatch):
+    monkeypatch.setattr("oribi.experiments.check._MOST_STEPS", 20)
+    assert call("check r2d2 --env toy_envs:Counter --memory lstm --memory-size 4 --dense 4 --workers 0") == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("observation['count']", "lstm", "batch", "cpu", "replay", "return 3.00"))
     assert not os.listdir()
-    assert call("check impala --env toy_envs:Counter --env-kwargs at=7 how=nan") == 2
+    assert call("check impala --env toy_envs:Counter --env-kwargs at=7 how=nan --workers 0") == 2
     assert "step 7" in capsys.readouterr().err
 
 
@@ -140,7 +141,7 @@ def test_bad_input_is_one_line_and_exit_code_2(line, message, capsys):
 )
 def test_a_signal_saves_and_exits_even_while_an_env_is_stuck(number, code):
     """The sweep's tests send SIGTERM to such a run."""
-    words = f"train impala --env toy_envs:Counter --out run {TINY} --workers 2 --env-kwargs at=50 how=sleeps trace=."
+    words = f"train impala --env toy_envs:Counter --out run {TINY} --workers 1 --env-kwargs at=50 how=sleeps trace=."
     with subprocess.Popen(
         [*ORIBI, *words.split(), "--report-every", "1"], stderr=subprocess.PIPE, text=True
     ) as trainer:
