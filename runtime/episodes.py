@@ -19,7 +19,7 @@ from oribi.runtime.component import Component, State, StoredState
 from oribi.runtime.hosts import Hosts
 from oribi.types import Array, Trajectory
 
-RECENT_EPISODES = 100
+_RECENT_EPISODES = 100
 INFO_SUMS = 5  # the length of the last axis from `sum_info`
 ALWAYS_AN_OUTCOME = "is_success"  # Gymnasium's robots give it on every step, and its last value is what counts.
 _MOST_IN_A_ROUND = 2**24  # A stored count beyond this is damaged.
@@ -93,7 +93,7 @@ class EpisodeTracker(Component):
             own = episodes.tasks == index
             run_steps, in_round = np.unique(episodes.run_steps[own], return_inverse=True)
             sums = [np.bincount(in_round, weights) for weights in (episodes.returns[own], episodes.lengths[own], None)]
-            latest = (column[-RECENT_EPISODES:].tolist() for column in (run_steps, *sums))
+            latest = (column[-_RECENT_EPISODES:].tolist() for column in (run_steps, *sums))
             for run_step, *row in zip(*latest, strict=True):
                 window.add(row, run_step)
         self._count.add(len(episodes.envs))
@@ -157,7 +157,7 @@ class _Window:
         else:
             self.rounds.append(sums)
         self._last_step, self._count = run_step, self._count + sums[2]
-        while self._count - self.rounds[0][2] >= RECENT_EPISODES:
+        while self._count - self.rounds[0][2] >= _RECENT_EPISODES:
             self._count -= self.rounds.popleft()[2]
 
     def totals(self) -> np.ndarray:

@@ -226,11 +226,11 @@ class InitialState(NamedTuple):
 @reusable
 def compile_initial_state(agent: Agent, model: BuiltModel) -> InitialState:
     """Traces the making of a new run's state, which is compiled on first use."""
-    make = jax.jit(functools.partial(initial_state, agent, model))
+    make = jax.jit(functools.partial(_initial_state, agent, model))
     return InitialState(make, jax.eval_shape(make, make_key(0), by_place(model.param_shapes)))
 
 
-def initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[Place, Tree]) -> LearnerState:
+def _initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[Place, Tree]) -> LearnerState:
     """The state of a new run, with new parameters wherever none are given."""
     params_key, key = jax.random.split(wrap_key(key_data))
     is_complete = given.keys() == by_place(model.param_shapes).keys()

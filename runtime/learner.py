@@ -250,8 +250,9 @@ class Learner(BaseLearner):
             batch.trajectory, np.full(unrolls, batch.importance_weights, np.float32), batch.acting_params
         )
         trajectory, weights, acting_params = batch.padded(devices * share_size(unrolls, devices, self._minibatches))
-        shares, hparams = self._devices.send((self._devices.shard(trajectory), weights.reshape(devices, -1)), hparams)
-        return state._replace(optimizer=None), state.optimizer, WholeBatch(*shares, acting_params), hparams
+        shares = self._devices.shard(trajectory), weights.reshape(devices, -1)
+        (trajectory, weights), hparams = self._devices.send(shares, hparams)
+        return state._replace(optimizer=None), state.optimizer, WholeBatch(trajectory, weights, acting_params), hparams
 
     def _check_health(self) -> None:
         if failure := self.divergence():

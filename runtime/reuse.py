@@ -19,7 +19,7 @@ from oribi.runtime.hyperparameters import float_names
 
 _MOST_KEPT = 32  # results of each reusable function
 _Static = ParamSpec("_Static")
-AGENT_METHODS = [name for name, member in vars(Agent).items() if inspect.isfunction(member) and name[0] != "_"]
+_AGENT_METHODS = [name for name, member in vars(Agent).items() if inspect.isfunction(member) and name[0] != "_"]
 
 
 def reusable(
@@ -37,7 +37,7 @@ def reusable(
     @functools.wraps(make)
     def reusing(agent: Agent, model: BuiltModel, /, *static: _Static.args, **keywords: _Static.kwargs) -> Result:
         if _can_reuse(agent, model):
-            return cached(jax.default_backend(), agent, model, *static, **keywords)
+            return cached(jax.default_backend(), agent, model, *static, **keywords)  # type: ignore[arg-type]
         return make(agent, model, *static, **keywords)
 
     return reusing
@@ -49,7 +49,7 @@ def _can_reuse(agent: Agent, model: BuiltModel) -> bool:
 
 def is_built_in(agent: Agent) -> bool:
     """Whether the agent's class is one of Oribi's, and nobody has replaced any of its methods."""
-    code = [type(agent), *(getattr(type(agent), name) for name in AGENT_METHODS)]
+    code = [type(agent), *(getattr(type(agent), name) for name in _AGENT_METHODS)]
     return all(getattr(each, "__module__", "").startswith("oribi.") for each in code)
 
 
@@ -60,4 +60,4 @@ def without_floats(agent: Agent) -> Agent:
     """
     if not is_built_in(agent):
         return agent
-    return type(agent).model_construct(**dict(agent) | dict.fromkeys(float_names(agent), math.nan))
+    return type(agent).model_construct(None, **dict(agent) | dict.fromkeys(float_names(agent), math.nan))
