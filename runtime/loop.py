@@ -36,7 +36,7 @@ from oribi.runtime.hyperparameters import agent_at
 from oribi.runtime.learner import BaseLearner, Learner
 from oribi.runtime.machine import find_platform
 from oribi.runtime.metrics import Progress
-from oribi.runtime.reporter import Listener, Report, Reporter  # noqa: F401
+from oribi.runtime.reporter import Report, Reporter
 from oribi.runtime.reuse import is_built_in, reusable, without_floats
 from oribi.runtime.scheduler import FloatRoles, Scheduler, check_same_changes, traced_names
 from oribi.runtime.settings import RuntimeSettings
