@@ -31,7 +31,8 @@ EXAMPLES = {
     "clone_then_tune": 2100,
 }
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOWEST = {"change_one_word", "clone_then_tune", "export.md", "search.md", "networks.md", "envs.md", "runs.md"}
+SLOWEST = {"any_batch_size", "change_one_word", "clone_then_tune"}
+SLOWEST |= {"export.md", "search.md", "networks.md", "envs.md", "runs.md"}
 
 
 def case(value, name=None):
