@@ -1,7 +1,7 @@
 """The checks and measurements of `oribi bench`, in three groups.
 
 `check_probes` describes the hardware, and checks that it computes what a CPU does. `atari_probes` times the envs alone,
-acting alone, learning alone and the whole. `jax_env_probes` times the compiled loop. Each yields `Probe`s, which `main`
+acting alone, learning alone and the whole. `jax_env_probes` times the compiled loop. Each yields probes, which `main`
 carries out in the process that the command has started for the group.
 """
 
@@ -51,7 +51,7 @@ from oribi.runtime.machine import (
 )
 from oribi.runtime.reporter import Reporter
 
-Probe = tuple[Finding, Callable[[], Finding]]  # what is measured, and the function that measures it
+_Probe = tuple[Finding, Callable[[], Finding]]  # what is measured, and the function that measures it
 
 # In shares of the gradient's length. A GPU multiplies float32 matrices with 10 bits of precision, and bfloat16 has 7.
 _TOLERANCES = {"float32": 0.02, "bfloat16": 0.1}
@@ -91,7 +91,7 @@ def _end_with_the_command() -> None:
     os._exit(1)
 
 
-def check_probes(seconds: float, devices: int | None) -> Iterator[Probe]:
+def check_probes(seconds: float, devices: int | None) -> Iterator[_Probe]:
     """Probes of the hardware, of each agent's gradient, and of a whole run."""
     simulate_devices(devices or 1, asked=True)
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
@@ -166,7 +166,7 @@ def _learn_cartpole(devices: int) -> Finding:
     return {"return": mean_return, "seconds": run.metrics[-1]["seconds"], "passed": mean_return >= _SOLVED}
 
 
-def atari_probes(seconds: float, devices: int | None) -> Iterator[Probe]:
+def atari_probes(seconds: float, devices: int | None) -> Iterator[_Probe]:
     """Probes of IMPALA on 1, 2, 4 and 8 devices. On accelerators, the envs and the batch grow too, and R2D2 runs."""
     simulate_devices(devices or 1, asked=True)
     platform = find_platform()
@@ -237,7 +237,7 @@ def _step_envs(experiment: Experiment, seconds: float) -> float:
         return rate(lambda: len(envs.step(random.integers(choices, size=len(seeds))).reward), seconds)
 
 
-def jax_env_probes(seconds: float, devices: int | None) -> Iterator[Probe]:
+def jax_env_probes(seconds: float, devices: int | None) -> Iterator[_Probe]:
     """Probes of one seed and of many: IMPALA with two MLPs of 64x64, 64 envs x 32 steps a batch, and one epoch."""
     simulate_devices(devices or usable_cores(), asked=True)
     for seeds in (1, 256 if find_platform().accelerated else 16):

@@ -2,7 +2,7 @@
 
 A host's envs are dealt in turn to shards. Every shard gives the same number of unrolls to each batch, from its own envs
 alone, and a device holds whole shards. So no unroll leaves its device, and the number of devices changes no batch.
-`JittableQueue` gives batches of fresh unrolls. The sources with replay are in `compiled.replay`.
+`_JittableQueue` gives batches of fresh unrolls. The sources with replay are in `compiled.replay`.
 """
 
 import abc
@@ -98,7 +98,7 @@ def make_jittable_source(agent: Agent, spec: Spec, dummy: Trajectory, layout: La
     """The source that the agent's `replay` asks for. `dummy` is an unroll with the shapes that acting gives."""
     replay = agent.replay()
     if replay is None:
-        return JittableQueue(agent, shards, layout.batch_size, dummy)
+        return _JittableQueue(agent, shards, layout.batch_size, dummy)
     from oribi.runtime.compiled.replay import JittableMixed, JittableReplay
 
     sizes = ReplaySizes(replay, agent.unroll_length, spec, dummy, layout.num_envs, layout.hosts.count)
@@ -188,7 +188,7 @@ class ShardQueue:
         return _QueueState(jax.tree.map(lambda x: x[:, arriving:], queued), left), carry
 
 
-class JittableQueue(JittableSource):
+class _JittableQueue(JittableSource):
     """A queue of fresh unrolls, which gives the batches that `QueueSource` gives on the host."""
 
     fresh = True

@@ -35,7 +35,7 @@ from oribi.runtime.trajectories import without_observations
 from oribi.types import Array, Trajectory, Tree
 
 
-class PriorityState(NamedTuple):
+class _PriorityState(NamedTuple):
     """The part of a ring's state that drawing and learning change. It is small beside the steps."""
 
     weights: Array  # [shards, envs each * periods]: each sequence's priority to the exponent, or 0 if it is not whole
@@ -43,16 +43,16 @@ class PriorityState(NamedTuple):
     key: Array  # [shards, 2]
 
 
-class RingState(NamedTuple):
+class _RingState(NamedTuple):
     """A ring of steps for each env. All envs have written the same number of periods."""
 
     stored: Trajectory  # [shards, envs each, steps, ...]. The recurrent state has a row for each period instead.
     written: Array  # [shards]
-    priorities: PriorityState
+    priorities: _PriorityState
 
 
 class Ring:
-    """The functions that store and draw the sequences of a `RingState`.
+    """The functions that store and draw the sequences of a `_RingState`.
 
     A sequence is named within its shard by a slot: its env times the periods in a ring, plus its first period.
     """
@@ -61,7 +61,7 @@ class Ring:
         self._sizes, self._shards, self._period = sizes, shards, sizes.replay.period
         self._periods, self._padding = sizes.periods_per_env, sizes.padding_periods
 
-    def initial_state(self, entropy: tuple[int, ...]) -> RingState:
+    def initial_state(self, entropy: tuple[int, ...]) -> _RingState:
         """The empty rings of this host's shards."""
         count, dummy, envs = self._shards.count, self._sizes.dummy, (self._shards.count, self._shards.envs_each)
         rows = (*envs, self._sizes.steps_per_env)
@@ -70,21 +70,21 @@ class Ring:
         memory = jax.tree.map(lambda x: np.zeros((*envs, self._periods, *x.shape[1:]), x.dtype), dummy.memory)
         weights = np.zeros((count, self._shards.envs_each * self._periods), np.float32)
         keys = np.stack([make_key(*entropy, shard) for shard in range(count)])
-        priorities = PriorityState(weights, np.ones(count, np.float32), keys)
-        return RingState(Trajectory(steps, extras, memory), np.full(count, self._padding, np.int32), priorities)
+        priorities = _PriorityState(weights, np.ones(count, np.float32), keys)
+        return _RingState(Trajectory(steps, extras, memory), np.full(count, self._padding, np.int32), priorities)
 
     def steps_held(self, rounds: int) -> int:
         """The capacity in use after `rounds` periods have been added, as `ReplayBuffer.size` counts it."""
         return min(rounds + self._padding, self._periods) * self._period * self._shards.num_envs
 
-    def has_seen(self, state: RingState, steps: Array) -> Array:
+    def has_seen(self, state: _RingState, steps: Array) -> Array:
         """Whether this host has added that many steps, and a sequence can be drawn."""
         added = (state.written[0] - self._padding).astype(jnp.float32) * (self._period * self._shards.num_envs)
         return (added >= steps) & (state.written[0] >= self._sizes.sequence_periods)
 
     def add(
-        self, state: RingState, unroll: Trajectory, replay: Replay, first_priorities: Callable[[Trajectory], Tree]
-    ) -> RingState:
+        self, state: _RingState, unroll: Trajectory, replay: Replay, first_priorities: Callable[[Trajectory], Tree]
+    ) -> _RingState:
         """Stores one period of each env, and gives the sequences that it completes their priorities."""
         unroll = jax.tree.map(jnp.nan_to_num, unroll)  # An env's fault ends the run, and must not spoil its replay.
         new = by_shard(unroll._replace(steps=jax.tree.map(lambda x: x[:-1], unroll.steps)), self._shards.envs_each)
@@ -100,9 +100,9 @@ class Ring:
         first = first_priorities(merge_shards(self.gather(without_observations(stored), slots)))
         first = jnp.full(slots.shape, jnp.nan) if first is None else first
         with_new = self.set_priorities(priorities, slots, first, replay)
-        return RingState(stored, written, _select(completed >= 0, with_new, priorities))
+        return _RingState(stored, written, _select(completed >= 0, with_new, priorities))
 
-    def draw(self, priorities: PriorityState, count: int, replay: Replay) -> tuple[PriorityState, Array, Array]:
+    def draw(self, priorities: _PriorityState, count: int, replay: Replay) -> tuple[_PriorityState, Array, Array]:
         """Draws slots `[shards, count]` by their priorities. Also returns their importance weights."""
 
         def in_one_shard(weights: Array, key_data: Array) -> tuple[Array, Array, Array]:
@@ -122,11 +122,11 @@ class Ring:
         extras = jax.tree.map(lambda ring: ring[shards[..., None], envs[..., None], times[..., :-1]], stored.extras)
         return Trajectory(steps, extras, jax.tree.map(lambda ring: ring[shards, envs, periods], stored.memory))
 
-    def set_priorities(self, priorities: PriorityState, slots: Array, values: Array, replay: Replay) -> PriorityState:
+    def set_priorities(self, priorities: _PriorityState, slots: Array, values: Array, replay: Replay) -> _PriorityState:
         """Sets the priorities of those slots. A value that is not finite gives its shard's highest so far."""
         values = rules.usable_priorities(jnp, values.reshape(slots.shape), priorities.highest[:, None])
         weights = priorities.weights.at[np.arange(len(slots))[:, None], slots].set(values**replay.priority_exponent)
-        return PriorityState(weights, jnp.maximum(priorities.highest, values.max(1)), priorities.key)
+        return _PriorityState(weights, jnp.maximum(priorities.highest, values.max(1)), priorities.key)
 
 
 def _find(weights: Array, fractions: Array) -> tuple[Array, Array]:
@@ -152,7 +152,7 @@ def _select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
 
 
 class _SourceState(NamedTuple):
-    ring: RingState
+    ring: _RingState
     pending: Tree  # the batches that are due, or the fresh unrolls that wait
 
 
@@ -176,7 +176,7 @@ class _SourceWithRing(JittableSource):
     def _replay(self, context: StepContext) -> Replay:
         return rules.replay_of(traced_agent(self._agent, context.hparams))
 
-    def _store(self, ring: RingState, unroll: Trajectory, context: StepContext) -> RingState:
+    def _store(self, ring: _RingState, unroll: Trajectory, context: StepContext) -> _RingState:
         first = functools.partial(rules.first_priorities, self._agent, context.hparams, context.reward_moments)
         return self._ring.add(ring, unroll, self._replay(context), first)
 
@@ -195,7 +195,7 @@ class JittableReplay(_SourceWithRing):
         is_ready = context.active & self._ring.has_seen(ring, context.min_size)
         due += is_ready * per_step * (self.unroll_length * self._shards.num_envs)
 
-        def learn_one(_: Array, both: tuple[PriorityState, Tree]) -> tuple[PriorityState, Tree]:
+        def learn_one(_: Array, both: tuple[_PriorityState, Tree]) -> tuple[_PriorityState, Tree]:
             priorities, slots, weights = self._ring.draw(both[0], self._batch_size // self._shards.count, replay)
             batch = WholeBatch(merge_shards(self._ring.gather(ring.stored, slots)), weights.ravel())
             carry, new = learn(both[1], batch)
@@ -222,7 +222,7 @@ class JittableMixed(_SourceWithRing):
         (ring, waiting), replay = state, self._replay(context)
         is_ready = context.active & self._ring.has_seen(ring, context.min_size)
 
-        def use(both: tuple[PriorityState, Tree], fresh: Trajectory) -> tuple[PriorityState, Tree]:
+        def use(both: tuple[_PriorityState, Tree], fresh: Trajectory) -> tuple[_PriorityState, Tree]:
             priorities, slots, weights = self._ring.draw(both[0], self._replayed, replay)
             weights = jnp.where(is_ready, weights / jax.lax.pmax(weights.max(initial=0), AXIS), 0.0)
             padding = invalid_where(True, jax.tree.map(lambda x: x[:, np.zeros(self._replayed, int)], fresh))

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from oribi.runtime.rollouts import Rollout
 
 
-Sources = dict[str, dict[str, bytes]]  # by the folder that they are imported from, and by their path within it
+_Sources = dict[str, dict[str, bytes]]  # by the folder that they are imported from, and by their path within it
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _COMPILED = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -45,7 +45,7 @@ _OWN_JAX_OPTIONS = {"jax_platforms": "cpu", "jax_cpu_enable_async_dispatch": Fal
 class Shipment:
     """What the learner sends once for all its remote actors. Unpickling it needs neither the user's modules nor JAX."""
 
-    sources: Sources
+    sources: _Sources
     jax_options: dict[str, Any]
     threads: int  # that JAX may use in one actor
     agent_and_configs: bytes
@@ -134,7 +134,7 @@ class ActorProcess:
         )
 
 
-def gather_sources() -> Sources:
+def gather_sources() -> _Sources:
     """Every module that this process has imported from outside its installed packages, with the rest of its package."""
     standard_library = Path(sysconfig.get_path("stdlib"))
     files: dict[tuple[Path, str], set[Path]] = defaultdict(set)  # by their folder and their outermost name
@@ -147,14 +147,14 @@ def gather_sources() -> Sources:
         place = file.parent if is_package else file.with_name(file.name.partition(".")[0] or "_")
         if list(place.parts[-len(names) :]) == names and file.is_file():  # Otherwise no import would find it.
             files[place.parents[len(names) - 1], names[0]] |= set(place.rglob("*.py")) if is_package else {file}
-    sources: Sources = defaultdict(dict)
+    sources: _Sources = defaultdict(dict)
     for (folder, _), own in files.items():
         if not any(file.name.endswith(_COMPILED) for file in own):  # Such a package must be installed on the nodes.
             sources[str(folder)] |= {str(file.relative_to(folder)): file.read_bytes() for file in own if file.is_file()}
     return dict(sources)
 
 
-def make_importable(sources: Sources, scratch: Path) -> None:
+def make_importable(sources: _Sources, scratch: Path) -> None:
     """Puts the sources first on `sys.path`: in place if this node has the same files, else as copies in `scratch`."""
     for number, (origin, files) in enumerate(sources.items()):
         folder = Path(origin)

@@ -1,3 +1,7 @@
+"""Replay on the host returns what was stored, in proportion to its priorities."""
+
+import contextlib
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -9,7 +13,7 @@ from oribi.envs.spaces import describe_spaces
 from oribi.runtime.replay.buffer import ReplayBuffer, SequenceIds, SumTree
 from oribi.runtime.replay.rules import ReplaySizes
 from oribi.types import Trajectory
-from support import AGENTS, train
+from support import AGENTS, experiment, train
 from toy_envs import Sampler
 
 ENVS = 3
@@ -142,3 +146,10 @@ def test_a_restored_replay_samples_the_same():
 def test_a_replay_that_cannot_work_is_refused(change, message):
     with pytest.raises(oribi.OribiError, match=message):
         train(AGENTS["r2d2"].replace(**change), Sampler)
+
+
+def test_an_error_in_replays_thread_is_raised_by_the_next_call_that_waits(accelerator):
+    with contextlib.closing(experiment(AGENTS["r2d2"], Sampler, initialize=False).components.batch_source) as source:
+        source._submit(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            _ = source.ready
