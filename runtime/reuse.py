@@ -50,7 +50,7 @@ def _can_reuse(agent: Agent, model: BuiltModel) -> bool:
 def is_built_in(agent: Agent) -> bool:
     """Whether the agent's class is one of Oribi's, and nobody has replaced any of its methods."""
     code = [type(agent), *(getattr(type(agent), name) for name in _AGENT_METHODS)]
-    return all(getattr(each, "__module__", "").startswith("oribi.") for each in code)
+    return all(str(getattr(each, "__module__", "")).startswith("oribi.") for each in code)
 
 
 def without_floats(agent: Agent) -> Agent:

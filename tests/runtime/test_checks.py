@@ -14,8 +14,8 @@ from oribi.envs.spaces import describe_spaces
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.model import spaces_of
 from oribi.runtime import checks
-from support import ROOT, small_network
-from toy_envs import UNIT
+from support import ROOT, experiment, small_network
+from toy_envs import UNIT, Sampler
 
 thorough = pytest.mark.thorough
 
@@ -197,3 +197,8 @@ def test_the_built_in_agents_and_the_examples_pass(agent):
     agent = runpy.run_path(f"{ROOT}/examples/rnd.py")["RND"]() if agent == "rnd" else agent
     model = model_for(agent, UNIT) if isinstance(agent, oribi.SAC) else model_for(agent)
     assert not checks.check_loss(agent.replace(unroll_length=3), model)
+
+
+def test_a_run_whose_loss_drops_the_moments_records_that_it_trains_without_them():
+    built = experiment(subclass(oribi.A3C, loss=without_metrics)(unroll_length=3), Sampler, initialize=False)
+    assert built.record.agent["normalize_advantages"] is False
