@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from oribi.experiments.loggers import format_rows
 from oribi.experiments.terminal import say
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components
+from oribi.runtime.loop import TrainingLoop
 from oribi.runtime.reporter import Listener, Report
 
 if TYPE_CHECKING:
@@ -208,7 +208,7 @@ _ADVICE_FOR_A_FLEET = {
 class _Profile(Listener):
     """Prints at the end where the run's time went, and what to change. The first round compiles, and is left out."""
 
-    def __init__(self, components: Components) -> None:
+    def __init__(self, components: TrainingLoop) -> None:
         self._components, self._seconds = components, components.seconds
         self._after_first_round: dict[str, Counter[str]] | None = None
 

@@ -32,11 +32,11 @@ from oribi.runtime.component import Stream
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import ALWAYS_AN_OUTCOME, EnvMonitor
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components
+from oribi.runtime.loop import TrainingLoop
 from oribi.runtime.machine import usable_cores
 from oribi.runtime.policy import Policy, trained_model_of
 from oribi.runtime.reporter import Listener, Report
-from oribi.runtime.serving import Player, TrainedModel
+from oribi.runtime.serving import PolicyActor, TrainedModel
 from oribi.runtime.settings import MOST_THREADS
 from oribi.settings import Count, Positive, PositiveCount, Settings
 from oribi.specs import Spec
@@ -186,7 +186,7 @@ class Evaluator(Listener):
         self,
         source: EnvSource,
         trained_model: Callable[[], TrainedModel],
-        components: Components,
+        components: TrainingLoop,
         layout: Layout,
         settings: RunSettings,
         signals: StopSignals,
@@ -234,7 +234,7 @@ class EvaluationRollout:
     """A policy acting in the envs of one task. Iterating resets the envs, and yields their steps `[N]` without end."""
 
     envs: BatchedEnv
-    player: Player
+    player: PolicyActor
     task: int | None  # the index that a policy of several tasks is given
     greedy: bool
 
@@ -380,7 +380,9 @@ class EvaluationEnvs:
                 raise OribiError(f"The policy was trained for other spaces than {name}'s: {'; '.join(differences)}.")
             self.declared_specs[name] = envs.spec
             envs.conform_to(dataclasses.replace(spec, tasks=(), mask_source=spec.mask_source or envs.spec.mask_source))
-        return EvaluationRollout(self._open[name], Player(trained, self._settings.seed), task, self._settings.greedy)
+        return EvaluationRollout(
+            self._open[name], PolicyActor(trained, self._settings.seed), task, self._settings.greedy
+        )
 
     def close(self) -> None:
         """Closes all envs. Another evaluation would open new ones."""

@@ -48,7 +48,7 @@ from oribi.runtime.component import blaming
 from oribi.runtime.devices import Layout, lay_out
 from oribi.runtime.hosts import Hosts, join_hosts
 from oribi.runtime.hyperparameters import agent_at, float_names
-from oribi.runtime.loop import Components, assemble
+from oribi.runtime.loop import TrainingLoop, assemble
 from oribi.runtime.machine import (
     WITHOUT_TILED_EMITTER,
     deterministic_kernels,
@@ -74,7 +74,7 @@ class Experiment:
     source: EnvSource
     model: BuiltModel
     layout: Layout
-    components: Components
+    components: TrainingLoop
     serving: Serving
     memory_use: dict[str, int]  # bytes on this host, by what they are for
     record: Record
@@ -278,7 +278,7 @@ def _trace_program(runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, al
 
 def _assemble(
     runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, alone: bool
-) -> tuple[Layout, Sequence[Components], dict[str, int]]:
+) -> tuple[Layout, Sequence[TrainingLoop], dict[str, int]]:
     """The layout of one program, the components of each of its runs, and the bytes that they will need."""
     (agent, _, settings), source = runs[0].config, runs[0].env.source
     if not (source.jittable and settings.jit):  # Without jit, a JAX env is stepped by an actor like any other env.

@@ -21,7 +21,7 @@ from oribi.networks import distributions, normalizer, parts, torsos
 from oribi.networks.heads import FurtherOutputs, Head, with_log_std_in_range
 from oribi.networks.memory import TowerMemory, make_memory
 from oribi.networks.model import Q_OUTPUTS, Model, Module, Needs, Network, Outputs, Prediction, spaces_of
-from oribi.networks.parts import CONSTANTS, Part, Place, as_linen, describe_shapes
+from oribi.networks.parts import CONSTANTS, ParamPath, Part, as_linen, describe_shapes
 from oribi.specs import Spec
 from oribi.types import TimeStep, Tree, leaves
 
@@ -69,7 +69,7 @@ class BuiltModel(Model):
         self.frozen = parts.find(self.param_shapes, network.frozen)
         if any(path[-1] == "torso" for path in self.frozen):  # Its inputs must stay what they were, too.
             self.frozen.add(parts.NORMALIZER)
-        has_users_parts = self.own_parts.declared and not declare_parts.__module__.startswith("oribi.")
+        has_users_parts = self.own_parts.declared and not str(declare_parts.__module__).startswith("oribi.")
         if network_key and not has_users_parts:
             self._key = network_key, self.own_parts.key()
 
@@ -95,10 +95,10 @@ class BuiltModel(Model):
         params, _ = self._create_network(1, key)
         return params | self._create_parts(key)
 
-    def pretrained(self) -> dict[Place, Tree]:
+    def pretrained(self) -> dict[ParamPath, Tree]:
         """The weights that the user's modules came with."""
         towers = [(name, part) for name in self._tower_names for part in self.tower.parts]
-        found: dict[Place, Tree] = {
+        found: dict[ParamPath, Tree] = {
             ("weights", name, role): x for name, part in towers for role, x in part.pretrained.items()
         }
         own = self.own_parts.modules.values()
@@ -141,7 +141,7 @@ class BuiltModel(Model):
         return self.own_parts.bind(params["parts"]) if "parts" in params else {}
 
     def stop_gradient(self, params: Tree, *names: str) -> Tree:
-        stopped, pieces = parts.find(params, names), parts.by_place(params)
+        stopped, pieces = parts.find(params, names), parts.by_path(params)
         return parts.nest(pieces | {path: jax.lax.stop_gradient(pieces[path]) for path in stopped})
 
     def step(self, params: Tree, step: TimeStep, memory: Tree) -> tuple[Prediction, Tree]:
@@ -155,13 +155,13 @@ class BuiltModel(Model):
 
     def trainable(self, params: Tree) -> dict[str, Tree]:
         """The parameters that optimisers change, as `{"weights": ..., "parts": ...}`, without the frozen ones."""
-        pieces = parts.by_place(params).items()
+        pieces = parts.by_path(params).items()
         kept = {path: x for path, x in pieces if path not in self.frozen and not parts.is_constant(path)}
         return {"weights": {}, "parts": {}} | parts.nest(kept)
 
     def with_trainable(self, params: Tree, trainable: dict[str, Tree]) -> Tree:
         """All parameters, with the trainable ones replaced by `trainable`."""
-        return parts.nest(parts.by_place(params) | parts.by_place(trainable | {"normalizer": params["normalizer"]}))
+        return parts.nest(parts.by_path(params) | parts.by_path(trainable | {"normalizer": params["normalizer"]}))
 
     def constrain(self, params: Tree) -> Tree:
         """Clips the built-in head's log standard deviation back into its range, after an update."""

@@ -14,7 +14,7 @@ import numpy as np
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.memory import Memory
 from oribi.networks.model import Prediction
-from oribi.networks.parts import Part, by_place, is_constant, nest
+from oribi.networks.parts import Part, by_path, is_constant, nest
 from oribi.specs import Leaf, Spec
 from oribi.types import TimeStep, Tree, map_tree
 
@@ -136,7 +136,7 @@ def random_params(model: BuiltModel, rng: np.random.Generator) -> Tree:
     def ones(x: jax.ShapeDtypeStruct) -> np.ndarray:
         return np.ones(x.shape, x.dtype)
 
-    pieces = by_place(model.param_shapes).items()
+    pieces = by_path(model.param_shapes).items()
     return nest({path: jax.tree.map(ones if is_constant(path) else draw, x) for path, x in pieces})
 
 

@@ -18,8 +18,8 @@ from oribi.errors import OribiError, suggestion
 from oribi.types import Tree
 
 CONSTANTS = "_constants"  # the suffix on a role, for the module's variables that are not parameters
-Place = tuple[str, ...]  # ("weights", tower, role), ("parts", role) or NORMALIZER
-NORMALIZER: Place = ("normalizer",)
+ParamPath = tuple[str, ...]  # ("weights", tower, role), ("parts", role) or NORMALIZER
+NORMALIZER: ParamPath = ("normalizer",)
 NETWORK_NAMES = ("torso", "memory", "head", "policy", "value", "shared", "normalizer", "network")
 _BELONGS_TO = {"projection": "memory", "further_outputs": "head"}
 
@@ -97,20 +97,20 @@ def describe_shapes(tree: Tree) -> str:
     return str(jax.tree.map(lambda x: list(x.shape) if hasattr(x, "shape") else type(x).__name__, tree))
 
 
-def by_place(params: Tree) -> dict[Place, Tree]:
+def by_path(params: Tree) -> dict[ParamPath, Tree]:
     """The parameters of each part, by their path."""
     towers = params["weights"].items()
-    found: dict[Place, Tree] = {("weights", name, role): x for name, tower in towers for role, x in tower.items()}
+    found: dict[ParamPath, Tree] = {("weights", name, role): x for name, tower in towers for role, x in tower.items()}
     found |= {("parts", role): weights for role, weights in params.get("parts", {}).items()}
     return found | {NORMALIZER: params["normalizer"]}
 
 
-def nest(pieces: dict[Place, Tree]) -> dict[str, Tree]:
+def nest(pieces: dict[ParamPath, Tree]) -> dict[str, Tree]:
     """Nests parameters that are given by path, for all parts or only some."""
     return flax.traverse_util.unflatten_dict(pieces)
 
 
-def name_of(path: Place) -> str:
+def name_of(path: ParamPath) -> str:
     """The name that users know a path by, such as "torso", "value.torso" or "critics". Paths may share a name."""
     role = path[-1].removesuffix(CONSTANTS)
     if path[0] != "weights":
@@ -119,15 +119,15 @@ def name_of(path: Place) -> str:
     return role if path[1] == "shared" else f"{path[1]}.{role}"
 
 
-def is_constant(path: Place) -> bool:
+def is_constant(path: ParamPath) -> bool:
     """Whether a path holds variables that no optimiser changes, such as statistics."""
     return path == NORMALIZER or path[-1].endswith(CONSTANTS)
 
 
-def find(params: Tree, names: Iterable[str]) -> set[Place]:
+def find(params: Tree, names: Iterable[str]) -> set[ParamPath]:
     """The paths of the named parts. "torso" means the torso of every tower, and "value" means that whole tower."""
-    known: dict[str, set[Place]] = {}
-    for path in by_place(params):
+    known: dict[str, set[ParamPath]] = {}
+    for path in by_path(params):
         for name in (name_of(path), *name_of(path).split(".")):
             known.setdefault(name, set()).add(path)
     for name in names:

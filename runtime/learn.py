@@ -19,7 +19,7 @@ from oribi.agents.agent import make_batch
 from oribi.errors import OribiError, suggestion
 from oribi.networks import normalizer
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.parts import NORMALIZER, Place, by_place, describe_shapes, nest
+from oribi.networks.parts import NORMALIZER, ParamPath, by_path, describe_shapes, nest
 from oribi.runtime import trajectories
 from oribi.runtime.component import make_key, wrap_key
 from oribi.runtime.gradient import AXIS, Chunking, Gradient, dormant_units, map_chunks, mean_gradient, sum_over_devices
@@ -219,7 +219,7 @@ def _check_unchanged_shapes(agent: Agent, method: str, new: Tree, old: Tree) -> 
 class InitialState(NamedTuple):
     """The function that makes a new run's state, from key data and any given parameters, and that state's shapes."""
 
-    make: Callable[[Array, dict[Place, Tree]], LearnerState]
+    make: Callable[[Array, dict[ParamPath, Tree]], LearnerState]
     shapes: LearnerState
 
 
@@ -227,14 +227,14 @@ class InitialState(NamedTuple):
 def compile_initial_state(agent: Agent, model: BuiltModel) -> InitialState:
     """Traces the making of a new run's state, which is compiled on first use."""
     make = jax.jit(functools.partial(_initial_state, agent, model))
-    return InitialState(make, jax.eval_shape(make, make_key(0), by_place(model.param_shapes)))
+    return InitialState(make, jax.eval_shape(make, make_key(0), by_path(model.param_shapes)))
 
 
-def _initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[Place, Tree]) -> LearnerState:
+def _initial_state(agent: Agent, model: BuiltModel, key_data: Array, given: dict[ParamPath, Tree]) -> LearnerState:
     """The state of a new run, with new parameters wherever none are given."""
     params_key, key = jax.random.split(wrap_key(key_data))
-    is_complete = given.keys() == by_place(model.param_shapes).keys()
-    params = nest(given if is_complete else by_place(model.init(params_key)) | given)
+    is_complete = given.keys() == by_path(model.param_shapes).keys()
+    params = nest(given if is_complete else by_path(model.init(params_key)) | given)
     trainable = model.trainable(params)
     optimizer, part_optimizers = _make_optimizers(agent, model, trainable, Context(jnp.zeros(()), jnp.zeros(()), key))
     state = LearnerState(

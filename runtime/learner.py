@@ -19,7 +19,7 @@ import numpy as np
 from oribi.agents import Agent
 from oribi.errors import RunFailed
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.parts import Place
+from oribi.networks.parts import ParamPath
 from oribi.runtime import trajectories
 from oribi.runtime.act import Snapshot, Unroll
 from oribi.runtime.component import Component, State, StoredState, Stream, make_key
@@ -71,7 +71,7 @@ class BaseLearner(Component, abc.ABC):
         self._lags: list[float] = []
         self._waiting_share = WaitingShare()
 
-    def initialize(self, seed: int, given: dict[Place, Tree] | None = None) -> None:
+    def initialize(self, seed: int, given: dict[ParamPath, Tree] | None = None) -> None:
         """Takes on the state of a new run, with new parameters wherever none are given."""
         self._adopt(self._make_state(make_key(seed, Stream.LEARNER), given or {}))
 

@@ -52,7 +52,7 @@ class StopRequested(Exception):
         self.signal = signal
 
 
-class Components(abc.ABC):
+class TrainingLoop(abc.ABC):
     """One run's training loop on one host. Iterating gives its components, which save and report their state."""
 
     most_steps_between_reports: ClassVar[int] = 10_000  # by default, in all but the longest runs
@@ -159,7 +159,7 @@ def _outcome(reporter: Reporter, stop: int, report_wanted: bool) -> Report | Exc
         return error
 
 
-class ActorLoop(Components):
+class ActorLoop(TrainingLoop):
     """The host loop: a collector feeds a source of batches, which feeds the learner."""
 
     learner: Learner

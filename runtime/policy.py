@@ -1,6 +1,6 @@
 """`Policy`: a trained network that takes an env's own observations, and gives actions in the env's own space.
 
-`Policy.act` is stateful, and acts through the `Player` of `serving.py`. `Policy.apply` is the network as a pure
+`Policy.act` is stateful, and acts through the `PolicyActor` of `serving.py`. `Policy.apply` is the network as a pure
 function. Both turn raw observations into a `TimeStep` with `encode_steps`, and so does an exported policy.
 """
 
@@ -21,7 +21,7 @@ from oribi.errors import OribiError
 from oribi.networks import Prediction
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.parts import describe_shapes
-from oribi.runtime.serving import Player, Serving, TrainedModel
+from oribi.runtime.serving import PolicyActor, Serving, TrainedModel
 from oribi.specs import Leaf, Spec
 from oribi.types import TimeStep, Tree, leaves, map_tree
 
@@ -40,7 +40,7 @@ class Policy:
     def __init__(self, trained: TrainedModel, seed: int = 0) -> None:
         self._trained = trained._replace(params=jax.device_put(trained.params))
         self._spec = trained.model.spec
-        self._player = Player(self._trained, seed)
+        self._player = PolicyActor(self._trained, seed)
         self._batched = False
         first = jax.tree.leaves(self._trained.params)[0]
         _SERVING_BY_ARRAY[id(first)] = trained.serving
@@ -84,7 +84,7 @@ class Policy:
             self._player.reset()
             return
         memory, batch = _by_tower(self._trained.model, state)
-        self._player.go_on_from(batch[0] if batch else 1, memory=memory)
+        self._player.continue_from(batch[0] if batch else 1, memory=memory)
         self._batched = bool(batch)
 
     @property
@@ -98,7 +98,7 @@ class Policy:
         action, size = np.asarray(action, np.float32), self._trained.model.spaces.action_size
         if action.ndim not in (1, 2) or action.shape[-1] != size:
             raise OribiError(f"previous_action has the shape {action.shape}, but ({size},) or (N, {size}) is needed.")
-        self._player.go_on_from(action.size // size, previous_action=action.reshape(-1, size))
+        self._player.continue_from(action.size // size, previous_action=action.reshape(-1, size))
         self._batched = action.ndim == 2
 
     def reset(self, where: Any = None, *, seed: int | None = None) -> None:

@@ -12,7 +12,7 @@ from oribi.runtime.hosts import Hosts
 from oribi.runtime.metrics import is_reserved
 
 if TYPE_CHECKING:
-    from oribi.runtime.loop import Components
+    from oribi.runtime.loop import TrainingLoop
 
 Report = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Reporter:
     """Makes a report every `report_every` steps, at the end, and whenever a listener needs one."""
 
     def __init__(
-        self, loop: "Components", hosts: Hosts, listeners: list[Listener], report_every: int, earlier: list[Report]
+        self, loop: "TrainingLoop", hosts: Hosts, listeners: list[Listener], report_every: int, earlier: list[Report]
     ) -> None:
         self.loop, self.reports = loop, list(earlier)
         self._hosts, self._listeners = hosts, listeners

@@ -1,6 +1,6 @@
 """Acting with a trained network, on encoded steps. Evaluation, export and `Policy` all act through this module.
 
-`Serving` compiles `act` in evaluation mode. A `TrainedModel` adds the parameters of one moment of a run. A `Player`
+`Serving` compiles `act` in evaluation mode. A `TrainedModel` adds the parameters of one moment of a run. A `PolicyActor`
 acts with one, and carries each episode's recurrent state and previous action from one step to the next.
 
 A saved policy acts with one of Oribi's own agents wherever that acts as the user's does, so that it loads without the
@@ -50,7 +50,7 @@ class Serving:
 
     def __init__(self, model: BuiltModel, agent: Agent) -> None:
         self.model, self.agent = model, agent
-        self._has_own_act = not type(agent).act.__module__.startswith("oribi.")
+        self._has_own_act = not str(type(agent).act.__module__).startswith("oribi.")
         self._compiled: dict[bool, _Decide] = {}
         self._acts_by_task: dict[bool, bool] = {}
 
@@ -148,7 +148,7 @@ class _EpisodeState(NamedTuple):
     memory: Tree  # [N, ...]
 
 
-class Player:
+class PolicyActor:
     """A stateful actor for a trained model, in any number of episodes at once.
 
     Attributes:
@@ -200,7 +200,7 @@ class Player:
         """Restarts the random stream that actions are sampled from."""
         self._key = make_key(seed)
 
-    def go_on_from(self, rows: int, **state: Tree) -> None:
+    def continue_from(self, rows: int, **state: Tree) -> None:
         """Sets the `memory` or the `previous_action` of `rows` episodes, which then count as under way."""
         known = self.episodes if self.episodes and len(self.episodes.beginning) == rows else self._new_episodes(rows)
         self.episodes = known._replace(beginning=np.zeros(rows, bool), **state)
@@ -225,7 +225,7 @@ class PlainAgent(Agent):
 
 
 # The built-in agents whose actions or values can differ from `PlainAgent`'s, by the name that a run stores.
-STAND_INS: dict[str, type[Agent]] = {kind.__name__: kind for kind in (Impala, R2D2, SAC)}
+BUILT_IN_AGENTS: dict[str, type[Agent]] = {kind.__name__: kind for kind in (Impala, R2D2, SAC)}
 
 
 def serving_agent(agent: Agent, model: BuiltModel) -> Agent:
@@ -243,7 +243,7 @@ def serving_agent(agent: Agent, model: BuiltModel) -> Agent:
 
 def _nearest_built_in(agent: Agent, model: BuiltModel) -> Agent:
     """The built-in class that the agent derives from, with the agent's settings, or else a `PlainAgent`."""
-    for kind in STAND_INS.values():
+    for kind in BUILT_IN_AGENTS.values():
         if isinstance(agent, kind):
             with contextlib.suppress(OribiError):  # A subclass may give a setting another type.
                 built_in = kind(**{name: getattr(agent, name) for name in kind.model_fields})

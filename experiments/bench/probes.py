@@ -36,7 +36,7 @@ from oribi.experiments.setup import Experiment, set_up
 from oribi.experiments.start import compilation_cache
 from oribi.experiments.storage.recording import library_versions
 from oribi.networks import Network
-from oribi.networks.parts import by_place
+from oribi.networks.parts import by_path
 from oribi.runtime.hyperparameters import Hyperparameters
 from oribi.runtime.learn import WholeBatch
 from oribi.runtime.learner import Learner
@@ -139,7 +139,7 @@ def _compare_gradients(kind: type[Agent], devices: int, dtype: str = "float32") 
         reference = Learner(
             experiment.config.agent, experiment.model, layout, batch.trajectory, hparams, fresh_batches=fresh, jit=True
         )
-        reference.initialize(experiment.config.run.seed, by_place(jax.device_get(loop.learner.params())))
+        reference.initialize(experiment.config.run.seed, by_path(jax.device_get(loop.learner.params())))
     ours, cpus = (_descend(learner, batch, hparams) for learner in (loop.learner, reference))
     difference = float(np.linalg.norm(ours - cpus) / np.linalg.norm(cpus))
     return {"difference": difference, "passed": difference < _TOLERANCES[dtype]}

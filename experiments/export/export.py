@@ -38,7 +38,7 @@ from oribi.experiments.storage.training_env import TrainingEnv
 from oribi.networks.built_model import BuiltModel
 from oribi.networks.distributions import ILLEGAL
 from oribi.runtime.policy import Policy, trained_model_of
-from oribi.runtime.serving import Player, Serving, TrainedModel, noise_size
+from oribi.runtime.serving import PolicyActor, Serving, TrainedModel, noise_size
 from oribi.settings import Settings
 from oribi.specs import Leaf, Spec
 from oribi.types import TimeStep, leaves, map_tree
@@ -280,12 +280,12 @@ def _inputs_and_expected_outputs(
     trained: TrainedModel, steps: list[TimeStep], greedy: bool
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """The file's inputs at each step, and the policy's outputs. The state is the policy's, so errors cannot add up."""
-    model, player, rng = trained.model, Player(trained, seed=0), np.random.default_rng(0)
+    model, player, rng = trained.model, PolicyActor(trained, seed=0), np.random.default_rng(0)
     for index, step in enumerate(steps):
         rows = len(step.first)
         if player.episodes is None or rows != len(player.episodes.beginning):
             player.reset()
-            player.go_on_from(rows)
+            player.continue_from(rows)
         player.reset(step.first | ((np.arange(rows) == 0) & (index % _EXTRA_FIRST_EVERY == 0)))
         assert player.episodes
         first, previous_action, memory = player.episodes

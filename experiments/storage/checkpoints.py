@@ -34,7 +34,7 @@ from oribi.experiments.storage.record import upgrade_progress
 from oribi.experiments.storage.run_folder import CHECKPOINTS_FOLDER, PARTIAL, cut_back_logs, set_logs_aside, sync_logs
 from oribi.runtime.component import ENV_STATES, REPLAY, HostArrays
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.loop import Components
+from oribi.runtime.loop import TrainingLoop
 from oribi.runtime.machine import available_memory
 from oribi.runtime.reporter import Listener, Report
 from oribi.types import Tree
@@ -225,7 +225,7 @@ class Checkpointer(Listener):
     def __init__(
         self,
         run: Path,
-        components: Components,
+        components: TrainingLoop,
         hosts: Hosts,
         settings: RunSettings,
         saved_step: int | None,
@@ -351,7 +351,7 @@ def _in_another_process(write: Callable[[], None]) -> None:
         raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
 
 
-def resume(run: Path, components: Components, hosts: Hosts, settings: RunSettings) -> bool:
+def resume(run: Path, components: TrainingLoop, hosts: Hosts, settings: RunSettings) -> bool:
     """Restores each component from the latest usable checkpoint, and cuts the logs back to it.
 
     Returns false if the run starts from its beginning. All hosts call this together.

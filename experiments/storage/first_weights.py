@@ -24,12 +24,12 @@ from oribi.experiments.storage.run_folder import RunFolder
 from oribi.networks import Network
 from oribi.networks import parts as places
 from oribi.networks.built_model import BuiltModel
-from oribi.networks.parts import Place
+from oribi.networks.parts import ParamPath
 from oribi.runtime.policy import Policy, serving_of
 from oribi.specs import Leaf, Spec
 from oribi.types import Tree, leaves
 
-Weights = dict[Place, Tree]
+Weights = dict[ParamPath, Tree]
 # Where a tower's weights may come from, if only one of the two networks has a separate value.
 _OTHER_TOWER = {"shared": "policy", "policy": "shared", "value": "shared"}
 _LAYER_SETTINGS = ("activation", "convolution_activation", "normalize_layers")
@@ -48,7 +48,7 @@ class _Origin(NamedTuple):
 
 def first_weights(settings: RunSettings, model: BuiltModel) -> tuple[Weights, str | None]:
     """The given weights by their place in the params. With `init_partial`, also a summary of which were taken."""
-    shapes, summary = places.by_place(model.param_shapes), None
+    shapes, summary = places.by_path(model.param_shapes), None
     weights = {
         place: _fill(_as_checkpoint(places.nest({place: given})), place, shapes[place], "A pretrained module")
         for place, given in model.pretrained().items()
@@ -107,12 +107,12 @@ def _as_checkpoint(params: Tree) -> Checkpoint:
 
 def _all_parts(source: Checkpoint, model: BuiltModel, whose: str) -> Weights:
     try:
-        return places.by_place(source.fill({"params": model.param_shapes}, whose)["params"])
+        return places.by_path(source.fill({"params": model.param_shapes}, whose)["params"])
     except OribiError as error:
         raise OribiError(f"{error} Set init_partial to take just the parts that fit.") from None
 
 
-def _fitting_parts(source: Checkpoint, shapes: dict[Place, Tree]) -> Weights:
+def _fitting_parts(source: Checkpoint, shapes: dict[ParamPath, Tree]) -> Weights:
     """The weights of each part whose shapes fit. A part is taken whole or not at all."""
     taken: Weights = {}
     for name in dict.fromkeys(map(places.name_of, shapes)):
@@ -124,11 +124,11 @@ def _fitting_parts(source: Checkpoint, shapes: dict[Place, Tree]) -> Weights:
     return {place: weights for place, weights in taken.items() if jax.tree.leaves(weights)}
 
 
-def _in_the_other_tower(place: Place) -> Place:
+def _in_the_other_tower(place: ParamPath) -> ParamPath:
     return ("weights", _OTHER_TOWER[place[1]], place[2]) if place[0] == "weights" else place
 
 
-def _fill(source: Checkpoint, place: Place, shapes: Tree, whose: str) -> Tree:
+def _fill(source: Checkpoint, place: ParamPath, shapes: Tree, whose: str) -> Tree:
     """The source's arrays at that place. Raises unless they are exactly those of `shapes`."""
     path = ":".join(("params", *place))
     there = {name: x for name, x in source.arrays.items() if f"{name}:".startswith(f"{path}:")}
@@ -138,7 +138,7 @@ def _fill(source: Checkpoint, place: Place, shapes: Tree, whose: str) -> Tree:
     return filled
 
 
-def _summarize(taken: Weights, shapes: dict[Place, Tree], whose: str, changed: dict[str, str]) -> str:
+def _summarize(taken: Weights, shapes: dict[ParamPath, Tree], whose: str, changed: dict[str, str]) -> str:
     reasons = "".join(f" Its {role} {reason}." for role, reason in changed.items())
     if not taken:
         raise OribiError(f"{whose} has no part that fits this network.{reasons}")

@@ -28,7 +28,7 @@ from oribi.runtime.episodes import longest_stored_episode
 from oribi.runtime.hyperparameters import Hyperparameters, agent_at
 from oribi.runtime.learn import plain_reward_scale
 from oribi.runtime.policy import Policy
-from oribi.runtime.serving import STAND_INS, PlainAgent, Serving, TrainedModel
+from oribi.runtime.serving import BUILT_IN_AGENTS, PlainAgent, Serving, TrainedModel
 from oribi.settings import fill_in
 from oribi.specs import Spec
 from oribi.types import Tree
@@ -151,7 +151,7 @@ def _stored_agent(stored: Record, given: Agent | type[Agent] | None, trust: Trus
         raise OribiError(f"agent must be an agent or its class, but it is {given!r}.")
     if given is None and name == PLAIN_AGENT:
         return PlainAgent(meaning=stored.outputs)
-    kind = given or STAND_INS.get(name) or _users_class(name, trust)
+    kind = given or BUILT_IN_AGENTS.get(name) or _users_class(name, trust)
     settings = {name: value for name, value in stored.agent.items() if name in kind.model_fields}
     if objects := [name for name, value in settings.items() if not is_complete(value)]:
         raise OribiError(

@@ -35,11 +35,11 @@ Step = Annotated[int, pydantic.Field(ge=0, lt=2**62)]
 Size = Annotated[Step, pydantic.Field(ge=1)]
 
 
-class _Model(pydantic.BaseModel):
+class _Entry(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, frozen=True, defer_build=True)
 
 
-class Argument(_Model):
+class Argument(_Entry):
     """One value that shapes an env, known by its digest. Plain data is also stored whole."""
 
     digest: str | None  # None if the release that stored the run made no digests
@@ -59,14 +59,14 @@ class WrapperRecord(Argument):
     digest: str
 
 
-class TaskRecord(_Model):
+class TaskRecord(_Entry):
     """The values that tell one task from others of the same name."""
 
     arguments: dict[str, Argument] = {}  # those of a partial, with positional ones under their numbers
     captured: dict[str, Argument] | None = None  # closures, a JAX env's parameters and so on. None if not known.
 
 
-class EnvRecord(_Model):
+class EnvRecord(_Entry):
     """The env of a run. With several tasks, `name` lists their names with commas between them."""
 
     name: str
@@ -78,7 +78,7 @@ class EnvRecord(_Model):
     captured: dict[str, Argument] = {}  # what the functions among the wrappers and the `env_kwargs` have captured
 
 
-class Hardware(_Model):
+class Hardware(_Entry):
     """The machine of a run's last start."""
 
     hosts: int
@@ -87,7 +87,7 @@ class Hardware(_Model):
     device: str
 
 
-class Start(_Model):
+class Start(_Entry):
     """One start of a run: the first one, or a later one that resumed it."""
 
     step: Step  # the step that it began at
@@ -98,7 +98,7 @@ class Start(_Model):
     code: dict[str, str | None] = {}  # digests of the user's code, for the agent, the network and the env
 
 
-class _RunKeys(_Model):
+class _RunKeys(_Entry):
     steps: Step
     seed: int
     num_envs: Size
@@ -107,22 +107,22 @@ class _RunKeys(_Model):
     preset: str
 
 
-class _NetworkKeys(_Model):
+class _NetworkKeys(_Entry):
     torso: Any
     memory: Any
     head: Any
 
 
-class _SpacesKeys(_Model):
+class _SpacesKeys(_Entry):
     tasks: list[str] = []
 
 
-def _checked_by(keys: type[_Model]) -> pydantic.AfterValidator:
+def _checked_by(keys: type[_Entry]) -> pydantic.AfterValidator:
     """A validator for a dict that must have those keys, and may have any others."""
     return pydantic.AfterValidator(lambda table: keys.model_validate(table) and table)
 
 
-class Record(_Model):
+class Record(_Entry):
     """All that describes a run: its settings, env, spaces and code. docs/runs.md explains each entry."""
 
     format_version: int

@@ -56,7 +56,7 @@ from oribi.process import installed_versions
 from oribi.runtime.devices import Layout
 from oribi.runtime.machine import usable_cores
 from oribi.runtime.policy import Policy
-from oribi.runtime.serving import STAND_INS, PlainAgent, Serving
+from oribi.runtime.serving import BUILT_IN_AGENTS, PlainAgent, Serving
 from oribi.specs import Spec
 
 _STORED_WITH_THE_ENV = ("env_kwargs", "wrappers", "backend", "atari_protocol")
@@ -106,7 +106,7 @@ def _name_agent(agent: Agent) -> str:
     kind = type(agent)
     if kind is PlainAgent:
         return PLAIN_AGENT
-    return kind.__name__ if kind in STAND_INS.values() else import_path(kind)
+    return kind.__name__ if kind in BUILT_IN_AGENTS.values() else import_path(kind)
 
 
 def _describe_init_from(given: Any) -> Any:

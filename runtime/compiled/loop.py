@@ -42,7 +42,7 @@ from oribi.runtime.hosts import Hosts
 from oribi.runtime.hyperparameters import FloatSettings, agent_at, float_names
 from oribi.runtime.learn import InitialState, LearnerState, compile_initial_state
 from oribi.runtime.learner import BaseLearner
-from oribi.runtime.loop import Components, Signal, begin_assembly, failure_of_any_host
+from oribi.runtime.loop import Signal, TrainingLoop, begin_assembly, failure_of_any_host
 from oribi.runtime.metrics import UPDATES, Metrics
 from oribi.runtime.reuse import without_floats
 from oribi.runtime.scheduler import Scheduler, check_same_changes
@@ -151,7 +151,7 @@ class CompiledLearner(BaseLearner):
         return train.learner, train.healthy
 
 
-class CompiledLoop(Components, Component):
+class CompiledLoop(TrainingLoop, Component):
     """A run whose envs, replay and learner all live in one compiled program.
 
     As a component, it saves all that the learner does not, so the run resumes as if it had never stopped.

@@ -18,7 +18,7 @@ import oribi
 from custom_agents import Everything
 from oribi.agents import Loss, Module, Needs
 from oribi.experiments.resolve import idle_settings
-from oribi.networks.parts import by_place, name_of
+from oribi.networks.parts import by_path, name_of
 from oribi.runtime.learn import WholeBatch
 from oribi.settings import given_values
 from support import AGENTS, collect_batch, experiment, flat, learner_state, small_network, train, with_plain_descent
@@ -30,9 +30,9 @@ AGENT, NETWORK = Everything(unroll_length=4, batch_size=4), small_network(memory
 def one_update(agent, network=NETWORK, **settings):
     """By how much each part moved."""
     built = experiment(with_plain_descent(agent), Masked, network, **settings)
-    before = by_place(learner_state(built)["params"])
+    before = by_path(learner_state(built)["params"])
     built.components.learner.learn(WholeBatch(collect_batch(built, 4), 1.0), built.components.scheduler.hparams)
-    after = by_place(learner_state(built)["params"])
+    after = by_path(learner_state(built)["params"])
     return {place: flat(after[place]) - flat(before[place]) for place in before if jax.tree.leaves(before[place])}
 
 

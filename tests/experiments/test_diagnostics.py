@@ -12,7 +12,7 @@ import oribi
 from oribi.agents.actor_critic import ratios_and_kl
 from oribi.experiments import diagnostics
 from oribi.experiments.reports import report as files
-from oribi.networks.parts import by_place
+from oribi.networks.parts import by_path
 from oribi.runtime.gradient import dormant_units
 from support import AGENTS, collect_batch, experiment, learner_state, raw_gradient, small_network, train
 from toy_envs import Counter, Sampler
@@ -111,7 +111,7 @@ def test_dormant_units_are_those_that_no_step_activates(normalize_layers):
         is_hidden = x.shape == (32,) and path[-1].key == "bias"
         return np.where(np.arange(32) < 8, -100, 100).astype(x.dtype) if is_hidden else x
 
-    built.components.learner.initialize(0, by_place(jax.tree.map_with_path(with_biases, params)))
+    built.components.learner.initialize(0, by_path(jax.tree.map_with_path(with_biases, params)))
     raw_gradient(built, collect_batch(built, 4))
     assert built.components.learner.take_metrics(built.layout.hosts)["dormant_units"] == 0.25
 

@@ -75,7 +75,7 @@ def test_an_address_other_than_that_of_the_open_connection_is_refused(monkeypatc
                 connection.check_address(address)
 
 
-STAND_INS = {
+BUILT_IN_AGENTS = {
     "ray": 'case $1 in get-auth-token) touch token; echo secret;; *) test -e token && echo "ray $*";; esac',
     "srun": "",
     "oribi": "echo trained",
@@ -84,7 +84,7 @@ STAND_INS = {
 
 def test_the_documented_commands_make_a_token_before_they_start_ray():
     """Like Ray, the stand-in starts nothing without a token, and prints the token that it makes."""
-    for name, text in STAND_INS.items():
+    for name, text in BUILT_IN_AGENTS.items():
         Path(name).write_text(f"#!/bin/sh\n{text}\n")
         Path(name).chmod(0o755)
     job = {"PATH": f"{Path.cwd()}:{os.defpath}", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "2"}
