@@ -25,10 +25,10 @@ WORKLOADS = {
 
 def measure(env, network, envs, unrolls):
     settings = RunSettings(num_envs=envs, remote_actors=1, ray_address="auto")
-    components = set_up(oribi.Impala(unroll_length=UNROLL, batch_size=envs), env, network, settings).components
-    components.learner.initialize(seed=0)
-    snapshot = components.learner.snapshot(components.scheduler.hparams)
-    with contextlib.closing(components.collector) as fleet:
+    loop = set_up(oribi.Impala(unroll_length=UNROLL, batch_size=envs), env, network, settings).loop
+    loop.learner.initialize(seed=0)
+    snapshot = loop.learner.snapshot(loop.scheduler.hparams)
+    with contextlib.closing(loop.collector) as fleet:
         fleet.start(snapshot, first_step=0)
 
         def totals_after(rounds):

@@ -14,7 +14,7 @@ import oribi
 capacity, env = int(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "Pong-v5"
 settings = {"network": oribi.Network(memory="lstm"), "steps": 10**9, "report_every": 1, "quiet": True}
 with oribi.Trainer(oribi.R2D2(replay_capacity=capacity, replay_min_size=5_000), env, **settings) as trainer:
-    buffer, stopwatch = trainer._components.batch_source.buffer, trainer._components.learner.stopwatch
+    buffer, stopwatch = trainer._loop.batch_source.buffer, trainer._loop.learner.stopwatch
     add, recorded = buffer.add, []
     buffer.add = lambda *arguments: recorded.append(arguments) or add(*arguments)
     next(report for report in trainer if report["updates"] > 1)

@@ -36,7 +36,7 @@ def make_diagnostics(experiment: "Experiment", earlier: list[Report]) -> Iterato
     """This host's diagnostic listeners. `earlier` holds the reports of a resumed run's earlier starts."""
     settings, leads = experiment.config.run, experiment.layout.hosts.leads
     if settings.profile and leads:
-        yield _Profile(experiment.components)
+        yield _Profile(experiment.loop)
     if leads:
         yield _FaultWarnings(f"Seed {settings.seed}", experiment.record.agent, settings.steps, earlier)
     yield _EndWarnings(settings.steps, settings.info_keys, earlier)
@@ -208,8 +208,8 @@ _ADVICE_FOR_A_FLEET = {
 class _Profile(Listener):
     """Prints at the end where the run's time went, and what to change. The first round compiles, and is left out."""
 
-    def __init__(self, components: TrainingLoop) -> None:
-        self._components, self._seconds = components, components.seconds
+    def __init__(self, loop: TrainingLoop) -> None:
+        self._loop, self._seconds = loop, loop.seconds
         self._after_first_round: dict[str, Counter[str]] | None = None
 
     def on_round(self, steps: int) -> None:
@@ -219,7 +219,7 @@ class _Profile(Listener):
     def on_stop(self, last_report: Report, alone: bool) -> None:
         now = self._seconds()
         before = self._after_first_round or now
-        fleet = {label: text for component in self._components for label, text in component.profile().items()}
+        fleet = {label: text for component in self._loop for label, text in component.profile().items()}
         say(_describe_profile({role: now[role] - before[role] for role in now}, fleet))
 
 

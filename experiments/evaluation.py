@@ -186,14 +186,14 @@ class Evaluator(Listener):
         self,
         source: EnvSource,
         trained_model: Callable[[], TrainedModel],
-        components: TrainingLoop,
+        loop: TrainingLoop,
         layout: Layout,
         settings: RunSettings,
         signals: StopSignals,
     ) -> None:
         self.every = settings.evaluate_every or settings.steps
         self._trained_model, self._signals = trained_model, signals
-        self._leads, self._total_steps, self._last_step = layout.hosts.leads, settings.steps, components.progress.steps
+        self._leads, self._total_steps, self._last_step = layout.hosts.leads, settings.steps, loop.progress.steps
         own = EvaluationSettings(
             episodes=settings.evaluation_episodes, seed=settings.seed, info_keys=settings.info_keys
         )

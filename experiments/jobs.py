@@ -206,7 +206,7 @@ def train_job(job: Job) -> None:
     """Trains one job in this process, and marks it as finished."""
     refuse_edits([job])
     with ConfigTrainer(job.config(), job.env) as trainer:
-        floats = trainer.experiment.components.scheduler.floats
+        floats = trainer.experiment.loop.scheduler.floats
         if not trainer.steps and (unread := sorted(filter(floats.is_unread, job.varied_floats))):
             raise OribiError(f"{unread[0]} is varied, but nothing in this run reads it. Remove it from [vary].")
         last_step = round((job.until or 1) * trainer.experiment.config.run.steps)

@@ -46,11 +46,11 @@ _log = logging.getLogger("oribi")
 
 def make_loggers(experiment: "Experiment", folder: Path | None) -> Iterator[Listener]:
     """This host's loggers for a run that is stored in `folder`, if anywhere. Only rank 0 logs the reports."""
-    settings, layout, components = experiment.config.run, experiment.layout, experiment.components
+    settings, layout, loop = experiment.config.run, experiment.layout, experiment.loop
     if folder and layout.hosts.leads:
-        yield _MetricsLogger(folder, components.progress.steps)
+        yield _MetricsLogger(folder, loop.progress.steps)
     if folder:
-        yield _EpisodeLogger(folder, components.episodes, layout)
+        yield _EpisodeLogger(folder, loop.episodes, layout)
     if settings.wandb_project and layout.hosts.leads:
         yield _WandbLogger(settings.wandb_project, experiment.record, folder)
 

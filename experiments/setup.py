@@ -74,7 +74,7 @@ class Experiment:
     source: EnvSource
     model: BuiltModel
     layout: Layout
-    components: TrainingLoop
+    loop: TrainingLoop
     serving: Serving
     memory_use: dict[str, int]  # bytes on this host, by what they are for
     record: Record
@@ -82,9 +82,9 @@ class Experiment:
 
     def trained_model(self) -> TrainedModel:
         """A snapshot of the run to act with, which later training does not change."""
-        learner, hparams = self.components.learner, self.components.scheduler.hparams
+        learner, hparams = self.loop.learner, self.loop.scheduler.hparams
         env = LiveEnv(self.record, self.source, self.running)
-        longest = int(max((episode.length for episode in self.components.episodes.recent), default=0))
+        longest = int(max((episode.length for episode in self.loop.episodes.recent), default=0))
         return TrainedModel(self.serving, learner.params(), hparams, learner.reward_scale(), env, longest)
 
 
@@ -258,7 +258,7 @@ def _with_equal_keys(
 def _trace_program(runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, alone: bool) -> list[Experiment]:
     """Traces and checks the program of runs with equal keys, for which the first stands, and makes their records."""
     first = runs[0]
-    layout, all_components, memory_use = _assemble(runs, model, hosts, alone)
+    layout, loops, memory_use = _assemble(runs, model, hosts, alone)
     corrections = {}
     if not all(run.stored for run in runs):  # A stored run goes on as it began.
         check_agreement(model)
@@ -268,23 +268,23 @@ def _trace_program(runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, al
     with blaming(agent):
         serving = Serving(model, serving_agent(agent, model))
     experiments = []
-    for run, components in zip(runs, all_components, strict=True):
+    for run, loop in zip(runs, loops, strict=True):
         agent = run.config.agent.replace(**corrections) if corrections and not run.stored else run.config.agent
         config = Config(agent, model.network, run.config.run)
         record = _make_record(run, config, serving, layout)
-        experiments.append(Experiment(config, run.env.source, model, layout, components, serving, memory_use, record))
+        experiments.append(Experiment(config, run.env.source, model, layout, loop, serving, memory_use, record))
     return experiments
 
 
 def _assemble(
     runs: list[_ResolvedRun], model: BuiltModel, hosts: Hosts, alone: bool
 ) -> tuple[Layout, Sequence[TrainingLoop], dict[str, int]]:
-    """The layout of one program, the components of each of its runs, and the bytes that they will need."""
+    """The layout of one program, the training loop of each of its runs, and the bytes that they will need."""
     (agent, _, settings), source = runs[0].config, runs[0].env.source
     if not (source.jittable and settings.jit):  # Without jit, a JAX env is stepped by an actor like any other env.
         layout = lay_out(settings, agent, source, model, hosts)
-        components, memory_use = assemble(agent, model, source, layout, settings)
-        return layout, [components], memory_use
+        loop, memory_use = assemble(agent, model, source, layout, settings)
+        return layout, [loop], memory_use
 
     from oribi.runtime.compiled.loop import assemble_compiled
     from oribi.runtime.compiled.program import refuse_idle_settings
@@ -323,7 +323,7 @@ def _check_settings(experiments: dict[_ResolvedRun, Experiment]) -> None:
         warnings |= _check_idle_settings(run, experiment)
         if not run.stored:
             scheduled = [name for name, value in experiment.config.agent if isinstance(value, Schedule)]
-            experiment.components.scheduler.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
+            experiment.loop.scheduler.check_effect(name for name in scheduled if f"agent.{name}" not in warnings)
     _refuse_unread_differences([experiments[run] for run in distinct.values() if not run.stored], warnings)
     for warning in warnings.values():
         _log.warning(warning)
@@ -333,7 +333,7 @@ def _check_settings(experiments: dict[_ResolvedRun, Experiment]) -> None:
 
 def _check_idle_settings(run: _ResolvedRun, experiment: Experiment) -> dict[str, str]:
     """Refuses a run's idle settings, or returns the warnings. docs/agents.md lists those that are tolerated."""
-    config, floats = experiment.config, experiment.components.scheduler.floats
+    config, floats = experiment.config, experiment.loop.scheduler.floats
     idle = idle_settings(config, run.env.spec)
     tolerated = usual_network_settings(config) if run.given.network.model_fields_set else set()
     if not presets.is_built_in(type(config.agent)):  # A user's class may read a setting that its parent does not.
@@ -350,7 +350,7 @@ def _refuse_unread_differences(experiments: list[Experiment], warned: Container[
     for name in dict.fromkeys(name for each in experiments for name in float_names(each.config.agent)):
         having = [each for each in experiments if name in float_names(each.config.agent)]
         is_varied = len({getattr(each.config.agent, name) for each in having}) > 1 and f"agent.{name}" not in warned
-        if is_varied and all(each.components.scheduler.floats.is_unread(name) for each in having):
+        if is_varied and all(each.loop.scheduler.floats.is_unread(name) for each in having):
             raise OribiError(
                 f"The runs differ in {name}, but nothing in them reads it, so it would make no difference. "
                 "Leave it out, or switch on the part that uses it."

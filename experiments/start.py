@@ -66,7 +66,7 @@ def start(
     experiment: Experiment, signals: StopSignals, resources: contextlib.ExitStack, quiet: bool = False
 ) -> Reporter:
     """Starts a run, unless it is finished already. All that must be closed later is left on `resources`."""
-    settings, hosts, components = experiment.config.run, experiment.layout.hosts, experiment.components
+    settings, hosts, loop = experiment.config.run, experiment.layout.hosts, experiment.loop
     listeners: list[Listener] = []
     try:
         if settings.compilation_cache and _can_use_cache(experiment.layout):
@@ -74,7 +74,7 @@ def start(
         folder = _open_folder(experiment, resources)
         beginning = _restore(experiment, folder) or _initialize(experiment)
         display = _announce(experiment, beginning, quiet)
-        if not components.progress.finished:
+        if not loop.progress.finished:
             _start_envs(experiment, beginning, resources)
             if folder and hosts.leads:
                 _record_start(experiment, folder, beginning)
@@ -84,7 +84,7 @@ def start(
     except OSError as error:
         path = error.filename or settings.out
         raise OribiError(f"The run cannot start: {error.strerror or error}, at {path}.") from error
-    return Reporter(components, hosts, listeners, _report_period(experiment), beginning.reports)
+    return Reporter(loop, hosts, listeners, _report_period(experiment), beginning.reports)
 
 
 def _open_folder(experiment: Experiment, resources: contextlib.ExitStack) -> Path | None:
@@ -101,18 +101,18 @@ def _open_folder(experiment: Experiment, resources: contextlib.ExitStack) -> Pat
 
 def _restore(experiment: Experiment, folder: Path | None) -> _Beginning | None:
     """Restores the run from its checkpoint. Returns None if it has none to resume from."""
-    components = experiment.components
-    if not (folder and resume(folder, components, experiment.layout.hosts, experiment.config.run)):
+    loop = experiment.loop
+    if not (folder and resume(folder, loop, experiment.layout.hosts, experiment.config.run)):
         return None
     calls, awaited_calls = _repeat_changes(experiment, folder)
-    reports = [report for report in read_reports(folder) if report["step"] <= components.progress.steps]
+    reports = [report for report in read_reports(folder) if report["step"] <= loop.progress.steps]
     return _Beginning(resumed=True, reports=reports, calls=calls, awaited_calls=awaited_calls)
 
 
 def _initialize(experiment: Experiment) -> _Beginning:
     """Makes the learner's first state from the seed and any given weights."""
     weights, summary = first_weights(experiment.config.run, experiment.model)
-    experiment.components.learner.initialize(experiment.config.run.seed, weights)
+    experiment.loop.learner.initialize(experiment.config.run.seed, weights)
     if summary and experiment.layout.hosts.leads:
         _log.warning(summary)
     return _Beginning(resumed=False, weights=weights)
@@ -120,7 +120,7 @@ def _initialize(experiment: Experiment) -> _Beginning:
 
 def _announce(experiment: Experiment, beginning: _Beginning, quiet: bool) -> Display:
     """Prints the table that describes the run, and returns the display that will show its progress."""
-    settings, progress = experiment.config.run, experiment.components.progress
+    settings, progress = experiment.config.run, experiment.loop.progress
     display = Display(settings.steps, progress.steps, quiet or settings.quiet or not experiment.layout.hosts.leads)
     display.say(describe_experiment(experiment))
     if beginning.resumed:
@@ -130,16 +130,16 @@ def _announce(experiment: Experiment, beginning: _Beginning, quiet: bool) -> Dis
 
 
 def _start_envs(experiment: Experiment, beginning: _Beginning, resources: contextlib.ExitStack) -> None:
-    components, seed = experiment.components, experiment.config.run.seed
+    loop, seed = experiment.loop, experiment.config.run.seed
     experiment.running.set()
     resources.callback(experiment.running.clear)
-    resources.callback(components.close)
-    components.start(experiment.layout.hosts, seed, beginning.calls, beginning.awaited_calls)
+    resources.callback(loop.close)
+    loop.start(experiment.layout.hosts, seed, beginning.calls, beginning.awaited_calls)
 
 
 def _record_start(experiment: Experiment, folder: Path, beginning: _Beginning) -> None:
     """Writes the record with this start added. The digest of any first weights tells their sources apart."""
-    step, weights = experiment.components.progress.steps, beginning.weights
+    step, weights = experiment.loop.progress.steps, beginning.weights
     earlier = experiment.record.starts if beginning.resumed else []
     this_start = describe_start(step, experiment.record, experiment.config, experiment.source, experiment.model)
     if earlier:
@@ -157,29 +157,29 @@ def _listeners(
 
     The evaluator comes first because it adds to the report, and the logs are written before the checkpoint.
     """
-    settings, layout, components = experiment.config.run, experiment.layout, experiment.components
+    settings, layout, loop = experiment.config.run, experiment.layout, experiment.loop
     if settings.evaluate_every:
         from oribi.experiments.evaluation import Evaluator
 
-        yield Evaluator(experiment.source, experiment.trained_model, components, layout, settings, signals)
+        yield Evaluator(experiment.source, experiment.trained_model, loop, layout, settings, signals)
     yield display
     yield from make_loggers(experiment, folder)
     if folder:
-        saved_step = components.progress.steps if beginning.resumed else None
-        yield Checkpointer(folder, components, layout.hosts, settings, saved_step, display.say)
+        saved_step = loop.progress.steps if beginning.resumed else None
+        yield Checkpointer(folder, loop, layout.hosts, settings, saved_step, display.say)
     yield from make_diagnostics(experiment, beginning.reports)
 
 
 def _report_period(experiment: Experiment) -> int:
     """The steps between reports: a hundredth of the run, capped by the loop, but at most 10,000 reports in all."""
     settings = experiment.config.run
-    usual = min(settings.steps // 100, experiment.components.most_steps_between_reports)
+    usual = min(settings.steps // 100, experiment.loop.most_steps_between_reports)
     return settings.report_every or max(1, usual, settings.steps // 10_000)
 
 
 def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall], set[str]]:
     """Repeats each `trainer.set` up to the checkpoint's step, and returns the `_calls_to_repeat` on the envs."""
-    agent, step = experiment.config.agent, experiment.components.progress.steps
+    agent, step = experiment.config.agent, experiment.loop.progress.steps
     made = read_changes(folder, step)
     settings = changed_settings(made, type(agent))
     lowered = experiment.record.agent["learning_rate"] != RunFolder(folder).read().agent.get("learning_rate")
@@ -188,7 +188,7 @@ def _repeat_changes(experiment: Experiment, folder: Path) -> tuple[list[EnvCall]
         if experiment.layout.hosts.leads:
             add_settings(folder, step, {"learning_rate": agent.learning_rate})
     if settings:
-        experiment.components.scheduler.set(settings)
+        experiment.loop.scheduler.set(settings)
     return _calls_to_repeat(made)
 
 
@@ -301,7 +301,7 @@ def describe_experiment(experiment: Experiment) -> str:
     devices = f"{len(placement.learner)} x {placement.learner[0].device_kind}"
     simulated = " (simulated on one CPU)" if placement.platform.simulated and len(placement.learner) > 1 else ""
     without_jit = "" if settings.jit else ", without jit"
-    batch_steps = experiment.components.batch_length + 1
+    batch_steps = experiment.loop.batch_length + 1
     rows |= {
         "network": " -> ".join(_layers(experiment.model)),
         "parameters": _describe_parameters(experiment.model),
@@ -310,7 +310,7 @@ def describe_experiment(experiment: Experiment) -> str:
         "actors": f"{_describe_actors(experiment)}, lag {settings.lag}",
         "memory use": ", ".join(f"{name} {format_bytes(size)}" for name, size in experiment.memory_use.items()),
     }
-    for component in experiment.components:
+    for component in experiment.loop:
         rows |= component.describe()
     if settings.out:
         rows["out"] = str(settings.out)

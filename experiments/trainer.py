@@ -101,7 +101,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """Agent steps so far, over all envs and hosts."""
-        return self._components.progress.steps
+        return self._loop.progress.steps
 
     @property
     def policy(self) -> Policy:
@@ -120,8 +120,8 @@ class Trainer:
         """
         self._check_open()
         with self._signals.deferred():
-            self._components.scheduler.check_effect(settings)
-            validated = self._components.scheduler.set(settings)
+            self._loop.scheduler.check_effect(settings)
+            validated = self._loop.scheduler.set(settings)
             if validated and self._folder_to_write:
                 add_settings(self._folder_to_write, self.steps, validated)
 
@@ -141,7 +141,7 @@ class Trainer:
         """
         self._check_open()
         call = EnvCall(name, args, kwargs)
-        results = self._components.call_envs(call)
+        results = self._loop.call_envs(call)
         if results and self._folder_to_write:
             add_call(self._folder_to_write, self.steps, call)
         return results
@@ -179,7 +179,7 @@ class Trainer:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Trains, and yields each report. After a `break`, iterating again goes on from there."""
         self._check_open()
-        while not self._components.progress.finished:
+        while not self._loop.progress.finished:
             with self._signals.deferred(), _failing_as_a_run():
                 report = self._next_report()
             yield report
@@ -190,7 +190,7 @@ class Trainer:
             return
         with self._signals.deferred():
             try:
-                if self._components.progress.started:
+                if self._loop.progress.started:
                     self._reporter.stop(alone=self._lost_a_host)
             finally:
                 self._release()
@@ -209,7 +209,7 @@ class Trainer:
             self._reporter = start(experiment, signals, resources, quiet)
         self._release = weakref.finalize(self, resources.pop_all().close)
         self._experiment, self._signals = experiment, signals
-        self._components, self._hosts, out = experiment.components, experiment.layout.hosts, experiment.config.run.out
+        self._loop, self._hosts, out = experiment.loop, experiment.layout.hosts, experiment.config.run.out
         self._lost_a_host = False
         self._folder_to_write = RunFolder(out).path if out and self._hosts.leads else None
         self.metrics = self._reporter.reports
@@ -230,7 +230,7 @@ class Trainer:
             raise stop_for(request.signal) from None
         except HostLost as error:
             self._lost_a_host = True
-            self._components.learner.abandon_round()
+            self._loop.learner.abandon_round()
             self.close()
             if self._signals.received:
                 raise stop_for(self._signals.received, alone=True) from None
@@ -300,8 +300,8 @@ def train_together(configs: Sequence[Config], env: Any) -> list[tuple[Run, str |
     with StopSignals() as signals, contextlib.ExitStack() as closing:
         experiments = set_up_runs(configs, env, signal=lambda: signals.received)
         trainers = [closing.enter_context(_TrainerAmongMany(experiment, signals)) for experiment in experiments]
-        for group in dict.fromkeys(experiment.components.group for experiment in experiments):
-            _train_program([each for each in trainers if each.experiment.components.group is group], signals)
+        for group in dict.fromkeys(experiment.loop.group for experiment in experiments):
+            _train_program([each for each in trainers if each.experiment.loop.group is group], signals)
     return [(trainer.result(), trainer.failure) for trainer in trainers]
 
 
@@ -319,7 +319,7 @@ class _TrainerAmongMany(Trainer):
 
     @property
     def has_ended(self) -> bool:
-        return self.failure is not None or self._components.progress.finished
+        return self.failure is not None or self._loop.progress.finished
 
     def result(self) -> Run:
         """The run as it ended. If its state was lost with a device, the policy is the one that it started with."""
@@ -328,7 +328,7 @@ class _TrainerAmongMany(Trainer):
     def close(self) -> None:
         try:
             try:
-                if self._release.alive and self._components.progress.started:
+                if self._release.alive and self._loop.progress.started:
                     self._last_policy = self.policy  # The program's state is freed once all its runs have ended.
             finally:
                 super().close()
@@ -362,7 +362,7 @@ def _train_program(trainers: list[_TrainerAmongMany], signals: StopSignals) -> N
     except RunFailed as error:  # The other programs' runs are not affected.
         for trainer in trainers:
             trainer.failure = trainer.failure if trainer.has_ended else str(error)
-    first.components.release()
+    first.loop.release()
 
 
 def _mean_report(reports: list[dict[str, Any]]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Policy:
     def __init__(self, trained: TrainedModel, seed: int = 0) -> None:
         self._trained = trained._replace(params=jax.device_put(trained.params))
         self._spec = trained.model.spec
-        self._player = PolicyActor(self._trained, seed)
+        self._actor = PolicyActor(self._trained, seed)
         self._batched = False
         first = jax.tree.leaves(self._trained.params)[0]
         _SERVING_BY_ARRAY[id(first)] = trained.serving
@@ -54,19 +54,19 @@ class Policy:
     @property
     def outputs(self) -> np.ndarray | None:
         """The distribution's parameters or the Q-values, `[n]`, from which the last action was chosen."""
-        last = self._player.last
+        last = self._actor.last
         return None if last is None else self._show(last.outputs)
 
     @property
     def value(self) -> np.ndarray | None:
         """The value of the last observation, on the scale that the agent learned it on."""
-        last = self._player.last
+        last = self._actor.last
         return None if last is None else self._show(last.value)
 
     @property
     def env_value(self) -> np.ndarray | None:
         """`value` as a discounted sum of the env's own rewards. With clip_rewards, they count as clipped."""
-        last, scale = self._player.last, self._trained.reward_scale
+        last, scale = self._actor.last, self._trained.reward_scale
         return None if last is None or scale is None else self._show(last.unscaled_value) / scale
 
     @property
@@ -75,22 +75,22 @@ class Policy:
 
         Set it to go on from another state, of one episode or of a batch.
         """
-        episodes = self._player.episodes
+        episodes = self._actor.episodes
         return None if episodes is None else self._show(_without_shared_tower(episodes.memory))
 
     @memory.setter
     def memory(self, state: Tree) -> None:
         if not jax.tree.leaves(state):
-            self._player.reset()
+            self._actor.reset()
             return
         memory, batch = _by_tower(self._trained.model, state)
-        self._player.continue_from(batch[0] if batch else 1, memory=memory)
+        self._actor.continue_from(batch[0] if batch else 1, memory=memory)
         self._batched = bool(batch)
 
     @property
     def previous_action(self) -> np.ndarray | None:
         """The last action `[A]`, as `encode_action` gives it. Set it beside `memory` if the network reads it."""
-        episodes = self._player.episodes
+        episodes = self._actor.episodes
         return None if episodes is None else self._show(episodes.previous_action)
 
     @previous_action.setter
@@ -98,7 +98,7 @@ class Policy:
         action, size = np.asarray(action, np.float32), self._trained.model.spaces.action_size
         if action.ndim not in (1, 2) or action.shape[-1] != size:
             raise OribiError(f"previous_action has the shape {action.shape}, but ({size},) or (N, {size}) is needed.")
-        self._player.continue_from(action.size // size, previous_action=action.reshape(-1, size))
+        self._actor.continue_from(action.size // size, previous_action=action.reshape(-1, size))
         self._batched = action.ndim == 2
 
     def reset(self, where: Any = None, *, seed: int | None = None) -> None:
@@ -109,8 +109,8 @@ class Policy:
             seed: restarts the random stream that actions are sampled from.
         """
         if seed is not None:
-            self._player.reseed(seed)
-        self._player.reset(where)
+            self._actor.reseed(seed)
+        self._actor.reset(where)
 
     def act(
         self,
@@ -148,7 +148,7 @@ class Policy:
         given = {"reward": np.squeeze(reward), "action_mask": action_mask}
         given |= {"task": np.squeeze(task)} if self._spec.tasks else {}
         step = encode_steps(self._trained.model, observation, leading, given)
-        actions = self._player.act(step if leading else jax.tree.map(lambda x: x[None], step), bool(greedy))
+        actions = self._actor.act(step if leading else jax.tree.map(lambda x: x[None], step), bool(greedy))
         self._batched = bool(leading)
         return actions if self._batched else single_action(actions, 0)
 
@@ -234,7 +234,7 @@ class Policy:
         if action_mask is None and self._spec.mask_source == "info":
             origin = self._spec.mask_origin or f"info[{MASK_KEY!r}]"
             raise OribiError(f"This policy was trained with the mask in {origin}. Pass action_mask at every step.")
-        episodes = self._player.episodes
+        episodes = self._actor.episodes
         is_under_way = episodes is not None and not episodes.beginning.all()
         if reward is _NO_REWARD and self._trained.model.network.previous_reward and is_under_way:
             raise OribiError(

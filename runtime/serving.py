@@ -1,7 +1,7 @@
 """Acting with a trained network, on encoded steps. Evaluation, export and `Policy` all act through this module.
 
-`Serving` compiles `act` in evaluation mode. A `TrainedModel` adds the parameters of one moment of a run. A `PolicyActor`
-acts with one, and carries each episode's recurrent state and previous action from one step to the next.
+`Serving` compiles `act` in evaluation mode. A `TrainedModel` adds the parameters of one moment of a run. A
+`PolicyActor` acts with one, and carries each episode's recurrent state and previous action from step to step.
 
 A saved policy acts with one of Oribi's own agents wherever that acts as the user's does, so that it loads without the
 user's code. `serving_agent` makes that choice when a run is set up, and the run's record names the class.

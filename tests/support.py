@@ -49,14 +49,14 @@ def experiment(agent, env, network=None, initialize=True, **settings):
     """A run that is set up and has its first state, but is not started."""
     built = set_up(agent, env, network or small_network(), RunSettings(**SMALL | settings))
     if initialize:
-        built.components.learner.initialize(seed=0)
+        built.loop.learner.initialize(seed=0)
     return built
 
 
 def collect(built, unrolls=1, collector=None):
     """The first unrolls of a run's first actor, all at the learner's current parameters."""
-    snapshot, collected = built.components.learner.snapshot(built.components.scheduler.hparams), []
-    with contextlib.closing(collector or built.components.collector) as collector:
+    snapshot, collected = built.loop.learner.snapshot(built.loop.scheduler.hparams), []
+    with contextlib.closing(collector or built.loop.collector) as collector:
         collector.start(snapshot, first_step=0)
         for _ in range(unrolls):
             collected.append(collector.collect(give_up=bool)[0].trajectory)
@@ -66,7 +66,7 @@ def collect(built, unrolls=1, collector=None):
 
 def collect_batch(built, size):
     """A batch of real steps, as long as the learner wants them."""
-    act, length = compile_act(built.config.agent, built.model), built.components.batch_source.batch_length
+    act, length = compile_act(built.config.agent, built.model), built.loop.batch_source.batch_length
     recipes = plan_actors(built.source, built.model, built.layout, built.config.run, length)
     collector = ActorThreads(recipes, built.layout.placement.actors, act, built.config.run)
     unrolls = collect(built, math.ceil(size / built.layout.num_envs), collector)
@@ -84,13 +84,13 @@ def _descending(kind):
 
 
 def learner_state(built):
-    return built.components.learner.get_state().arrays
+    return built.loop.learner.get_state().arrays
 
 
 def raw_gradient(built, batch, weights=1.0, acting_params=None):
     """What learning from the batch takes off the weights, as one vector."""
     before = flat(learner_state(built)["params"]["weights"])
-    built.components.learner.learn(WholeBatch(batch, weights, acting_params), built.components.scheduler.hparams)
+    built.loop.learner.learn(WholeBatch(batch, weights, acting_params), built.loop.scheduler.hparams)
     return before - flat(learner_state(built)["params"]["weights"])
 
 

@@ -275,7 +275,7 @@ def started(
 ) -> Iterator[tuple[Experiment, ActorLoop]]:
     """An endless run whose actors have begun, with no folder and no listeners. Under srun, each task has its own."""
     experiment = set_up(agent, env, network, RunSettings(steps=10**12, num_hosts=1, **settings))
-    loop = experiment.components
+    loop = experiment.loop
     assert isinstance(loop, ActorLoop)
     with compilation_cache.held(), contextlib.closing(loop):
         loop.learner.initialize(experiment.config.run.seed)

@@ -225,13 +225,13 @@ class Checkpointer(Listener):
     def __init__(
         self,
         run: Path,
-        components: TrainingLoop,
+        loop: TrainingLoop,
         hosts: Hosts,
         settings: RunSettings,
         saved_step: int | None,
         say: Callable[[str], None],
     ) -> None:
-        self._run, self._components, self._settings, self._say = run, components, settings, say
+        self._run, self._loop, self._settings, self._say = run, loop, settings, say
         self._hosts, self._alone = hosts, False
         self._checkpoints, self._host_files = Checkpoints(run), HostFiles(run, hosts)
         self._writing: concurrent.futures.Future[None] | None = None
@@ -267,7 +267,7 @@ class Checkpointer(Listener):
             self._wait()
         except RunFailed as error:
             _log.warning(f"{error} Training goes on.")
-        step = self._components.progress.steps
+        step = self._loop.progress.steps
         if step == self._saved_step:
             return
         metrics = report if report.get("step") == step else {}
@@ -277,7 +277,7 @@ class Checkpointer(Listener):
         }
         arrays: dict[str, np.ndarray] = {}
         fetches: dict[str, HostArrays] = {}
-        for state in (component.get_state() for component in self._components):
+        for state in (component.get_state() for component in self._loop):
             numbers |= state.numbers
             arrays |= name_arrays(state.arrays)
             kinds = {ENV_STATES: state.env_states, REPLAY: state.replay if self._settings.checkpoint_replay else None}
@@ -351,7 +351,7 @@ def _in_another_process(write: Callable[[], None]) -> None:
         raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
 
 
-def resume(run: Path, components: TrainingLoop, hosts: Hosts, settings: RunSettings) -> bool:
+def resume(run: Path, loop: TrainingLoop, hosts: Hosts, settings: RunSettings) -> bool:
     """Restores each component from the latest usable checkpoint, and cuts the logs back to it.
 
     Returns false if the run starts from its beginning. All hosts call this together.
@@ -367,7 +367,7 @@ def resume(run: Path, components: TrainingLoop, hosts: Hosts, settings: RunSetti
             checkpoint = _latest_exact(run, checkpoint, hosts, settings)
         step = _agreed_step(run, checkpoint, hosts)
         if checkpoint:
-            for component in components:
+            for component in loop:
                 component.set_state(_StoredCheckpoint(run, checkpoint, None if is_finished else host_files))
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise OribiError(f"The progress.json of step {step:,} in {run} is damaged: {error!r}.") from error

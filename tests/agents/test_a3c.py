@@ -16,11 +16,11 @@ def test_a3c_takes_its_gradient_at_the_stale_parameters_and_applies_it_to_the_cu
     built = experiment(
         with_plain_descent(AGENTS["a3c"].replace(normalize_advantages=False, normalize_rewards=False)), Sampler
     )
-    learner, batch = built.components.learner, collect_batch(built, 2)
-    stale = learner.snapshot(built.components.scheduler.hparams).params
+    learner, batch = built.loop.learner, collect_batch(built, 2)
+    stale = learner.snapshot(built.loop.scheduler.hparams).params
     first = raw_gradient(built, batch, acting_params=stale)
     assert_allclose(raw_gradient(built, batch, acting_params=stale), first, atol=1e-5)
-    current = learner.snapshot(built.components.scheduler.hparams).params
+    current = learner.snapshot(built.loop.scheduler.hparams).params
     assert not np.allclose(raw_gradient(built, batch, acting_params=current), first, atol=1e-2)
 
 

@@ -31,7 +31,7 @@ def one_update(agent, network=NETWORK, **settings):
     """By how much each part moved."""
     built = experiment(with_plain_descent(agent), Masked, network, **settings)
     before = by_path(learner_state(built)["params"])
-    built.components.learner.learn(WholeBatch(collect_batch(built, 4), 1.0), built.components.scheduler.hparams)
+    built.loop.learner.learn(WholeBatch(collect_batch(built, 4), 1.0), built.loop.scheduler.hparams)
     after = by_path(learner_state(built)["params"])
     return {place: flat(after[place]) - flat(before[place]) for place in before if jax.tree.leaves(before[place])}
 

@@ -18,7 +18,7 @@ ONE_PASS = {"epochs": 1, "minibatches": 1, "trace_decay": 1.0, "value_weight": 0
 
 
 def report(built, *batches, weights=1.0, steps=0):
-    learner, hparams = built.components.learner, built.components.scheduler.hparams._replace(steps=np.float32(steps))
+    learner, hparams = built.loop.learner, built.loop.scheduler.hparams._replace(steps=np.float32(steps))
     for batch in batches:
         learner.learn(WholeBatch(batch, weights), hparams)
     return learner.take_metrics(built.layout.hosts)
@@ -67,7 +67,7 @@ def test_impalas_metrics_on_stale_data_with_resets_and_padding(variant):
         state, mean, deviation = learner_state(built), 2.0, 4.0
         moments = {"updates": 1000.0, "mean": mean, "deviation": deviation}
         state["params"]["parts"]["task_moments"] = {name: np.float32([x]) for name, x in moments.items()}
-        built.components.learner._adopt(LearnerState(**state))
+        built.loop.learner._adopt(LearnerState(**state))
         values = np.full(values.shape, mean)
     batch, actor = from_a_stale_actor(batch, policy)
     implied = log_softmax(np.minimum(policy, actor), -1)

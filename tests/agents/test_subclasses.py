@@ -49,14 +49,14 @@ ADDITIONS = {
 def test_additions_change_nothing_of_what_the_parent_learns(name):
     parent, env_kwargs = PARENTS[name], {"action_space": UNIT if name == "sac" else None}
     built = experiment(subclass(type(parent), **ADDITIONS)(**given_values(parent)), Sampler, env_kwargs=env_kwargs)
-    batch = collect_batch(built, parent.batch_size * built.components.batch_source.batches_at_once)
+    batch = collect_batch(built, parent.batch_size * built.loop.batch_source.batches_at_once)
     plain = batch._replace(extras={name: x for name, x in batch.extras.items() if name != "acted"})
     runs = [(built, batch), (experiment(parent, Sampler, env_kwargs=env_kwargs), plain)]
     first = learner_state(built)
     for each, data in 2 * runs:
-        each.components.learner.learn(WholeBatch(data, 1.0), each.components.scheduler.hparams)
+        each.loop.learner.learn(WholeBatch(data, 1.0), each.loop.scheduler.hparams)
     state, parents_state = (learner_state(each) for each, _ in runs)
-    metrics, parents_metrics = (each.components.learner.take_metrics(each.layout.hosts) for each, _ in runs)
+    metrics, parents_metrics = (each.loop.learner.take_metrics(each.layout.hosts) for each, _ in runs)
 
     assert state["params"]["parts"].pop("knob") > 0 and metrics["mine"] == 2
     if isinstance(parent, oribi.agents.ActorCritic):  # Its state needs its metrics, so the subclass's only add to them.

@@ -22,7 +22,7 @@ LASER = AGENTS["impala"].replace(batch_size=8, replay_fraction=0.75, replay_capa
 
 def test_a_mixed_batch_has_each_fresh_unroll_once_and_replayed_ones_for_the_rest():
     built = experiment(LASER, Sampler)
-    source, snapshot = built.components.batch_source, built.components.learner.snapshot(None)
+    source, snapshot = built.loop.batch_source, built.loop.learner.snapshot(None)
     source.start((0,))
     seen = []
     for trajectory in collect(built, 5):

@@ -111,9 +111,9 @@ def test_dormant_units_are_those_that_no_step_activates(normalize_layers):
         is_hidden = x.shape == (32,) and path[-1].key == "bias"
         return np.where(np.arange(32) < 8, -100, 100).astype(x.dtype) if is_hidden else x
 
-    built.components.learner.initialize(0, by_path(jax.tree.map_with_path(with_biases, params)))
+    built.loop.learner.initialize(0, by_path(jax.tree.map_with_path(with_biases, params)))
     raw_gradient(built, collect_batch(built, 4))
-    assert built.components.learner.take_metrics(built.layout.hosts)["dormant_units"] == 0.25
+    assert built.loop.learner.take_metrics(built.layout.hosts)["dormant_units"] == 0.25
 
 
 def test_each_layer_is_judged_on_its_own_scale():

@@ -91,7 +91,7 @@ def test_two_open_trainers_may_close_in_any_order(order):
 def test_a_signal_saves_the_trainer_that_is_at_work_although_another_was_opened_later():
     with trainer(steps=10**6, out="first") as first, trainer(), pytest.raises(SystemExit, match="75"):
         next(iter(first))
-        first._components.episodes.add = lambda *_: signal.raise_signal(signal.SIGTERM)
+        first._loop.episodes.add = lambda *_: signal.raise_signal(signal.SIGTERM)
         before = first.steps
         next(iter(first))
     assert before < first.steps == first.metrics[-1]["step"]

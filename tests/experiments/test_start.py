@@ -63,7 +63,7 @@ def test_a_stopped_run_goes_on_from_its_whole_state_on_other_devices(name):
         log.write('{"step": 390}\n{"step": 39')  # as if killed some time after the checkpoint
     with trainer(name, env=Sampler) as second:
         assert second.steps == first.steps
-        for before, after in zip(first._components, second._components, strict=True):
+        for before, after in zip(first._loop, second._loop, strict=True):
             now, then = after.get_state(), before.get_state()
             assert_equal(*(vars(state) | {"replay": state.replay and state.replay()} for state in (now, then)))
         list(second)
@@ -281,7 +281,7 @@ def test_opening_a_mutated_run_works_or_is_refused(file, count):
 
     def resuming():
         built = experiment(SlowQ(), Counter, oribi.Network(), out=RUN, steps=200, initialize=False)
-        resume(RUN.resolve(), built.components, built.layout.hosts, built.config.run)
+        resume(RUN.resolve(), built.loop, built.layout.hosts, built.config.run)
 
     for _ in range(count):
         (RUN / file).write_text(json.dumps(mutated(sound, rng)))

@@ -66,11 +66,11 @@ def test_what_cannot_share_a_program_is_refused(agent, env, settings, words):
 def programs(runs):
     """For each run, the number of the program that it would train in. Each program must hold what its runs record."""
     experiments = set_up_runs([Config(agent, small_network(), RunSettings(**SMALL | own)) for agent, own in runs], WALK)
-    groups = [experiment.components.group for experiment in experiments]
+    groups = [experiment.loop.group for experiment in experiments]
     for experiment, group in zip(experiments, groups, strict=True):
         built_in, traced = (
             dict(experiments[groups.index(group)].config.agent),
-            experiment.components.scheduler.traced,
+            experiment.loop.scheduler.traced,
         )
         recorded = {name: value for name, value in experiment.config.agent if name not in traced}
         assert recorded == {name: built_in[name] for name in recorded}

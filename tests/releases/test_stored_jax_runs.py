@@ -64,7 +64,7 @@ def test_lagged_settings_come_back_by_name_and_a_newer_one_takes_its_present_val
     del arrays["older.0.clock.settings.trace_decay"]
     np.savez(file, **arrays)
     with oribi.Trainer(oribi.Impala(), WALK, out="run", steps=400, report_every=100, **SMALL) as trainer:
-        lagged = trainer._components.first_state().lagged[0].hparams.settings
+        lagged = trainer._loop.first_state().lagged[0].hparams.settings
     settings = dict(zip(lagged.names, lagged.values.tolist(), strict=True))
     trace_decay = RunFolder("run").read().agent["trace_decay"]
     assert (settings["discount"], settings["trace_decay"]) == (0.75, pytest.approx(trace_decay))

@@ -138,14 +138,14 @@ def test_nothing_compiles_twice_on_one_device(backend, acting, without_reuse):
 
 def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns():
     built = experiment(AGENTS["impala"], Sampler, PIXELS, env_kwargs=IMAGES, devices=2)
-    learner, collector = built.components.learner, built.components.collector
-    snapshot = learner.snapshot(built.components.scheduler.hparams)
+    learner, collector = built.loop.learner, built.loop.collector
+    snapshot = learner.snapshot(built.loop.scheduler.hparams)
     with contextlib.closing(collector):
         collector.start(snapshot, first_step=0)
         unrolls = collector.collect(give_up=bool)
     batches = []
     for unroll in unrolls:
-        built.components.batch_source.feed(unroll, True, batches.append)
+        built.loop.batch_source.feed(unroll, True, batches.append)
     (batch,) = batches
     acted = [unroll.trajectory.steps.observation.arrays[0] for unroll in unrolls]
     learned = learner._devices.shard(batch.trajectory).steps.observation.addressable_shards
@@ -157,7 +157,7 @@ def test_observations_and_parameters_stay_on_a_device_that_both_acts_and_learns(
 
 def test_the_next_batch_is_made_while_the_last_update_runs():
     with oribi.Trainer(AGENTS["impala"], Sampler, network=small_network(), **SMALL, steps=200, report_every=200) as run:
-        learner, in_flight = run._components.learner, []
+        learner, in_flight = run._loop.learner, []
         learn = learner.learn
         learner.learn = lambda batch, hparams: in_flight.append(bool(learner._in_flight)) or learn(batch, hparams)
         list(run)
@@ -169,8 +169,8 @@ def test_envs_that_step_asynchronously_give_the_unrolls_of_envs_that_step_togeth
     settings = {"env_kwargs": ATARI | {"max_episode_steps": 70}, "num_envs": 8, "actors": 1, "pacing": "free"}
     built = experiment(AGENTS["impala"].replace(unroll_length=16, batch_size=2), "Breakout-v5", network, **settings)
     collector, snapshot = (
-        built.components.collector,
-        built.components.learner.snapshot(built.components.scheduler.hparams),
+        built.loop.collector,
+        built.loop.learner.snapshot(built.loop.scheduler.hparams),
     )
     by_env, unroll_network = collections.defaultdict(list), jax.jit(built.model.unroll)
     with contextlib.closing(collector):
@@ -195,7 +195,7 @@ def test_envs_that_step_asynchronously_give_the_unrolls_of_envs_that_step_togeth
 
 def test_a_share_that_would_not_fit_is_taken_in_chunks(monkeypatch):
     built = experiment(AGENTS["impala"], "Pong-v5", oribi.Network(torso="deep"), initialize=False)
-    dummy, sizes = built.components.learner._dummy_batch, []
+    dummy, sizes = built.loop.learner._dummy_batch, []
     for memory in (10**11, 10**8, 10**6):
         give_memory(monkeypatch, memory)
         sizes.append(choose_chunking(built.layout.placement.platform, built.model).size(dummy))
@@ -213,9 +213,9 @@ def test_every_agents_update_lowers_for_cuda(name):
         env_kwargs=kwargs,
         devices=2,
     )
-    learner = built.components.learner
+    learner = built.loop.learner
     shapes = learner._devices.replicated_shapes(learner.state_shapes)
     batch = learner._dummy(shapes)
-    arguments = learner._arguments(shapes, batch, built.components.scheduler.hparams)
+    arguments = learner._arguments(shapes, batch, built.loop.scheduler.hparams)
     program = jax.export.export(jax.jit(learner._learn), platforms=["cuda"])(*arguments).mlir_module()
     assert "stablehlo.convolution" in program and "all_reduce" in program and "callback" not in program

@@ -49,7 +49,7 @@ def test_an_error_in_an_actor_ends_the_run_with_that_error(pacing):
 
 
 def test_a_signal_that_is_handled_late_still_ends_the_wait_for_a_stuck_actor():
-    collector, received = experiment(AGENTS["impala"], Counter).components.collector, []  # No actor is started.
+    collector, received = experiment(AGENTS["impala"], Counter).loop.collector, []  # No actor is started.
     rescue = threading.Timer(5, collector._outboxes[0].put, [(None, "an unroll at last")])
     previous = signal.signal(signal.SIGALRM, lambda *_: received.append(time.sleep(0.2)))  # as on a busy machine
     try:

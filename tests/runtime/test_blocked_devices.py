@@ -28,20 +28,20 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
     released, closed, others = threading.Event(), [], set(threading.enumerate())
     settings = SMALL | {"steps": 10**6, "report_every": 50, "evaluate_every": 10**5, "compilation_cache": False}
     trainer = oribi.Trainer(AGENTS["r2d2"], Counter, out="run", network=small_network(), **settings)
-    components = trainer._components
-    (only,) = components.collector._actors
+    loop = trainer._loop
+    (only,) = loop.collector._actors
     close_envs = only.rollout.envs.close
 
     def lose_a_host(*_):
         monkeypatch.setattr(Evaluator, "on_report", lambda *_: pytest.fail("it evaluated"))
-        monkeypatch.setattr(components.batch_source.buffer, "get_state", pytest.fail)
-        components.batch_source._submit(released.wait, 120)
+        monkeypatch.setattr(loop.batch_source.buffer, "get_state", pytest.fail)
+        loop.batch_source._submit(released.wait, 120)
         is_blocked = threading.Event()
         only.request(lambda: is_blocked.set() or released.wait(120))
         is_blocked.wait(120)
         only.rollout.envs = SimpleNamespace(may_hang=False, interrupt=bool, close=lambda: closed.append(True))
-        components.learner.end_round(last=True)  # as every round ends on several hosts
-        components.progress.advance(1)
+        loop.learner.end_round(last=True)  # as every round ends on several hosts
+        loop.progress.advance(1)
         raise HostLost("it is stuck")
 
     next(iter(trainer))
@@ -60,10 +60,10 @@ def test_with_every_other_thread_blocked_a_survivor_saves_its_weights_and_ends(m
 
 @pytest.mark.parametrize(("devices", "order"), [(1, ["actors", "learner"]), (2, ["learner", "actors"])])
 def test_on_several_gpus_the_learner_compiles_before_the_actors_start(devices, order, monkeypatch, accelerator):
-    components, started = experiment(AGENTS["impala"], Counter, devices=devices).components, []
-    monkeypatch.setattr(components.collector, "start", lambda *_: started.append("actors"))
-    monkeypatch.setattr(components.learner, "warm_up", lambda hparams: started.append("learner"))
-    components.start(Hosts(), seed=0)
+    loop, started = experiment(AGENTS["impala"], Counter, devices=devices).loop, []
+    monkeypatch.setattr(loop.collector, "start", lambda *_: started.append("actors"))
+    monkeypatch.setattr(loop.learner, "warm_up", lambda hparams: started.append("learner"))
+    loop.start(Hosts(), seed=0)
     assert started == order
 
 

@@ -109,8 +109,8 @@ def test_the_agent_gets_an_array_statistic_as_its_mean_over_the_valid_steps_of_a
             return {"powers": metrics["_powers"]}
 
     built = experiment(Powers(unroll_length=4, batch_size=5), Sampler, devices=2)
-    batch, learner = collect_batch(built, 5), built.components.learner
-    learner.learn(WholeBatch(batch, 1.0), built.components.scheduler.hparams)
+    batch, learner = collect_batch(built, 5), built.loop.learner
+    learner.learn(WholeBatch(batch, 1.0), built.loop.scheduler.hparams)
     taken = batch.steps.previous_action[1:][batch.valid]
     assert not batch.valid.all() and "_powers" not in learner.take_metrics(built.layout.hosts)
     assert_allclose(learner_state(built)["agent"]["powers"], ((taken + 1) ** np.arange(3)).mean(0), rtol=1e-6)

@@ -79,7 +79,7 @@ def test_one_call_prepares_once_and_then_descends_on_each_minibatch_in_turn():
     for unrolls in dealt(state, 6, epochs=2, minibatches=2):
         weights = jax.tree.map(np.subtract, weights, gradient(weights, trajectories.take(prepared, unrolls)))
     assert_allclose(raw_gradient(built, trajectory), flat(state.params["weights"]) - flat(weights), atol=1e-4)
-    assert built.components.learner.updates == learner_state(built)["updates"] == 4
+    assert built.loop.learner.updates == learner_state(built)["updates"] == 4
 
 
 @pytest.mark.thorough  # The compiled loop's tests scan it too.
@@ -99,7 +99,7 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
 
     def three_times(_):
         return jax.lax.scan(
-            lambda state, _: (once(state, on_device, built.components.scheduler.hparams)[0], None), state, length=3
+            lambda state, _: (once(state, on_device, built.loop.scheduler.hparams)[0], None), state, length=3
         )[0]
 
     attributes = dict(vars(built.model))
@@ -107,7 +107,7 @@ def test_learn_has_no_side_effects_and_can_be_scanned():
         scanned = jax.jit(jax.vmap(three_times, axis_name=AXIS, out_axes=None))(np.zeros(1))
     assert all(vars(built.model)[name] is attributes[name] for name in vars(built.model))
     for _ in range(3):
-        built.components.learner.learn(batch, built.components.scheduler.hparams)
+        built.loop.learner.learn(batch, built.loop.scheduler.hparams)
     assert_allclose(flat(scanned._asdict()), flat(learner_state(built)), rtol=1e-4, atol=1e-5)
 
 
@@ -120,9 +120,9 @@ def test_priorities_come_back_in_the_order_of_the_batch():
             return Loss(jnp.zeros(batch.valid.shape), priorities=batch.extras["log_prob"][0])
 
     built = experiment(Tagged(unroll_length=2, batch_size=7), Sampler, devices=2)
-    trajectory = trajectories.broadcast(built.components.learner._dummy_batch, 2, 7)
+    trajectory = trajectories.broadcast(built.loop.learner._dummy_batch, 2, 7)
     tagged = trajectory._replace(extras={"log_prob": np.tile(np.arange(7, dtype=np.float32), (2, 1))})
-    priorities = built.components.learner.learn(WholeBatch(tagged, 1.0), built.components.scheduler.hparams)
+    priorities = built.loop.learner.learn(WholeBatch(tagged, 1.0), built.loop.scheduler.hparams)
     assert np.ravel(priorities)[:7].tolist() == list(range(7))
 
 
@@ -148,7 +148,7 @@ def final_state(name, steps=600, **settings):
     agent = AGENTS[name].replace(normalize_rewards=True)
     with oribi.Trainer(agent, RarePrize, steps=steps, network=small_network(), **SMALL | settings) as trainer:
         list(trainer)
-    return trainer._components.learner.get_state().arrays
+    return trainer._loop.learner.get_state().arrays
 
 
 @pytest.mark.parametrize(("name", "layout"), [("ppo", {}), ("r2d2", {"num_envs": 3, "actors": 2, "devices": 2})])
@@ -163,7 +163,7 @@ def test_replay_takes_the_size_of_rewards_where_no_observation_is_normalised():
     agent, symbols = AGENTS["r2d2"].replace(normalize_rewards=True), spaces.Tuple([spaces.Discrete(3)] * 2)
     with oribi.Trainer(agent, lambda: Sampler(symbols), steps=64, network=small_network(), **SMALL) as trainer:
         list(trainer)
-    state = trainer._components.learner.get_state().arrays
+    state = trainer._loop.learner.get_state().arrays
     assert state["rewards"]["count"] == trainer.steps and not state["params"]["normalizer"]
 
 

@@ -147,7 +147,7 @@ def test_actor_learner_and_reloaded_policy_agree_across_an_episode_end():
     kwargs = {"observation_space": spaces.Box(999, 1001, (3,)), "action_space": ACTION_SPACES["mixed"]}
     trained = train("impala", Sampler, 300, RECURRENT, env_kwargs=kwargs, out="run", devices=4).policy
     built = experiment(Recording(unroll_length=12, batch_size=4), Sampler, RECURRENT, env_kwargs=kwargs)
-    built.components.learner.initialize(0, by_path(trained.params))
+    built.loop.learner.initialize(0, by_path(trained.params))
     unrolls = collect(built, 2)
     steps, extras, memory = unrolls[1]
     assert steps.first[1:-1].any() and not steps.first[0].all()

@@ -14,7 +14,7 @@ IMPALA = AGENTS["impala"]
 
 
 def learn_function(agent=IMPALA, env=Sampler, network=None):
-    return experiment(agent, env, network, initialize=False).components.learner._learn
+    return experiment(agent, env, network, initialize=False).loop.learner._learn
 
 
 def test_a_run_with_other_floats_reuses_the_code_and_learns_what_it_would_without(request):

@@ -101,7 +101,7 @@ def test_actor_and_learner_follow_a_schedule_and_set_and_only_a_new_float_compil
         ]:
             with pytest.raises(oribi.OribiError, match=cause):
                 run.set(**change)
-        assert run._components.scheduler.agent.knob == -3
+        assert run._loop.scheduler.agent.knob == -3
 
 
 class Knobs(oribi.Agent):
@@ -124,10 +124,10 @@ class Knobs(oribi.Agent):
 def test_a_users_float_is_traced_once_it_is_set_in_the_compiled_loop_and_its_policy_and_after_a_resume():
     agent, settings = Knobs(unroll_length=4, batch_size=4), {"env": WALK, "out": "run", "report_every": 1}
     with trainer(agent, **settings) as run:
-        assert next(iter(run))["in_loss"] == 1 and run._components.scheduler.traced == ()
+        assert next(iter(run))["in_loss"] == 1 and run._loop.scheduler.traced == ()
         with pytest.raises(oribi.OribiError, match=r"branch cannot change .* Python number"):
             run.set(knob=2, branch=0)
-        assert run._components.scheduler.traced == ()
+        assert run._loop.scheduler.traced == ()
         run.set(knob=3)
         changed, policy = next(iter(run)), run.policy
     with trainer(agent, **settings) as run:
@@ -197,7 +197,7 @@ class Reading(oribi.Impala):
 
 def test_a_float_can_change_only_if_the_traced_step_alone_reads_it():
     agent = Reading(unroll_length=4, batch_size=4)
-    scheduler = experiment(agent, Sampler, initialize=False).components.scheduler
+    scheduler = experiment(agent, Sampler, initialize=False).loop.scheduler
     scheduler.check_effect(["in_loss", "in_cached_property", "in_evaluation", "derived", "learning_rate", "discount"])
     for name, cause in {
         "in_own_parts": "own_parts reads it",

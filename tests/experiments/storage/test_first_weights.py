@@ -26,7 +26,7 @@ def first_params(network=None, **settings):
 def first_policy(agent, network, **settings):
     """The policy that a run would start from, without the cost of compiling its learner."""
     built = experiment(agent, Sampler, network, initialize=False, **settings)
-    built.components.learner.initialize(0, first_weights(built.config.run, built.model)[0])
+    built.loop.learner.initialize(0, first_weights(built.config.run, built.model)[0])
     return Policy(built.trained_model())
 
 

@@ -231,7 +231,7 @@ def test_replay_that_is_damaged_in_its_middle_leaves_nothing_in_the_buffer():
     train("r2d2", Counter, 200, out=RUN)
     damage(next(RUN.glob("replay/*")))
     with oribi.Trainer(AGENTS["r2d2"], Counter, steps=400, out=RUN, **SMALL) as trainer:
-        state = trainer._components.batch_source.get_state().replay()
+        state = trainer._loop.batch_source.get_state().replay()
         assert not any(state[name].any() for name in state if name.startswith(("steps.observation", "priorities")))
 
 

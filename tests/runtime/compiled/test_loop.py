@@ -186,8 +186,8 @@ def test_a_nan_names_its_env_and_step_and_spoils_nothing(monkeypatch):
 def test_a_signal_ends_an_endless_run_between_two_calls():
     settings = SMALL | {"steps": 1e15, "out": "run", "network": small_network()}
     with pytest.raises(SystemExit), oribi.Trainer(AGENTS["impala"], WALK, **settings) as trainer:
-        record = trainer._components.record
-        trainer._components.record = lambda *log: (
+        record = trainer._loop.record
+        trainer._loop.record = lambda *log: (
             record(*log) or (trainer.steps > 5000 and signal.raise_signal(signal.SIGTERM))
         )
         list(trainer)

@@ -149,7 +149,7 @@ def test_a_replay_that_cannot_work_is_refused(change, message):
 
 
 def test_an_error_in_replays_thread_is_raised_by_the_next_call_that_waits(accelerator):
-    with contextlib.closing(experiment(AGENTS["r2d2"], Sampler, initialize=False).components.batch_source) as source:
+    with contextlib.closing(experiment(AGENTS["r2d2"], Sampler, initialize=False).loop.batch_source) as source:
         source._submit(lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             _ = source.ready

@@ -59,9 +59,9 @@ def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devic
 
     monkeypatch.setattr(Platform, "device_memory", memory)
     built, expected, given, threads = set_up(), [], [], set()
-    source, frame_rows = built.components.batch_source, built.components.batch_source.buffer.frame_rows
+    source, frame_rows = built.loop.batch_source, built.loop.batch_source.buffer.frame_rows
     source.buffer.frame_rows = spy
-    snapshot = built.components.learner.snapshot(built.components.scheduler.hparams)
+    snapshot = built.loop.learner.snapshot(built.loop.scheduler.hparams)
     with contextlib.closing(source):
         source.start((0,))
         for trajectory in collect(built, 40):
@@ -72,6 +72,6 @@ def test_replayed_stacks_are_put_together_on_the_devices_and_saved(memory, devic
         observed = np.concatenate([block[0] for block in map(np.asarray, batch.trajectory.steps.observation.arrays)], 1)
         assert_array_equal(observed[:, :4], stacks)
         assert stacks.any() and not batch.trajectory.valid[:, 4:].any()
-    with contextlib.closing(set_up().components.batch_source) as resumed:
+    with contextlib.closing(set_up().loop.batch_source) as resumed:
         resumed.set_state(Checkpoint(saved))
         np.testing.assert_equal(resumed.get_state().replay(), saved)
