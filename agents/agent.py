@@ -27,7 +27,7 @@ from oribi.settings import (
     is_float_setting,
     read_float_or_schedule,
 )
-from oribi.types import TimeStep, Trajectory, Tree
+from oribi.types import Array, TimeStep, Trajectory, Tree
 
 REWARD_SQUARE = "_learner/reward_square"  # a metric that the learner adds to those of every loss
 _RMSPROP_DECAY = 0.99
@@ -115,7 +115,7 @@ class Replay:
         capacity: steps that replay holds.
         min_size: steps in replay before learning starts. At most half of the capacity and of the run is waited for.
         ratio: the replay ratio, in trained steps for each new step. Every epoch over a batch counts.
-        fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh, and sets the pace.
+        fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh unrolls, each used once.
         period: steps between the starts of stored sequences, up to `unroll_length`.
         burn_in: steps before the `unroll_length` trained ones of a sequence.
         priority_exponent: a sequence is drawn in proportion to its priority to this power. 0 draws uniformly.
@@ -161,7 +161,7 @@ class Agent(Settings):
     max_gradient_norm: Positive | None = 1.0
     """Longer gradients are scaled down to this norm."""
     max_update_size: Positive | None = None
-    """Cap on an update's root mean square, in learning rates. A rare large gradient can move RMSProp by 10."""
+    """Cap on an update's root mean square, as a multiple of the learning rate. Uncapped, RMSProp's can reach 10."""
     loss_reduction: Literal["mean", "sum", "sum_over_time"] = "mean"
     """Scale of the gradient that clipping and the optimiser see, over one minibatch. The papers sum."""
     clip_rewards: bool = False
@@ -350,16 +350,21 @@ class Agent(Settings):
 def make_batch(agent: Agent, trajectory: Trajectory, reward_scale: jax.Array | float = 1.0) -> Batch:
     """A trajectory as a `Batch`, with the agent's discount and with rewards clipped and scaled."""
     steps = trajectory.steps
-    rewards = jnp.clip(steps.reward[1:], -1, 1) if agent.clip_rewards else steps.reward[1:]
     return Batch(
         steps=steps,
         memory=trajectory.memory,
         actions=steps.previous_action[1:],
-        rewards=rewards * reward_scale,
+        rewards=clipped_rewards(agent, trajectory) * reward_scale,
         discounts=jnp.where(steps.terminated[1:], 0.0, agent.discount),
         valid=trajectory.valid,
         extras=trajectory.extras,
     )
+
+
+def clipped_rewards(agent: Agent, trajectory: Trajectory) -> Array:
+    """The reward of each transition, clipped if the agent asks for that."""
+    rewards = trajectory.steps.reward[1:]
+    return jnp.clip(rewards, -1, 1) if agent.clip_rewards else rewards
 
 
 def mask_name(metric: str) -> str:

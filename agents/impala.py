@@ -1,6 +1,6 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic that corrects for stale actors with V-trace.
 
-The last five settings switch on LASER, PopArt and leaning, which are in `variants.py`.
+`replay_fraction` switches on LASER, `popart` PopArt, and `lean_steps` an exploration heuristic. See `variants.py`.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Impala(WithVariants):
     popart: bool = False
     """PopArt: give each task a value of its own, on a scale of its own."""
     lean_steps: PositiveCount | None = None
-    """After this many steps with no reward, favour each discrete action in turn for as long, until a reward comes."""
+    """Until the first reward, favour each discrete action in turn for this many steps, after waiting for as many."""
 
     def passes(self) -> tuple[int, int]:
         return self.epochs, self.minibatches
@@ -73,7 +73,7 @@ class Impala(WithVariants):
             kl=kl,
             importance_ratio=ratios,
             importance_ratio_deviation=jnp.abs(ratios - 1),
-            rho_clip_fraction=ratios > 1.001 * self.rho_bar,  # Rounding alone would put half of fresh data over 1.
+            rho_clip_fraction=ratios > 1.001 * self.rho_bar,  # The margin allows for rounding in on-policy ratios.
             clip_fraction=clipped,
             clip_removed_fraction=clipped & (terms.policy == 0) & (terms.advantages != 0),
         )

@@ -17,7 +17,7 @@ from oribi.types import Tree
 
 
 class R2D2(Agent):
-    """Recurrent Q-learning from prioritised replay. Without memory it is a distributed DQN."""
+    """Recurrent Q-learning from prioritised replay. Without a recurrent core it is a distributed DQN."""
 
     burn_in: Count = 0
     """Steps that warm up the recurrent state before the trained ones. They pass no gradient."""
@@ -34,7 +34,7 @@ class R2D2(Agent):
     quantiles: Annotated[PositiveCount, pydantic.Field(le=1024)] | None = None
     """Learn this many quantiles of each return, rather than its mean alone."""
     target_period: PositiveCount = 100
-    """Updates between copies to the target network. 1 does without one."""
+    """Updates between copies to the target network. With 1, it equals the online network."""
     replay_capacity: PositiveCount = 100_000
     """Steps that replay holds."""
     replay_min_size: Count = 2_000

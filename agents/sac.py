@@ -16,7 +16,7 @@ from oribi.networks.model import Model, Module, Needs, Network, Prediction, Spac
 from oribi.settings import Count, Fraction, Positive, PositiveCount
 from oribi.types import Tree
 
-_BATCHES_AT_ONCE = 8  # A call into JAX takes a third as long as a small update.
+_BATCHES_AT_ONCE = 8  # in each compiled call, since dispatching one takes a third as long as a small update
 
 
 class SAC(Agent):
@@ -81,22 +81,22 @@ class SAC(Agent):
         # One draw for each step serves both the policy's loss there and the targets of the steps before it.
         actions, log_probs = _sample_by_unroll(prediction, context)
 
-        states = _critics_input(prediction)[:-1]
-        taken = prediction.parts["critics"](states, batch.actions)
+        critic_inputs = _critics_input(prediction)[:-1]
+        q_taken = prediction.parts["critics"](critic_inputs, batch.actions)
         bootstraps = target.parts["critics"](_critics_input(target)[1:], actions[1:]).min(0)
         options = {"valid": batch.valid, "n": self.n_step, "temperature": temperature}
         targets = losses.soft_returns(bootstraps, log_probs[1:], batch.rewards, batch.discounts, **options)
-        critic_loss = 0.5 * ((taken - targets[None]) ** 2).sum(0)
+        critic_loss = 0.5 * ((q_taken - targets[None]) ** 2).sum(0)
 
         fixed_critics = model.parts(model.stop_gradient(params, "critics"))["critics"]
-        chosen = fixed_critics(jax.lax.stop_gradient(states), actions[:-1]).min(0)
-        policy_loss = temperature * log_probs[:-1] - chosen
+        q_policy = fixed_critics(jax.lax.stop_gradient(critic_inputs), actions[:-1]).min(0)
+        policy_loss = temperature * log_probs[:-1] - q_policy
 
         entropy = jax.lax.stop_gradient(-log_probs[:-1])
         temperature_loss = log_temperature * (entropy - self.target_entropy * model.spaces.continuous_size)
         metrics = {"value_loss": critic_loss, "policy_loss": policy_loss, "entropy": entropy}
-        metrics |= {"q_value": taken.mean(0), "temperature": temperature}
-        return Loss(critic_loss + policy_loss + temperature_loss, metrics, values=taken[0], targets=targets)
+        metrics |= {"q_value": q_taken.mean(0), "temperature": temperature}
+        return Loss(critic_loss + policy_loss + temperature_loss, metrics, values=q_taken[0], targets=targets)
 
     def initial_state(self, params: Tree) -> Tree:
         return _critic_weights(params)

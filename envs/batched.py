@@ -299,9 +299,12 @@ class EnvSource(abc.ABC):
         late_mask = spec.mask_origin if has_late_mask(spec) else ""
         return dataclasses.replace(self, shares_policy=self.shares_policy or bool(spec.tasks), late_mask=late_mask)
 
-    def examine(self, in_process: bool) -> tuple[Self, Spec]:
-        """Makes one env, in this process or in a worker. Returns this source with what the env showed, and its spec."""
-        options = EnvOptions(timeout=_PROBING_SECONDS, from_any_thread=False)
+    def examine(self, in_process: bool, timeout: float = math.inf) -> tuple[Self, Spec]:
+        """Makes one env, in this process or in a worker. Returns this source with what the env showed, and its spec.
+
+        In a worker, a probing step that takes longer than `timeout` seconds is given up.
+        """
+        options = EnvOptions(timeout=min(timeout, _PROBING_SECONDS), from_any_thread=False)
         with contextlib.closing(self.open({0: 0}, 0 if in_process else 1, options)) as envs:
             spec = _probe_for_mask(envs) if self._should_probe() else envs.spec
             return self._with_findings(envs, spec), spec

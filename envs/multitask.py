@@ -5,6 +5,7 @@ The run's envs are dealt to the tasks in turn, so each actor and each device has
 
 import contextlib
 import dataclasses
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -62,8 +63,8 @@ class TasksSource(EnvSource):
             for position, source in enumerate(self.sources)
         }
 
-    def examine(self, in_process: bool) -> tuple[Self, Spec]:
-        sources, specs = zip(*(source.examine(in_process) for source in self.sources), strict=True)
+    def examine(self, in_process: bool, timeout: float = math.inf) -> tuple[Self, Spec]:
+        sources, specs = zip(*(source.examine(in_process, timeout) for source in self.sources), strict=True)
         first_name, *_ = names = list(self.tasks)
         for name, source, spec in zip(names, sources, specs, strict=True):
             differences = specs[0].differences(spec)

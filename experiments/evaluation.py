@@ -19,7 +19,7 @@ import numpy as np
 import pydantic
 
 from oribi.envs.batched import BatchedEnv, EnvOptions, EnvSource, env_seeds
-from oribi.errors import OribiError, first_line
+from oribi.errors import OribiError, RunFailed, first_line
 from oribi.experiments.config import AtariProtocol, Backend, PathLike, RunSettings
 from oribi.experiments.signals import Interrupted, StopSignals
 from oribi.experiments.storage.checkpoints import Checkpoints
@@ -284,7 +284,10 @@ def _first_episodes(
     add_frame()
     while running.any():
         under_way = (lengths > 0) & ~(step.terminated | step.truncated)
-        step = next(steps)
+        try:
+            step = next(steps)
+        except OribiError as error:  # As in training, a fault in mid-episode is a failure and not a refusal.
+            raise RunFailed(str(error)) from error.__cause__
         counted, was_reset = running & ~step.first, ~for_any_player(~step.first)
         returns += step.reward * counted
         lengths += counted

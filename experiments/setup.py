@@ -205,7 +205,8 @@ def _claim_hardware(settings: RunSettings, jittable: bool, signal: Callable[[], 
 def _examine(source: EnvSource, described: dict[str, Any], request: _RunRequest) -> _ExaminedEnv:
     """Makes the env once to read its spaces. A stored run keeps the guesses about them that it was trained with."""
     settings, earlier = request.given.run, stored_spec(request.stored) if request.stored else None
-    source, spec = (source.for_policy(earlier) if earlier else source).examine(in_process=settings.workers == 0)
+    source = source.for_policy(earlier) if earlier else source
+    source, spec = source.examine(in_process=settings.workers == 0, timeout=request.settings.env_timeout)
     spec = with_roles(spec.with_guesses_of(earlier) if earlier else spec, settings.observe_as)
     described["env"]["width"] = source.width
     return _ExaminedEnv(source, spec, described, json.dumps([described["env"], described["env_data"], spec.to_json()]))

@@ -319,7 +319,7 @@ class Resolver:
         run = given.run
         key = repr((job.env, run.env_kwargs, run.wrappers, run.backend, run.atari_protocol))
         if key not in self._examined:
-            self._examined[key] = _find_env(job.env, run).examine(in_process=run.workers == 0)
+            self._examined[key] = _find_env(job.env, run).examine(in_process=run.workers == 0, timeout=run.env_timeout)
         source, spec = self._examined[key]
         spec = with_roles(spec, run.observe_as)
         return resolve(given, None, source, spec), spec

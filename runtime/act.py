@@ -167,9 +167,10 @@ class Collector(Component, abc.ABC):
 
     @abc.abstractmethod
     def start(self, snapshot: Snapshot, first_step: int, calls: Sequence[EnvCall] = ()) -> None:
-        """Makes the envs and those calls, and begins to act. Random streams follow from the seed and `first_step`.
+        """Makes the envs, applies each of `calls` to them, and begins to act.
 
-        While there are `awaited_calls`, acting begins only with the first `collect`.
+        Random streams follow from the seed and `first_step`. While there are `awaited_calls`, acting begins only with
+        the first `collect`.
         """
 
     @abc.abstractmethod

@@ -15,7 +15,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from oribi.agents import Agent, Context
-from oribi.agents.agent import make_batch
+from oribi.agents.agent import clipped_rewards, make_batch
 from oribi.errors import OribiError, suggestion
 from oribi.networks import normalizer
 from oribi.networks.built_model import BuiltModel
@@ -81,8 +81,8 @@ def learn(
 ) -> tuple[LearnerState, Metrics, jax.Array | None]:
     """Learns from this device's share of a batch, which must divide into `minibatches`.
 
-    A `fresh` batch also counts toward the running statistics. Its rewards do so first, so that they are scaled well.
-    Its observations do so last, so that the learner's policy stays the actor's until an update changes it.
+    A `fresh` batch also counts toward the running statistics. Its rewards count before the updates, so that their
+    scale includes this batch. Its observations count after them, so that the first update sees the actor's policy.
 
     Returns:
         The next state, the metric sums from `sum_updates`, and the last epoch's priorities `[B]` if the loss gives any.
@@ -264,7 +264,7 @@ def update_statistics(
 def _observe_rewards(agent: Agent, moments: normalizer.Moments, trajectory: Trajectory) -> normalizer.Moments:
     if not agent.normalize_rewards:
         return moments
-    rewards = make_batch(agent, trajectory).rewards
+    rewards = clipped_rewards(agent, trajectory)
     return _unless_overflowed(normalizer.update_moments(moments, rewards, trajectory.valid, sum_over_devices), moments)
 
 

@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from oribi.agents import Agent
@@ -32,9 +31,8 @@ from oribi.runtime.component import Component, Stream, blaming, host_stream
 from oribi.runtime.devices import Layout
 from oribi.runtime.episodes import EnvMonitor, EpisodeTracker
 from oribi.runtime.hosts import Hosts
-from oribi.runtime.hyperparameters import agent_at
+from oribi.runtime.hyperparameters import agent_at, float_names
 from oribi.runtime.learner import BaseLearner, Learner
-from oribi.runtime.machine import find_platform
 from oribi.runtime.metrics import Progress
 from oribi.runtime.reporter import Report, Reporter
 from oribi.runtime.reuse import is_built_in, reusable, without_floats
@@ -74,7 +72,7 @@ class TrainingLoop(abc.ABC):
     def start(
         self, hosts: Hosts, seed: int, calls: Sequence[EnvCall] = (), awaited_calls: Collection[str] = ()
     ) -> None:
-        """Makes the envs, and those calls of them. The learner must have its state by now.
+        """Makes the envs, and applies each of `calls` to them. The learner must have its state by now.
 
         Training is refused until the user has called the methods in `awaited_calls`.
         """
@@ -137,7 +135,8 @@ def train_until_report(reporters: Sequence[Reporter], signal: Signal) -> list[Re
             reporter.loop.prepare()
             clocks.enter_context(reporter.loop.timed())
         while active and not any(outcomes.values()):
-            slowest = min(active, key=lambda reporter: reporter.loop.progress.steps)  # One ahead reports a little late.
+            # A run that is ahead of the slowest may report a little late.
+            slowest = min(active, key=lambda reporter: reporter.loop.progress.steps)
             wanted_here = any(reporter.wants_report() for reporter in active)
             stop, wanted = slowest.loop.advance(slowest.steps_until_due(), signal, wanted_here)
             for reporter in active:
@@ -176,6 +175,7 @@ class ActorLoop(TrainingLoop):
     ) -> None:
         super().__init__(scheduler, learner, model, layout, settings)
         self.collector, self.batch_source, self.batch_length = collector, batch_source, batch_source.batch_length
+        self._compiles_in_turn = _must_compile_in_turn(layout)
         self._failure: Exception | None = None
 
     def __iter__(self) -> Iterator[Component]:
@@ -185,7 +185,7 @@ class ActorLoop(TrainingLoop):
         collector, source, learner = self.collector, self.batch_source, self.learner
         progress, scheduler = self.progress, self.scheduler
 
-        # Every host collects its unrolls. Then all agree on whether to go on, while the learner's state is whole.
+        # Every host collects its unrolls. Before any update, all agree on whether to go on or to stop and save.
         learner.stopwatch.lap("other")
         unrolls, self._failure = self._collect(signal)
         counts = [int(unroll.trajectory.valid.sum()) for unroll in unrolls]
@@ -240,14 +240,10 @@ class ActorLoop(TrainingLoop):
         self.batch_source.start(host_stream(seed, Stream.REPLAY, hosts.rank, self.progress.steps))
         self.collector.awaited_calls = frozenset(awaited_calls)
         snapshot = self.learner.snapshot(self.scheduler.hparams)
-        # The learner compiles while the actors do, except on several GPUs. There, a CUDA call that synchronises while
-        # a collective starts can hang the process.
-        devices = hosts.count * len(jax.tree.leaves(snapshot.params)[0].sharding.device_set)
-        in_turn = find_platform().accelerated and devices > 1
-        if in_turn:
+        if self._compiles_in_turn:
             self.learner.warm_up(snapshot.hparams)
         self.collector.start(snapshot, self.progress.steps, calls)
-        if not in_turn:
+        if not self._compiles_in_turn:
             self.learner.warm_up(snapshot.hparams)
 
     def prepare(self) -> None:
@@ -270,6 +266,14 @@ class ActorLoop(TrainingLoop):
         super().close()
         self.batch_source.close()
         self.collector.close()
+
+
+def _must_compile_in_turn(layout: Layout) -> bool:
+    """Whether the learner must compile before any actor runs, as on several GPUs.
+
+    There, a CUDA call that synchronises while a collective starts can hang the process.
+    """
+    return layout.placement.platform.accelerated and len(layout.placement.all_learners) > 1
 
 
 def failure_of_any_host(failed: np.ndarray) -> RunFailed | None:
@@ -334,6 +338,8 @@ def begin_assembly(
     one_step = count_bytes(model.spec.dummy_step(1))
     check_memory({"learner state": count_bytes(model.param_shapes), "unrolls and batches": one_step * layout.num_envs})
     floats, traced = FloatRoles(first, model, compiled), traced_names([agent for agent, _ in runs])
+    if not compiled and _must_compile_in_turn(layout):  # A later `set` must then compile nothing.
+        traced = [name for name in float_names(first) if name in traced or not floats.why_untraceable(name)]
     schedulers = [Scheduler(agent, floats, traced, Progress(settings.steps)) for agent, settings in runs]
     act, hparams = _compile_act(without_floats(first), model), schedulers[0].hparams
     with blaming(first):

@@ -12,14 +12,13 @@ from typing import Any, Concatenate, ParamSpec
 
 import jax
 
-from oribi.agents import Agent
+from oribi.agents import Agent, losses
 from oribi.networks.built_model import BuiltModel
 from oribi.process import Result
 from oribi.runtime.hyperparameters import float_names
 
 _MOST_KEPT = 32  # results of each reusable function
 _Static = ParamSpec("_Static")
-_AGENT_METHODS = [name for name, member in vars(Agent).items() if inspect.isfunction(member) and name[0] != "_"]
 
 
 def reusable(
@@ -48,9 +47,12 @@ def _can_reuse(agent: Agent, model: BuiltModel) -> bool:
 
 
 def is_built_in(agent: Agent) -> bool:
-    """Whether the agent's class is one of Oribi's, and nobody has replaced any of its methods."""
-    code = [type(agent), *(getattr(type(agent), name) for name in _AGENT_METHODS)]
-    return all(str(getattr(each, "__module__", "")).startswith("oribi.") for each in code)
+    """Whether the agent's class is one of Oribi's, and nobody has replaced a method of it or a loss function."""
+    owners = [losses, *(kind for kind in type(agent).__mro__ if issubclass(kind, Agent))]
+    members = [member for owner in owners for name, member in vars(owner).items() if not name.startswith("__")]
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    modules = [member.__globals__.get("__name__", "") for member in members if inspect.isfunction(member)]
+    return all(module.startswith("oribi.") for module in (type(agent).__module__, *modules))
 
 
 def without_floats(agent: Agent) -> Agent:

@@ -2,7 +2,8 @@
 
 A setting that changes must be traced, which means that compiled code takes it as an argument. All floats of Oribi's
 own agents are traced. A float of a user's class is traced only if it has a schedule, differs between the runs of one
-program, or has been set. Its other floats stay Python numbers, so its code can test them in an `if`.
+program, or has been set. Its other floats stay Python numbers, so its code can test them in an `if`. On
+several GPUs, where compiling in mid-run could hang, all that can be traced are traced from the start.
 
 `Scheduler` holds the present values. It asks `FloatRoles` whether a change could take effect, and refuses it if not.
 """

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import math
 from typing import TYPE_CHECKING, Any, Self
 
 from oribi.envs.batched import BatchedEnv, EnvOptions, EnvSource, blame
@@ -55,7 +56,7 @@ class JaxSource(EnvSource):
     def for_policy(self, spec: Spec) -> Self:
         return self  # A copy would trace the env again.
 
-    def examine(self, in_process: bool) -> tuple[Self, Spec]:
+    def examine(self, in_process: bool, timeout: float = math.inf) -> tuple[Self, Spec]:
         return self, self._checked.spec
 
     def open(self, seeds: dict[int, int], workers: int, options: EnvOptions | None = None) -> BatchedEnv:

@@ -30,7 +30,7 @@ Finding = dict[str, Any]
 DEVICE_COUNTS = (1, 2, 4, 8)  # on which Atari is measured, as far as the machine has them
 FINDING_PREFIX = "finding "  # marks a finding's line, since libraries print too
 
-# The process is prepared before anything imports JAX.
+# The process is prepared before JAX starts.
 _WORKER = (
     "from oribi.experiments import cli; cli.prepare_process(); import oribi.experiments.bench.probes as p; p.main()"
 )

@@ -265,7 +265,7 @@ def _without_digests(value: Any) -> Any:
 
 
 def _spaces(record: Record) -> dict[str, Any]:
-    """A record's spaces without `mask_origin`, which serves only messages."""
+    """A record's spaces without `mask_origin`, which may change when a run resumes."""
     return {name: value for name, value in record.spaces.items() if name != "mask_origin"}
 
 

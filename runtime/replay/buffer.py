@@ -35,7 +35,7 @@ _STOPPING_SECONDS = 30.0  # for replay's thread, which a lost host may block on 
 
 
 class SequenceIds(NamedTuple):
-    """The lasting names of some sequences. An env never uses a number again, even when it uses the slot again."""
+    """Sequences by their env and their number. An env never uses a number again, even when it uses the slot again."""
 
     envs: np.ndarray
     numbers: np.ndarray
@@ -335,7 +335,8 @@ class _SourceWithBuffer(BatchSource):
         self._batch_priorities = None if ids is None or priorities is None else (ids, priorities)
 
     def _apply_batch_priorities(self, ids: SequenceIds, priorities: np.ndarray) -> None:
-        if self.buffer.prioritized:  # They have an axis of devices, and end in those of fresh unrolls or padding.
+        # `priorities` has a leading axis of devices. Replayed sequences come first, then fresh unrolls or padding.
+        if self.buffer.prioritized:
             self.buffer.set_priorities(ids, priorities.ravel()[: len(ids.envs)])
 
 

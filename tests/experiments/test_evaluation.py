@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 import oribi
 from odd_envs import Claiming, Fragile, Plain, Relay, Scaled
 from oribi.envs.envpool import PoolSource
+from oribi.errors import RunFailed
 from oribi.experiments import cli
 from oribi.experiments import evaluation as evaluate
 from oribi.experiments.storage.loading import open_policy
@@ -135,7 +136,7 @@ def test_an_env_that_keeps_breaking_ends_the_evaluation(policy):
         def step(self, action):
             raise RuntimeError("always")
 
-    with pytest.raises(oribi.OribiError, match=r"(?s)more than max_restarts=\d+ times. In an evaluation: .*always"):
+    with pytest.raises(RunFailed, match=r"(?s)more than max_restarts=\d+ times. In an evaluation: .*always"):
         oribi.evaluate(policy, Broken, 1)
 
 

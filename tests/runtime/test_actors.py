@@ -25,19 +25,19 @@ def test_actors_lag_by_what_was_asked_and_ratios_show_it(lag):
 
 
 def test_with_free_pacing_no_actor_waits_for_another():
-    released = threading.Event()
+    released, timed_out = threading.Event(), []
 
     def make(index):
         env = Counter()
-        if index == 0:
-            env.step = lambda action: released.wait(60) and Counter.step(env, action)
+        if index == 1:  # The copy that is examined before training has the index 0.
+            env.step = lambda action: Counter.step(env, action) if released.wait(60) else timed_out.append(1)
         return env
 
     settings = SMALL | {"num_envs": 2, "actors": 2, "pacing": "free", "steps": 200}
     with oribi.Trainer(AGENTS["a3c"], make, network=small_network(), **settings) as trainer:
         last = list(trainer)[-1]
+        assert last["step"] == 200 and not timed_out
         released.set()
-    assert last["step"] == 200 and last["seconds"] < 60
 
 
 @pytest.mark.parametrize("pacing", ["fixed", "free"])

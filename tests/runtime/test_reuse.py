@@ -1,11 +1,15 @@
 """Oribi's own agents and networks reuse compiled code, and anything with a user's code is traced anew."""
 
+import functools
+
 import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import oribi
+from oribi.agents import ActorCritic, losses
 from oribi.runtime.reuse import is_built_in
 from support import AGENTS, experiment, flat, small_network, train
 from toy_envs import Counter, Sampler
@@ -40,10 +44,30 @@ def test_a_users_module_is_traced_anew():
     assert learn_function(network=network) is not learn_function(network=network)
 
 
-def test_a_subclass_or_a_replaced_method_is_a_users_code(monkeypatch):
+def test_a_subclass_is_a_users_code():
     class Mine(oribi.Impala):
         pass
 
-    assert is_built_in(IMPALA) and not is_built_in(Mine())
-    monkeypatch.setattr(oribi.Impala, "loss", lambda *_: None)
-    assert not is_built_in(IMPALA)
+    assert not is_built_in(Mine())
+    assert all(map(is_built_in, [*AGENTS.values(), oribi.SAC()]))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(oribi.Impala, "loss"), (ActorCritic, "loss_options"), (losses, "impala_loss")]
+)
+def test_a_replaced_method_or_loss_function_is_traced_anew(owner, name, monkeypatch):
+    before, original, calls = learn_function(), getattr(owner, name), []
+
+    @functools.wraps(original)
+    def counting(*arguments, **keywords):
+        calls.append(name)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, counting)
+    assert learn_function() is not before and calls
+
+
+def test_the_placeholders_of_shared_code_reach_no_computation():
+    agent = AGENTS["r2d2"].replace(normalize_rewards=True)
+    with jax.debug_nans(True):
+        assert train(agent, Sampler, 8, jit=False).steps == 8

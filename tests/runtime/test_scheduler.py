@@ -137,6 +137,15 @@ def test_a_users_float_is_traced_once_it_is_set_in_the_compiled_loop_and_its_pol
     assert policy.value == 3
 
 
+def test_on_several_gpus_a_users_floats_are_traced_from_the_start_so_that_set_compiles_nothing(accelerator):
+    def traced(devices):
+        agent = Knobs(unroll_length=4, batch_size=4)
+        return experiment(agent, Sampler, initialize=False, devices=devices).loop.scheduler.traced
+
+    assert traced(1) == ()
+    assert {"knob", "learning_rate"} <= set(several := traced(2)) and "branch" not in several
+
+
 def test_a_schedule_is_refused_for_a_float_in_an_if_and_for_the_compiled_loops_share_of_replay():
     with pytest.raises(oribi.OribiError, match=r"branch cannot change .* Python number"):
         experiment(Knobs(branch=[(0, 1), (9, 0)]), Sampler, initialize=False)
