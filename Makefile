@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 MARKS ?= not thorough
+# Many tests wait for a process or a thread, so even two cores keep three workers busy.
+WORKERS ?= 3
 # Where there is a GPU, JAX's CUDA plugin is installed: the one that is there already, or else the newest that fits.
 CUDA_INSTALLED := $(patsubst xla_%,%,$(notdir $(wildcard $(VENV)/lib/*/site-packages/jax_plugins/xla_cuda1[23])))
 CUDA_THAT_FITS = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
@@ -25,7 +27,7 @@ train: $(VENV)/installed
 	$(BIN)/oribi eval runs/cartpole
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m '$(MARKS)' $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m '$(MARKS)' $(ARGS)
 
 test-all: $(VENV)/installed-suites
 	$(MAKE) test MARKS=

@@ -115,7 +115,7 @@ class Replay:
         capacity: steps that replay holds.
         min_size: steps in replay before learning starts. At most half of the capacity and of the run is waited for.
         ratio: the replay ratio, in trained steps for each new step. Every epoch over a batch counts.
-        fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh unrolls, each used once.
+        fraction: in place of `ratio`, the share of each batch that is replayed. The rest is fresh, and used once.
         period: steps between the starts of stored sequences, up to `unroll_length`.
         burn_in: steps before the `unroll_length` trained ones of a sequence.
         priority_exponent: a sequence is drawn in proportion to its priority to this power. 0 draws uniformly.

@@ -32,7 +32,7 @@ EXAMPLES = {
 }
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOWEST = {"any_batch_size", "change_one_word", "clone_then_tune"}
-SLOWEST |= {"export.md", "search.md", "networks.md", "envs.md", "runs.md"}
+SLOWEST |= {"export.md", "search.md", "networks.md", "envs.md", "runs.md", "agents.md", "many-envs.md", "rllib.md"}
 
 
 def case(value, name=None):

@@ -105,6 +105,7 @@ def test_the_parent_holds_jax_to_the_cpu_while_it_imports_the_users_code(command
     assert sys.modules[f"of_a_{command}"].platforms == "cpu"
 
 
+@pytest.mark.thorough
 def test_an_index_trains_one_run_with_the_users_own_code_and_an_edit_reopens_it(capsys):
     def states():
         capsys.readouterr()

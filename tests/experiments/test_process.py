@@ -88,6 +88,7 @@ def test_two_open_trainers_may_close_in_any_order(order):
     assert handlers() == before
 
 
+@pytest.mark.thorough
 def test_a_signal_saves_the_trainer_that_is_at_work_although_another_was_opened_later():
     with trainer(steps=10**6, out="first") as first, trainer(), pytest.raises(SystemExit, match="75"):
         next(iter(first))
@@ -125,6 +126,7 @@ def test_after_closing_in_another_thread_a_signal_goes_to_the_users_handler():
         assert heard == [signal.SIGUSR1] and handlers() == before
 
 
+@pytest.mark.thorough
 def test_a_finished_run_leaves_neither_its_model_nor_its_compiled_code_behind(without_reuse):
     def programs():
         gc.collect()

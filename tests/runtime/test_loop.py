@@ -42,7 +42,12 @@ def test_a_seed_gives_the_same_bits_whatever_the_timing_and_the_workers(name, wo
 
 @pytest.mark.parametrize(
     ("name", "env", "devices"),
-    [thorough("impala", "CartPole-v1", 1), ("ppo", Sampler, 2), thorough("a3c", Sampler, 2), ("r2d2", Sampler, 1)],
+    [
+        thorough("impala", "CartPole-v1", 1),
+        thorough("ppo", Sampler, 2),
+        thorough("a3c", Sampler, 2),
+        ("r2d2", Sampler, 1),
+    ],
 )
 def test_nothing_recompiles_or_piles_up_after_the_first_update(name, env, devices, caplog, without_reuse):
     settings = {"num_envs": 3, "workers": 0, "quiet": True, "devices": devices, "report_every": 1, "steps": 700}

@@ -135,6 +135,7 @@ def test_an_error_that_jax_raises_only_once_stops_every_later_run_too(monkeypatc
     assert not logging.getLogger("jax._src.xla_bridge").filters
 
 
+@pytest.mark.thorough
 def test_a_sweeps_parent_hears_the_error_of_a_plugin_that_jax_has_tried_to_load(monkeypatch):
     install(plugins=["cuda13"])
     with pytest.raises(oribi.OribiError, match=r"Unable to load cuDNN\. Is it installed\? libcudnn\.so\.9 is missing"):

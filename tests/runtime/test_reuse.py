@@ -67,6 +67,7 @@ def test_a_replaced_method_or_loss_function_is_traced_anew(owner, name, monkeypa
     assert learn_function() is not before and calls
 
 
+@pytest.mark.thorough
 def test_the_placeholders_of_shared_code_reach_no_computation():
     agent = AGENTS["r2d2"].replace(normalize_rewards=True)
     with jax.debug_nans(True):

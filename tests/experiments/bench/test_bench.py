@@ -16,6 +16,7 @@ from oribi.runtime import gradient, hosts
 from support import ORIBI
 
 
+@pytest.mark.thorough
 def test_a_stopped_benchmark_has_printed_and_written_what_it_found():
     with subprocess.Popen([*ORIBI, "bench", "--devices=2", "--json=found.json"], stdout=subprocess.PIPE) as bench:
         assert b"2 x cpu (simulated" in bench.stdout.readline()

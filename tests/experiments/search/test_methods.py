@@ -48,6 +48,7 @@ def pretence(pretence, monkeypatch):
     return pretence
 
 
+@pytest.mark.thorough
 def test_a_population_climbs_out_of_its_range_and_beats_its_best_fixed_member(pretence):
     _, fixed = pretence.search(LARGE.replace('"population"\nfactor = 2', '"random"\nprune = false'), "fixed")
     code, trials = pretence.search(LARGE)

@@ -52,7 +52,7 @@ def on_actor_threads(monkeypatch):
     ("agent", "lag", "memory"),
     [
         (AGENTS["impala"].replace(batch_size=3, entropy_weight=[(20, 0.3), (90, 0.0), (150, 0.1)]), 2, "gru"),
-        (AGENTS["a3c"].replace(batch_size=3), 1, "none"),
+        pytest.param(AGENTS["a3c"].replace(batch_size=3), 1, "none", marks=SLOW),
         pytest.param(AGENTS["ppo"], 0, "gru", marks=SLOW),
     ],
 )
