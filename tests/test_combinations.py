@@ -113,7 +113,8 @@ def test_a_run_is_what_it_records_resumes_as_it_was_and_loads_as_it_trained(draw
         agent
     ]
     sizes = {} if drawn.memory == "none" else {"memory_size": 8, "previous_action": True, "previous_reward": True}
-    network = oribi.Network(dense=[8], separate_value=False, memory=drawn.memory, **sizes)
+    separate_value = drawn.agent == "sac" and drawn.memory != "none"  # SAC's critics need a memory of their own.
+    network = oribi.Network(dense=[8], separate_value=separate_value, memory=drawn.memory, **sizes)
     env, wrappers = make_env(drawn.env, drawn.continuous), [WRAPPERS[name] for name in drawn.wrappers]
     settings = SMALL | {"wrappers": wrappers, "steps": STEPS, "report_every": STEPS // 2}
 

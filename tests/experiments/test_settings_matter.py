@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 
 import oribi
 from custom_modules import Head
@@ -111,14 +112,17 @@ NEEDS = {"burn_in": {"burn_in": 1}, "stored_state": {"burn_in": 1}} | dict.fromk
     ["epsilon_start", "epsilon_end", "epsilon_steps"], WITH_A_SCHEDULE
 )
 NEEDS_IN_IMPALA = {name: {"replay_fraction": 0.5} for name in ("replay_capacity", "trust_region")}
+NEEDS_IN_IMPALA["lean_steps"] = {"rewarded": False}
 SMALL_SAC = oribi.SAC(critic_dense=(4,), unroll_length=4, batch_size=4, replay_ratio=4, replay_min_size=16)
 
 
 @functools.cache
-def learned(name, memory, **settings):
+def learned(name, memory, rewarded=True, **settings):
     agent = AGENTS.get(name, SMALL_SAC).replace(**{"learning_rate": 0.02} if name == "r2d2" else {}).replace(**settings)
     env_kwargs = {"action_space": UNIT} if name == "sac" else {}
-    return flat(train(agent, Sampler, 120, small_network(memory=memory), env_kwargs=env_kwargs).policy.params)
+    wrappers = [] if rewarded else [functools.partial(TransformReward, func=lambda _: 0.0)]
+    run = train(agent, Sampler, 120, small_network(memory=memory), env_kwargs=env_kwargs, wrappers=wrappers)
+    return flat(run.policy.params)
 
 
 def is_ignored(name, setting, value):
