@@ -79,7 +79,7 @@ def main():
         def set_attr(self, *args, **kwargs): ...
         def env_method(self, *args, **kwargs): ...
 
-    class Hyperparameters(BaseCallback):
+    class Clock(BaseCallback):
         over = False
 
         def _on_rollout_start(self):
@@ -103,7 +103,7 @@ def main():
         model = A2C("CnnPolicy" if pong else "MlpPolicy", Pool(), **common)
     if o["channels_last"]:
         model.policy.to(memory_format=torch.channels_last)
-    model.learn(10**10, callback=Hyperparameters(), log_interval=None)
+    model.learn(10**10, callback=Clock(), log_interval=None)
     print(meter.line(peer="sb3", settings=o), flush=True)
 
 
