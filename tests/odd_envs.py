@@ -237,3 +237,12 @@ class Heeding(Plain):
     def step(self, action):
         self.pay = float(action) if self.time == 4 else 0.0
         return super().step(action)
+
+
+class Twice(gym.Wrapper):
+    def step(self, action):
+        first = self.env.step(action)
+        if first[2] or first[3]:
+            return first
+        observation, reward, *rest = self.env.step(action)
+        return observation, first[1] + reward, *rest

@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +27,10 @@ from oribi.envs.python.apis import as_batch
 from oribi.envs.python.factories import own_arguments, own_copy
 from oribi.envs.wrappers import Wrapper, innermost, refuse_running_statistics
 from oribi.errors import OribiError, is_interruption
-from oribi.process import SerialExecutor, importing_from
+from oribi.process import Result, SerialExecutor, importing_from
 from oribi.specs import Spec
 from oribi.types import TimeStep, Tree
 
-Result = TypeVar("Result")
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method's name and its arguments
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)

@@ -8,21 +8,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import oribi
 from batches import assert_same_steps, column, opened, play, run_steps
-from odd_envs import Plain, Walk
+from odd_envs import Plain, Twice, Walk
 
 TRIPLE = partial(wrappers.TransformReward, func=lambda reward: 3 * reward)
 
 
 TRIPLE_ALL = partial(wrappers.vector.TransformReward, func=lambda rewards: 3 * rewards)
-
-
-class Twice(gym.Wrapper):
-    def step(self, action):
-        first = self.env.step(action)
-        if first[2] or first[3]:
-            return first
-        observation, reward, *rest = self.env.step(action)
-        return observation, first[1] + reward, *rest
 
 
 @pytest.mark.parametrize("wrapper", [TRIPLE, TRIPLE_ALL], ids=["single", "vector"])

@@ -8,6 +8,7 @@ from gymnasium import wrappers
 
 import oribi
 from batches import assert_same_steps, column, opened, run_steps
+from odd_envs import Twice
 
 TRIPLE = partial(wrappers.TransformReward, func=lambda reward: 3 * reward)
 
@@ -15,15 +16,6 @@ TRIPLE = partial(wrappers.TransformReward, func=lambda reward: 3 * reward)
 class Mirror(gym.ActionWrapper):
     def action(self, action):
         return 1 - action
-
-
-class Twice(gym.Wrapper):
-    def step(self, action):
-        first = self.env.step(action)
-        if first[2] or first[3]:
-            return first
-        observation, reward, *rest = self.env.step(action)
-        return observation, first[1] + reward, *rest
 
 
 class Bonus(gym.RewardWrapper):
