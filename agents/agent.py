@@ -217,6 +217,8 @@ class Agent(Settings):
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
     normalize_rewards: bool = False
     """Learn from rewards divided by their running size. Reported returns stay raw."""
+    reward_multiplier: Positive = 1.0
+    """The reward scale: a factor on the rewards, after any clipping and normalising. Reported returns stay raw."""
 
     stale_gradients: ClassVar[bool] = False
     """Take each gradient at the parameters that acted, and apply it to the current ones."""

@@ -92,7 +92,8 @@ class Experiment:
         learner, hparams = self.loop.learner, self.loop.scheduler.hparams
         env = LiveEnv(self.record, self.source, self.running)
         longest = int(max((episode.length for episode in self.loop.episodes.recent), default=0))
-        return TrainedModel(self.serving, learner.params(), hparams, learner.reward_scale(), env, longest)
+        scale = learner.reward_scale(self.loop.scheduler.agent)
+        return TrainedModel(self.serving, learner.params(), hparams, scale, env, longest)
 
 
 def set_up(agent: Agent, env: Any, network: Network | None, settings: RunSettings) -> Experiment:

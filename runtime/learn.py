@@ -319,12 +319,15 @@ def _unless_overflowed(new: normalizer.Moments, old: normalizer.Moments) -> norm
 
 def reward_scale(agent: Agent, moments: normalizer.Moments) -> jax.Array | float:
     """The factor on the rewards that the agent learns from. Until one has been seen, their size counts as 1."""
-    return _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(_mean_square(moments)) if agent.normalize_rewards else 1.0
+    normalizing = _NORMALIZED_REWARD_SIZE * jax.lax.rsqrt(_mean_square(moments)) if agent.normalize_rewards else 1.0
+    return agent.reward_multiplier * normalizing
 
 
-def plain_reward_scale(normalize_rewards: bool, moments: normalizer.Moments) -> float:
+def plain_reward_scale(agent: Agent, moments: normalizer.Moments) -> float:
     """`reward_scale` as a Python number, for which nothing is compiled."""
-    return _NORMALIZED_REWARD_SIZE / float(_mean_square(jax.device_get(moments))) ** 0.5 if normalize_rewards else 1.0
+    if not agent.normalize_rewards:
+        return agent.reward_multiplier
+    return agent.reward_multiplier * _NORMALIZED_REWARD_SIZE / float(_mean_square(jax.device_get(moments))) ** 0.5
 
 
 def _mean_square(moments: normalizer.Moments) -> Array:

@@ -79,9 +79,9 @@ class BaseLearner(Component, abc.ABC):
         """The current parameters, on one device. If the run has diverged, the last healthy ones."""
         return self._state_to_keep().params
 
-    def reward_scale(self) -> float:
-        """The present factor on the rewards."""
-        return plain_reward_scale(self._agent.normalize_rewards, self._state_to_keep().rewards)
+    def reward_scale(self, agent: Agent) -> float:
+        """The present factor on the rewards, given the agent with its present settings."""
+        return plain_reward_scale(agent, self._state_to_keep().rewards)
 
     def divergence(self) -> RunFailed | None:
         """The failure of the run, if it has diverged."""

@@ -71,9 +71,13 @@ def open_policy(
     model = _build_model(stored, network, agent_at(agent, 0), folder)
     checkpoint = read_checkpoint(folder, which)
     step, whose = checkpoint.progress["step"], f"The run at {folder.path}"
-    agent = agent.replace(**changed_settings(read_changes(folder.path, step), type(agent)))
+    changes = read_changes(folder.path, step)
+    agent = agent.replace(**changed_settings(changes, type(agent)))
     moments = checkpoint.fill({"rewards": jax.eval_shape(normalizer.initial_moments)}, whose)["rewards"]
-    scale = plain_reward_scale(bool(stored.agent.get("normalize_rewards")), moments)
+    # The agent that acts may be another than the one that learned, whose settings gave the values their scale.
+    settings = stored.agent | changed_settings(changes, Agent)
+    scaling = Agent(**{name: settings[name] for name in ("normalize_rewards", "reward_multiplier") if name in settings})
+    scale = plain_reward_scale(agent_at(scaling, step), moments)
     # The run may have been extended since this checkpoint.
     planned_steps = next((start.steps for start in reversed(stored.starts) if start.step < step), stored.run["steps"])
     trained = TrainedModel(

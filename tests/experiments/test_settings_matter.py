@@ -36,6 +36,7 @@ CHANGES = {
         "loss_reduction": "sum",
         "clip_rewards": True,
         "normalize_rewards": False,
+        "reward_multiplier": 0.1,
     },
     ActorCritic: {"value_weight": 2.0, "entropy_weight": 1.0, "trace_decay": 0.1, "normalize_advantages": False},
     oribi.Impala: {

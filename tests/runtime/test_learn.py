@@ -170,7 +170,7 @@ def test_replay_takes_the_size_of_rewards_where_no_observation_is_normalised():
 def test_before_the_first_reward_its_size_counts_as_one():
     agent, moments = oribi.R2D2(normalize_rewards=True), final_state("ppo", steps=64)["rewards"]
     assert (moments["count"], moments["variance"]) == (64, 0)
-    assert reward_scale(agent, moments) == pytest.approx(0.1) == plain_reward_scale(True, moments)
+    assert reward_scale(agent, moments) == pytest.approx(0.1) == plain_reward_scale(agent, moments)
     assert reward_scale(agent, moments | {"variance": np.float32(1e-8)}) == pytest.approx(1000, rel=1e-3)
 
 

@@ -15,7 +15,7 @@ import oribi
 from oribi.networks.parts import by_path
 from oribi.runtime.hyperparameters import ZERO_HPARAMS
 from oribi.runtime.serving import Serving, TrainedModel
-from support import AGENTS, RECURRENT, collect, experiment, flat, train
+from support import AGENTS, RECURRENT, SMALL, collect, experiment, flat, small_network, train
 from toy_envs import ACTION_SPACES, UNIT, Masked, Sampler
 
 SPACE = spaces.Dict(place=spaces.Discrete(3, start=5), speed=UNIT)
@@ -137,6 +137,25 @@ def test_the_value_is_offered_in_the_envs_own_units_too(name, rate, steps):
     for policy in (run.policy, oribi.load("run")):
         policy.act([1, 1])
         assert policy.env_value == pytest.approx(300, rel=0.05) and policy.value < 20
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "normalize_rewards", "value"),
+    [(0.01, False, 3), ("set", False, 3), ([(0, 1.0), (50, 20.0)], True, 2)],
+)
+def test_the_reward_multiplier_scales_values_and_nothing_in_the_envs_units(multiplier, normalize_rewards, value):
+    agent = AGENTS["r2d2"].replace(learning_rate=0.03, value_rescaling=False, normalize_rewards=normalize_rewards)
+    agent = agent if multiplier == "set" else agent.replace(reward_multiplier=multiplier)
+    with oribi.Trainer(agent, Wage, steps=400, out="run", network=small_network(), **SMALL) as trainer:
+        if multiplier == "set":
+            trainer.set(reward_multiplier=0.01)
+        *_, last = trainer
+        trained = trainer.policy
+    assert last["episode_return"] == 300 and last["reward_rms"] == pytest.approx(value, rel=0.01)
+    for policy in (trained, oribi.load("run"), oribi.load("run", agent=oribi.R2D2(value_rescaling=False))):
+        policy.act([1, 1])
+        assert policy.env_value == pytest.approx(policy.value * 300 / value, rel=1e-3)
+        assert policy.value == pytest.approx(value, rel=0.05)
 
 
 def test_actor_learner_and_reloaded_policy_agree_across_an_episode_end():
