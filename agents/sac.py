@@ -160,13 +160,15 @@ class _Critics(nn.Module):
     @nn.compact
     def __call__(self, state: jax.Array, action: jax.Array) -> jax.Array:
         rows = jnp.concatenate([state, action], axis=-1).reshape(-1, state.shape[-1] + action.shape[-1])
+        # Without layer norm, Flax's larger first weights delay learning on HalfCheetah by about 15,000 steps.
+        initializer = nn.initializers.lecun_normal() if self.layer_norm else nn.initializers.glorot_uniform()
         values = []
         for _ in range(2):
             x = rows
             for width in self.widths:
-                x = nn.Dense(width)(x)
+                x = nn.Dense(width, kernel_init=initializer)(x)
                 x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
-            values.append(nn.Dense(1)(x).reshape(state.shape[:-1]))
+            values.append(nn.Dense(1, kernel_init=initializer)(x).reshape(state.shape[:-1]))
         return jnp.stack(values)
 
 
