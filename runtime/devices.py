@@ -231,36 +231,6 @@ class LearnerDevices:
         return columns[0] if each == 1 else _join_columns(columns)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class PackedArrays:
-    """A tree of the host's arrays as one array of bytes, which compiled code unpacks.
-
-    Sending a small array to a GPU takes the host about as long as sending a large one, so a tree is best sent whole.
-    """
-
-    structure: Any = dataclasses.field(metadata={"static": True})
-    shapes_and_dtypes: tuple[tuple[tuple[int, ...], np.dtype], ...] = dataclasses.field(metadata={"static": True})
-    data: Array
-
-    @classmethod
-    def of(cls, tree: Tree) -> "PackedArrays":
-        """Copies the arrays end to end, each in the type that JAX would give it."""
-        given, structure = jax.tree.flatten(tree)
-        arrays = [np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)) for x in given]
-        data = np.concatenate([x.ravel().view(np.uint8) for x in arrays])
-        return cls(structure, tuple((x.shape, x.dtype) for x in arrays), data)
-
-    def unpack(self) -> Tree:
-        """The tree again. Call it inside compiled code."""
-        arrays, start = [], 0
-        for shape, dtype in self.shapes_and_dtypes:
-            stop = start + math.prod(shape) * dtype.itemsize
-            arrays.append(self.data[start:stop].view(dtype).reshape(shape))
-            start = stop
-        return jax.tree.unflatten(self.structure, arrays)
-
-
 def share_size(num_unrolls: int, devices: int, multiple: int) -> int:
     """The number of unrolls that each device gets, padding included."""
     return multiple * math.ceil(num_unrolls / (devices * multiple))

@@ -22,7 +22,7 @@ from oribi.envs.batched import AsyncEnvs, BatchedEnv, EnvEvents, EnvSource, Open
 from oribi.errors import OribiError
 from oribi.networks.built_model import BuiltModel
 from oribi.runtime.act import Act, ActorState, Behaviour, Extras, Snapshot, Unroll, UnrollState, unroll
-from oribi.runtime.devices import PackedArrays, replica
+from oribi.runtime.devices import replica
 from oribi.runtime.metrics import Stopwatch
 from oribi.runtime.settings import RuntimeSettings
 from oribi.runtime.trajectories import Blocks, cut_blocks
@@ -194,15 +194,15 @@ class DeviceRollout(SteppedRollout):
 
     def _to_input(self, step: TimeStep) -> TimeStep:
         if self.envs.shifting_frames == 1:
-            return _unpack(self._put(PackedArrays.of(step)))
+            return self._put(step)
         depth = step.observation.shape[1] // self.envs.shifting_frames
-        newest = self._put(PackedArrays.of(step._replace(observation=step.observation[:, -depth:])))
-        on_device = _push_frame(self._put(step.observation) if self._stacks is None else self._stacks, newest)
-        stacks = on_device.observation
+        newest = self._put(step._replace(observation=np.ascontiguousarray(step.observation[:, -depth:])))
+        stacks = self._put(step.observation) if self._stacks is None else self._stacks
+        stacks = _push_frame(stacks, newest.observation)
         for row in np.flatnonzero(step.first):
-            stacks = _replace_row(stacks, self._put(PackedArrays.of((row, step.observation[row]))))
+            stacks = _replace_row(stacks, *self._put((np.int32(row), step.observation[row])))
         self._stacks = stacks
-        return on_device._replace(observation=stacks)
+        return newest._replace(observation=stacks)
 
     def _fetch(self, action: jax.Array) -> np.ndarray:
         return jax.device_get(action)
@@ -216,20 +216,13 @@ class DeviceRollout(SteppedRollout):
         return rest._replace(observation=observation), jax.device_get(_stack_extras(extras))
 
 
-_unpack = jax.jit(PackedArrays.unpack)
-
-
 @jax.jit
-def _push_frame(stacks: jax.Array, newest: PackedArrays) -> TimeStep:
-    """A step with whole stacks, from the stacks before it and a step that has only the newest frames."""
-    step = newest.unpack()
-    frames = step.observation
-    return step._replace(observation=jnp.concatenate([stacks[:, frames.shape[1] :], frames], axis=1))
+def _push_frame(stacks: jax.Array, newest: jax.Array) -> jax.Array:
+    return jnp.concatenate([stacks[:, newest.shape[1] :], newest], axis=1)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _replace_row(stacks: jax.Array, row_and_stack: PackedArrays) -> jax.Array:
-    row, stack = row_and_stack.unpack()
+def _replace_row(stacks: jax.Array, row: jax.Array, stack: jax.Array) -> jax.Array:
     return stacks.at[row].set(stack)
 
 
@@ -315,8 +308,8 @@ class AsyncRollout(Rollout):
 
     def _choose(self, behaviour: Behaviour, rows: np.ndarray) -> np.ndarray:
         step = jax.tree.map(lambda x: x[rows], self._newest)
-        arrivals = self._put(PackedArrays.of((rows, self._times[rows], step)))
-        action, self._buffer = _act_into_buffer(self._act, self._buffer, behaviour, arrivals)
+        arguments = self._put((rows.astype(np.int32), self._times[rows], step))
+        action, self._buffer = _act_into_buffer(self._act, self._buffer, behaviour, *arguments)
         return jax.device_get(action)
 
     def _take(self, rows: np.ndarray) -> Trajectory:
@@ -329,10 +322,9 @@ class AsyncRollout(Rollout):
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _act_into_buffer(
-    act: Act, buffer: _RolloutBuffer, behaviour: Behaviour, arrivals: PackedArrays
+    act: Act, buffer: _RolloutBuffer, behaviour: Behaviour, rows: jax.Array, times: jax.Array, step: TimeStep
 ) -> tuple[jax.Array, _RolloutBuffer]:
-    """Acts for the envs whose steps have arrived, and writes each one's step into the buffer at its own time."""
-    rows, times, step = arrivals.unpack()
+    """Acts for the envs in `rows`, and writes each one's step into the buffer at its own time."""
     memory = jax.tree.map(lambda x: x[rows], buffer.actor.memory)
     behaviour = behaviour._replace(env_position=behaviour.env_position[rows])
     action, extras, actor = act(behaviour, ActorState(memory, buffer.actor.key), step)
