@@ -47,6 +47,7 @@ PUBLISHED = {
 }
 PUBLISHED_FOR = {
     ("SAC", "HalfCheetah-v4"): "Dopamine's SAC 4,846, on v2",
+    ("R2D2", "Breakout-v5"): "Dopamine's DQN 6.5",
     ("QRDQN", "Breakout-v5"): "Dopamine's QR-DQN 18.7, DQN 6.5",
     ("PQN", "Asterix-MinAtar"): "Ajax's PQN 18.7",
     ("PQN", "Breakout-MinAtar"): "Ajax's PQN 70.7",
