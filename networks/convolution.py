@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
 Padding = Literal["VALID", "SAME"]
 _FOR_ANY_DEVICE = contextvars.ContextVar("for_any_device", default=False)
@@ -77,8 +78,8 @@ def convolve_as_matmul(images: jax.Array, kernel: jax.Array, stride: int, paddin
     size, _, channels, features = kernel.shape
     count, reach, depth = len(images), math.ceil(size / stride), stride * stride * channels
     images, (height, width) = _pad_to_whole_strides(images, size, stride, padding, 0.0)
-    blocks = images.reshape(count, height + reach - 1, stride, width + reach - 1, stride * channels)
-    blocks = blocks.swapaxes(2, 3).reshape(count, height + reach - 1, width + reach - 1, depth)
+    blocks = images.reshape(count, height + reach - 1, stride, width + reach - 1, stride, channels).swapaxes(2, 3)
+    blocks = _reshape_unfused(blocks, (count, height + reach - 1, width + reach - 1, depth))
     spare = (0, reach * stride - size)
     kernel = jnp.pad(kernel, (spare, spare, (0, 0), (0, 0)))
     kernel = kernel.reshape(reach, stride, reach, stride, channels, features).swapaxes(1, 2)
@@ -100,6 +101,15 @@ def convolve_as_matmul(images: jax.Array, kernel: jax.Array, stride: int, paddin
         for n, (i, j) in enumerate(np.ndindex(output_rows, output_columns))
     ]
     return functools.reduce(jnp.add, shifted)
+
+
+def _reshape_unfused(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A reshape that XLA does not fuse into the loop that computes `x`, which could then not be vectorised.
+
+    An optimisation barrier would not do, since the CPU compiler of jax 0.10 drops those before it fuses.
+    """
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(jnp.reshape, static_argnums=1)(x, shape)
 
 
 def max_pool(images: jax.Array, size: int, stride: int, padding: Padding = "SAME") -> jax.Array:

@@ -57,8 +57,7 @@ def _standardize_images(moments: Moments, rows: jax.Array, span: float) -> jax.A
     least = _MIN_IMAGE_DEVIATION * span if math.isfinite(span) else 1e-4
     scale = jnp.where(moments["count"] > 0, jax.lax.rsqrt(moments["variance"].mean() + least**2), 0.0)
     scaled = (rows.astype(jnp.float32) - moments["mean"][None]) * scale
-    # Without the barrier, XLA fuses this into the transposition that follows and computes it one pixel at a time.
-    return jax.lax.optimization_barrier(jnp.clip(scaled, -_MAX_DEVIATIONS, _MAX_DEVIATIONS))
+    return jnp.clip(scaled, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
 class ObservationNormalizer:
