@@ -162,10 +162,12 @@ class Parser(argparse.ArgumentParser):
         owners: Mapping[str, type[Settings]],
         common: Sequence[str] = (),
         in_presets: Container[str] = (),
+        hidden: Container[str] = (),
     ) -> Values:
         """Adds a flag for each setting and parses. Returns the parser's own arguments, and the given settings.
 
         --help shows the `common` settings first, and says that a preset may replace the default of those `in_presets`.
+        It leaves out the `hidden` ones, which the command refuses with a reason of its own.
         """
         schema = Schema(owners)
         sections = {title: self.add_argument_group(f"{title} settings") for title in ("common", *owners)}
@@ -173,6 +175,7 @@ class Parser(argparse.ArgumentParser):
             setting = schema.settings[name]
             text = _help_text(setting.field, setting.name in in_presets).replace("%", "%%")
             section = sections["common" if name in common else setting.owner]
+            text = argparse.SUPPRESS if name in hidden else text
             section.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **_options(setting))
 
         parsed, unknown = self.parse_known_args([_with_hyphens(argument) for argument in argv])

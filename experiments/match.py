@@ -17,6 +17,8 @@ from oribi.runtime.policy import Policy
 
 _ELO_PER_LOG_ODDS = 400 / math.log(10)
 _RESAMPLES, _MOST_ROUNDS = 1000, 500
+GAMES_PER_PAIR = 200
+SET_BY_A_MATCH = {"opponents", "info_keys"}  # of the settings of an evaluation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,7 @@ class MatchResult:
 def match(
     entries: Sequence[Policy | str | os.PathLike[str]],
     env: Any,
-    episodes: int = 200,
+    episodes: int = GAMES_PER_PAIR,
     **settings: Unpack[EvaluationKeywords],
 ) -> MatchResult:
     """Plays every pair of entries against each other, with the seats dealt evenly.
@@ -76,7 +78,8 @@ def match(
         entries: policies, the folders of runs, and "random". "runs/a@best" or "runs/a@50000" names a checkpoint.
         env: the game, named as for `train`.
         episodes: the number of games for each pair.
-        **settings: as for `evaluate`. With `greedy`, both sides take their most likely actions.
+        **settings: as for `evaluate`. With `greedy`, both sides take their most likely actions. `video` films
+            the first pair.
 
     Returns:
         The wins, draws and losses of each pair by seat, and the ratings.
@@ -86,7 +89,7 @@ def match(
     names = [f"policy_{place}" if isinstance(x, Policy) else os.fspath(x) for place, x in enumerate(entries)]
     if len(set(names)) < max(2, len(names)):
         raise OribiError(f"A match needs two or more entries that differ, but got {names}.")
-    if taken := {"opponents", "info_keys"} & settings.keys():
+    if taken := SET_BY_A_MATCH & settings.keys():
         raise OribiError(f"A match takes no {taken.pop()}. Its entries play each other.")
     sides = {
         name: x if isinstance(x, Policy) or x == RANDOM else open_entry(x)
@@ -97,6 +100,7 @@ def match(
         own, other = pair if isinstance(sides[pair[0]], Policy) else pair[::-1]
         keys = (*GAME_RESULTS, "seat", "opponent_return")
         played = evaluate(sides[own], env, episodes, **settings | {"opponents": [sides[other]], "info_keys": keys})  # type: ignore[arg-type,operator]
+        settings.pop("video", None)
         results, seats = np.array([played.info[key] for key in GAME_RESULTS], int), np.array(played.info["seat"], int)
         by_seat = {seat: tuple(results[:, seats == seat].sum(1).tolist()) for seat in np.unique(seats).tolist()}
         pairings.append(Pairing(own, other, by_seat, played.returns, played.info["opponent_return"]))

@@ -1,6 +1,8 @@
 """Matches and their ratings."""
 
+import contextlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,3 +47,23 @@ def test_the_command_rates_a_trained_run_above_its_start_and_random_play(capsys)
     assert cli.run(["match", "run", "run@1", "random", "--json"]) == 0
     ratings = json.loads(capsys.readouterr().out)["ratings"]
     assert ratings["run"][1] > max(ratings["run@1"][2], ratings["random"][2])
+
+
+def test_the_help_of_a_match_has_its_own_default_and_no_flag_that_it_refuses(capsys):
+    with contextlib.suppress(SystemExit):
+        cli.run(["match", "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Games for each pair of entries. Default: 200." in shown
+    assert "--opponents" not in shown and "--info-keys" not in shown
+
+
+@pytest.mark.thorough
+def test_eval_names_its_opponents_and_stores_no_result_against_chosen_ones(capsys):
+    settings = {"backend": "pgx", "out": "runs/a", "quiet": True, "evaluate_every": None}
+    oribi.train(oribi.PPO(), "tic_tac_toe", steps=1, opponents=["past"], network=small_network(), **settings)
+    for flags, opponent in (([], "random"), (["--opponents", "runs/a"], "runs/a")):
+        assert cli.run(["eval", "runs/a", *flags]) == 0
+        assert capsys.readouterr().out.startswith(f"tic_tac_toe against {opponent}: mean return")
+    assert cli.run(["eval", "runs", "--opponents", "runs/a"]) == 2
+    assert "opponents applies to a single run" in capsys.readouterr().err
+    assert not Path("runs/a/evaluation.json").exists()
