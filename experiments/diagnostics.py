@@ -209,19 +209,23 @@ _ADVICE_FOR_A_FLEET = {
 
 
 class _Profile(Listener):
-    """Prints at the end where the run's time went, and what to change. The first round compiles, and is left out."""
+    """Prints at the end where the run's time went, and what to change.
+
+    The first round compiles, and is left out. So is the second if there are more, because an actor counts its wait for
+    the compiler only when that wait ends.
+    """
 
     def __init__(self, loop: TrainingLoop) -> None:
-        self._loop, self._seconds = loop, loop.seconds
-        self._after_first_round: dict[str, Counter[str]] | None = None
+        self._loop = loop
+        self._after_early_rounds: list[dict[str, Counter[str]]] = []
 
     def on_round(self, steps: int) -> None:
-        if self._after_first_round is None:
-            self._after_first_round = self._seconds()
+        if len(self._after_early_rounds) < 3:
+            self._after_early_rounds.append(self._loop.seconds())
 
     def on_stop(self, last_report: Report, alone: bool) -> None:
-        now = self._seconds()
-        before = self._after_first_round or now
+        now = self._loop.seconds()
+        before, *_ = self._after_early_rounds[-2:] or [now]
         fleet = {label: text for component in self._loop for label, text in component.profile().items()}
         say(_describe_profile({role: now[role] - before[role] for role in now}, fleet))
 

@@ -1,5 +1,7 @@
 """Diagnostic metrics against their definitions, and the warnings that a run and a report give."""
 
+import collections
+import copy
 import json
 from pathlib import Path
 
@@ -129,3 +131,19 @@ def test_each_layer_is_judged_on_its_own_scale():
     layers = {"a": {"bias": np.r_[np.zeros(16), np.ones(16)]}, "b": {"bias": np.full(96, -1e-9)}}
     assert dormant_units(layers | {"head": {"bias": np.zeros(4)}}) == {"dormant_units": 0.125}
     assert dormant_units({"a": {"kernel": np.zeros((32, 32))}}) == {}
+
+
+def test_the_profile_leaves_out_an_actors_wait_for_the_compiler(capsys):
+    spent = {"actor": collections.Counter(), "learner": collections.Counter()}
+
+    class Loop(list):
+        def seconds(self):
+            return copy.deepcopy(spent)
+
+    profile = diagnostics._Profile(Loop())
+    for waited in (0, 40, 1, 1):  # The wait during the first round is counted in the second.
+        spent["actor"].update(env=9, wait=waited)
+        spent["learner"].update(learn=5, wait=5)
+        profile.on_round(0)
+    profile.on_stop({}, alone=True)
+    assert "90% stepping envs, 10% waiting" in capsys.readouterr().err
