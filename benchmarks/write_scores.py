@@ -48,7 +48,9 @@ PUBLISHED = {
 PUBLISHED_FOR = {
     ("SAC", "HalfCheetah-v4"): "Dopamine's SAC 4,846, on v2",
     ("R2D2", "Breakout-v5"): "Dopamine's DQN 6.5",
+    ("R2D2", "Qbert-v5"): "Dopamine's DQN 448",
     ("QRDQN", "Breakout-v5"): "Dopamine's QR-DQN 18.7, DQN 6.5",
+    ("QRDQN", "Qbert-v5"): "Dopamine's QR-DQN 701, DQN 448",
     ("PQN", "Asterix-MinAtar"): "Ajax's PQN 18.7",
     ("PQN", "Breakout-MinAtar"): "Ajax's PQN 70.7",
     ("SimbaV2", "BallInCupCatch-v1"): "SimbaV2 981, SAC 974",
