@@ -50,8 +50,6 @@ PUBLISHED_FOR = {
     ("R2D2", "Breakout-v5"): "Dopamine's DQN 6.5",
     ("R2D2", "Qbert-v5"): "Dopamine's DQN 448",
     ("QRDQN", "Breakout-v5"): "Dopamine's QR-DQN 18.7, DQN 6.5",
-    ("QRDQN", "Enduro-v5"): "Dopamine's QR-DQN 214, DQN 12.3",
-    ("QRDQN", "Qbert-v5"): "Dopamine's QR-DQN 701, DQN 448",
     ("QRDQN", "SpaceInvaders-v5"): "Dopamine's QR-DQN 363, DQN 250",
     ("PQN", "Asterix-MinAtar"): "Ajax's PQN 18.7",
     ("PQN", "Breakout-MinAtar"): "Ajax's PQN 70.7",
