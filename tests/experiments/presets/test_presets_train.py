@@ -34,7 +34,8 @@ def test_a_preset_makes_finite_updates(preset, env, kind, memory):
     replay = SMALL_REPLAY if "replay_ratio" in kind.model_fields else {}
     burn_in = {"burn_in": 2} if kind is oribi.R2D2 else {}
     agent, network = kind(batch_size=8, unroll_length=4, **replay, **burn_in), oribi.Network(memory=memory)
-    sizes = {"steps": 320, "num_envs": 8, "actors": 1, "devices": 1, "workers": 0}
+    steps = 1_280 if kind in (oribi.SAC, oribi.SimbaV2) else 320  # These learn from 16 batches at once.
+    sizes = {"steps": steps, "num_envs": 8, "actors": 1, "devices": 1, "workers": 0}
     backend = {"backend": "gymnax"} if preset == "planes" else {}
     run = oribi.train(agent, env, network=network, preset=preset, quiet=True, **sizes, **backend)
     assert run.metrics[-1]["updates"] > 0 and run.metrics[-1]["skipped_updates"] == 0
