@@ -56,7 +56,7 @@ CHANGES = {
         "initial_temperature": 1.0,
         "target_entropy": 5.0,
         "replay_capacity": 48,
-        "replay_min_size": 50,
+        "replay_min_size": 200,
         "replay_ratio": 1.0,
     },
     oribi.SAC: {"critic_dense": (3,), "layer_norm": False, "n_step": 1},
@@ -133,7 +133,8 @@ def learned(name, memory, rewarded=True, **settings):
     agent = agent.replace(**({"learning_rate": 0.02} if isinstance(agent, QLearning) else {}) | settings)
     env_kwargs = {"action_space": UNIT} if isinstance(agent, SoftActorCritic) else {}
     wrappers = [] if rewarded else [functools.partial(TransformReward, func=lambda _: 0.0)]
-    run = train(agent, Sampler, 120, small_network(memory=memory), env_kwargs=env_kwargs, wrappers=wrappers)
+    steps = 480 if isinstance(agent, SoftActorCritic) else 120  # These learn from 16 batches at once.
+    run = train(agent, Sampler, steps, small_network(memory=memory), env_kwargs=env_kwargs, wrappers=wrappers)
     return flat(run.policy.params)
 
 
