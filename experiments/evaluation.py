@@ -130,6 +130,7 @@ class Evaluation:
         info: for each of `info_keys`, its last value in each episode, or 0 in one that gave none. A key that no episode
             gave has no values, unless it is "is_success".
         tasks: on several tasks, the evaluation of each by its name. The other attributes then hold all their episodes.
+        opponents: in a game with turns or opponents, the names of those who played the other seats.
     """
 
     returns: list[float]
@@ -137,6 +138,7 @@ class Evaluation:
     capped: int
     info: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     tasks: dict[str, "Evaluation"] = dataclasses.field(default_factory=dict)
+    opponents: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def mean(self) -> float:
@@ -411,6 +413,7 @@ class EvaluationEnvs:
         episodes = [episode for own in by_task.values() for episode in own]
         self.known_keys |= {key for episode in episodes for key in episode.info}
         evaluation = _summarize(episodes, keys, self.known_keys)
+        evaluation.opponents.extend(opponent.name for opponent in self.opponents)
         if len(by_task) > 1:
             evaluation.tasks.update({name: _summarize(own, keys, self.known_keys) for name, own in by_task.items()})
         if evaluation.capped:

@@ -9,7 +9,7 @@ from oribi.agents import Agent
 from oribi.envs.lookup import list_tasks
 from oribi.errors import OribiError, RunFailed
 from oribi.experiments.cli import COMMANDS
-from oribi.experiments.evaluation import GAME_RESULTS, Evaluation, EvaluationSettings, evaluate, info_means
+from oribi.experiments.evaluation import Evaluation, EvaluationSettings, evaluate, info_means
 from oribi.experiments.export.export import Destination, ExportSettings, export_to
 from oribi.experiments.export.program import FORMATS
 from oribi.experiments.flags import Parser, find_agent
@@ -45,7 +45,7 @@ def eval_command(argv: list[str]) -> None:
     env = env or trusted_env(folder, folder.path, NAME_THE_ENV)
     policy, _ = open_policy(folder, which, folder.path, agent=agent)
     evaluation = evaluate(policy, env, **settings)
-    print(json.dumps(_as_dict(evaluation)) if as_json else _summary(env, evaluation, settings))
+    print(json.dumps(_as_dict(evaluation)) if as_json else _summary(env, evaluation))
     if settings.get("video") and not as_json:
         print(f"The first episode, with a return of {evaluation.returns[0]:,.2f}, is in {settings['video']}.")
 
@@ -85,7 +85,7 @@ def _evaluate_all(
             say(f"oribi: {folder.path} is left out. {error}")
         else:
             result = {"run": str(path), **_as_dict(evaluation)}
-            print(json.dumps(result) if as_json else _summary(path, evaluation, settings), flush=True)
+            print(json.dumps(result) if as_json else _summary(path, evaluation), flush=True)
     if failed:
         raise RunFailed(f"{failed} of {len(runs)} runs were not evaluated.")
     say(f"Each result is in its run's {EVALUATION_FILE}, for oribi report.")
@@ -112,17 +112,16 @@ def _as_dict(evaluation: Evaluation) -> dict[str, Any]:
     """An evaluation for JSON, with its mean and without the entries that do not apply."""
     tasks = {name: _as_dict(own) for name, own in evaluation.tasks.items()}
     data = {"mean": evaluation.mean, **vars(evaluation), "tasks": tasks}
-    return {name: value for name, value in data.items() if value != {}}
+    return {name: value for name, value in data.items() if value not in ({}, [])}
 
 
-def _summary(subject: object, evaluation: Evaluation, settings: dict[str, Any]) -> str:
-    is_seated_game = tuple(evaluation.info) == GAME_RESULTS and "info_keys" not in settings
-    if opponents := settings.get("opponents") or (["random"] if is_seated_game else []):
-        subject = f"{subject} against {' and '.join(map(str, opponents))}"
+def _summary(subject: object, evaluation: Evaluation) -> str:
+    if evaluation.opponents:
+        subject = f"{subject} against {' and '.join(evaluation.opponents)}"
     spread = f"from {min(evaluation.returns):,.2f} to {max(evaluation.returns):,.2f}"
     info = "".join(f", mean {key} {mean:,.3g}" for key, mean in info_means(evaluation).items())
     info += f"; {evaluation.capped} were stopped at max_steps" if evaluation.capped else ""
-    tasks = "".join(f"\n  {_summary(name, own, settings)}" for name, own in evaluation.tasks.items())
+    tasks = "".join(f"\n  {_summary(name, own)}" for name, own in evaluation.tasks.items())
     return (
         f"{subject}: mean return {evaluation.mean:,.2f} over {len(evaluation.returns)} episodes, {spread}{info}{tasks}"
     )

@@ -1,9 +1,11 @@
 """Matches and their ratings."""
 
 import contextlib
+import itertools
 import json
 from pathlib import Path
 
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 
@@ -39,6 +41,26 @@ def test_a_match_deals_seats_evenly_and_gives_the_first_entrys_returns():
             oribi.match(entries, Scripted)
 
 
+def test_the_video_of_a_match_is_of_its_first_pair():
+    shades = itertools.count(0, 10)
+
+    class Filmed(Scripted):
+        def render(self):
+            return np.full((4, 4, 3), next(shades), np.uint8)
+
+    trained = experiment(oribi.PPO(), Scripted).trained_model()
+    oribi.match([oribi.Policy(trained), oribi.Policy(trained), "random"], Filmed, episodes=2, workers=0, video="a.gif")
+    filmed = [frame[0, 0, 0] for frame in imageio.mimread("a.gif")]
+    assert filmed == list(range(0, next(shades), 10)) and len(filmed) > 1
+
+
+def test_an_evaluation_names_the_opponents_of_a_game_whichever_keys_it_keeps():
+    policy = oribi.Policy(experiment(oribi.PPO(), Scripted).trained_model())
+    assert oribi.evaluate(policy, Scripted, 2, workers=0, info_keys=["seat"]).opponents == ["random"]
+    against_two = oribi.evaluate(policy, Scripted, 2, workers=0, opponents=["self", policy])
+    assert against_two.opponents == ["self", "policy_1"]
+
+
 @pytest.mark.thorough
 def test_the_command_rates_a_trained_run_above_its_start_and_random_play(capsys):
     settings = {"backend": "pgx", "out": "run", "quiet": True, "keep_checkpoints": 9, "evaluate_every": None}
@@ -61,7 +83,7 @@ def test_the_help_of_a_match_has_its_own_default_and_no_flag_that_it_refuses(cap
 def test_eval_names_its_opponents_and_stores_no_result_against_chosen_ones(capsys):
     settings = {"backend": "pgx", "out": "runs/a", "quiet": True, "evaluate_every": None}
     oribi.train(oribi.PPO(), "tic_tac_toe", steps=1, opponents=["past"], network=small_network(), **settings)
-    for flags, opponent in (([], "random"), (["--opponents", "runs/a"], "runs/a")):
+    for flags, opponent in (([], "random"), (["--info-keys", "seat"], "random"), (["--opponents", "runs/a"], "runs/a")):
         assert cli.run(["eval", "runs/a", *flags]) == 0
         assert capsys.readouterr().out.startswith(f"tic_tac_toe against {opponent}: mean return")
     assert cli.run(["eval", "runs", "--opponents", "runs/a"]) == 2
