@@ -50,7 +50,8 @@ class RunSettings(RuntimeSettings):
     """The settings of a run other than its agent's and its network's. List a new one in `RunKeywords` too."""
 
     out: Path | None = None
-    """Folder for settings, metrics and checkpoints. A run that is already there is resumed."""
+    """Folder for settings, metrics and checkpoints. A run that is already there is resumed. By default, `oribi train`
+    names one in runs/, and Python stores nothing."""
     preset: str | None = None
     """Where settings that are left out come from: the env's family, or atari_small, atari_gpu or paper."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)

@@ -234,7 +234,9 @@ def run_all(jobs: list[Job], at_a_time: int | None) -> None:
     cores, gpus = sorted(allowed_cores()), find_gpus()
     free = share_out(cores, gpus, min(len(waiting), at_a_time or len(gpus or cores)))
     done, failed = len(jobs) - sum(map(len, waiting)), 0
-    say(f"{len(jobs)} runs, {done} of them finished. {len(free)} at a time on {len(cores)} cores and {len(gpus)} GPUs.")
+    begun = sum(RunFolder(job.out).holds_a_run() for bundled in waiting for job in bundled)
+    counts = f"{len(jobs)} runs, {done} of them finished" + (f" and {begun} begun" if begun else "")
+    say(f"{counts}. {len(free)} at a time on {len(cores)} cores and {len(gpus)} GPUs.")
     say(f"Each run writes to {LOG} in its folder. Ctrl-C saves them, and the same command goes on.")
     running: dict[subprocess.Popen[bytes], tuple[list[Job], Slot]] = {}
     with StopSignals() as signals, signals.deferred():

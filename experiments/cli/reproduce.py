@@ -50,7 +50,9 @@ def reproduce_command(argv: list[str]) -> None:
 
 def _describe(name: str, publication: Publication, departures: tuple[str, ...]) -> str:
     facts = [("source", publication.source), ("protocol", publication.protocol), ("cost", publication.cost)]
-    lines = [f"{name}: {publication.agent} on {', '.join(publication.scores)}"]
+    has_curves = any(len(points) > 1 for points in publication.scores.values())
+    published = "the learning curve" if has_curves else "the final score"
+    lines = [f"{name}: {published} of {publication.agent} on {', '.join(publication.scores)}"]
     for heading, text in facts + [("departure", departure) for departure in departures]:
         lines += _WRAPPER.wrap(f"  {heading:<11}{text}")
     return "\n".join(lines)

@@ -334,7 +334,9 @@ def _page(findings: Findings, figures: Iterable[str]) -> str:
     if findings.comparisons:
         parts += [
             "## Runs beside published scores",
-            "The runs are scored as the source scores its own, at the last published point that they have reached.",
+            "The runs are scored as the source scores its own, at the last published point that they have reached. "
+            "The gap is their return minus the published one, and there is none until they reach a point. "
+            "The range beside a published score is the source's own spread.",
             comparisons_table(findings).markdown(),
         ]
     for pool in findings.pools:
@@ -397,6 +399,7 @@ def comparisons_table(findings: Findings) -> Table:
 def _shown_comparison(points: list[Comparison]) -> Row:
     last, within = points[-1], sum(point.verdict == "within" for point in points)
     published = show_estimate(Estimate(last.published, last.low, last.high))
+    is_reached = last.published_step == last.step
     return {
         "task": last.task,
         "method": last.method,
@@ -404,8 +407,8 @@ def _shown_comparison(points: list[Comparison]) -> Row:
         "steps": last.step,
         "return": last.score,
         "source": last.baseline.removesuffix(", published"),
-        "published": published + (f" at {last.published_step:,} steps" if last.published_step != last.step else ""),
-        "gap": last.score - last.published,
+        "published": published if is_reached else f"{published} at {last.published_step:,} steps",
+        "gap": last.score - last.published if is_reached else None,
         "verdict": last.verdict and f"{last.verdict} the spread; within it at {within} of {len(points)} points",
     }
 

@@ -144,7 +144,8 @@ def test_a_sweep_outlives_a_failure_saves_when_killed_resumes_and_skips(capsys):
     assert 0 < saved < 400
 
     assert cli.run(["sweep", "grid.toml"]) == 1
-    assert "1 of 2 runs failed" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "2 runs, 0 of them finished and 1 begun." in printed and "1 of 2 runs failed" in printed
     log = (resumed.out / "train.log").read_text()
     assert f"is at step {saved}. Resuming." in log and read_reports(resumed.out)[-1]["step"] == 400
     assert (failing.out / "train.log").read_text().count("oribi: ") == 2

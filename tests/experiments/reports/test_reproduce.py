@@ -13,7 +13,7 @@ from oribi.experiments import cli
 from oribi.experiments.cli import sweep
 from oribi.experiments.jobs import train_job
 from oribi.experiments.reports.published import Baseline
-from oribi.experiments.reports.report import ReportSettings, gather
+from oribi.experiments.reports.report import ReportSettings, comparisons_table, gather
 from oribi.experiments.reproduce import read_experiment, read_publication, shipped_experiments
 from oribi.experiments.resolve import check_idle_settings, resolve
 from support import ROOT
@@ -60,6 +60,7 @@ def test_the_list_gives_each_source_protocol_and_cost(capsys):
     for name, path in shipped_experiments().items():
         publication = read_publication(path)
         assert all(fact in listed for fact in (f"{name}:", publication.source, publication.protocol, publication.cost))
+    assert "ppo-acrobot: the final score of" in listed and "sac-halfcheetah-start: the learning curve of" in listed
 
 
 def compared(points):
@@ -87,6 +88,13 @@ def test_the_mean_of_the_seeds_gets_a_verdict_at_each_point_that_all_have_reache
 def test_there_is_a_gap_but_no_verdict_without_a_published_spread_along_the_way(store, points, expected):
     store(100, "A", until=70)
     assert compared(points) == expected
+
+
+@pytest.mark.parametrize(("step", "ending"), [(70, "| 75 | -5 |"), (80, "| 75 at 80 steps |")])
+def test_a_gap_is_shown_only_between_scores_at_the_same_step(store, step, ending):
+    store(100, "A", until=70)
+    findings = gather(ReportSettings(folders=["runs"]), {"X": [Baseline("A", "X", None, [(step, 75)], "")]})
+    assert comparisons_table(findings).markdown().endswith(ending)
 
 
 @pytest.mark.parametrize(
