@@ -50,8 +50,7 @@ class RunSettings(RuntimeSettings):
     """The settings of a run other than its agent's and its network's. List a new one in `RunKeywords` too."""
 
     out: Path | None = None
-    """Folder for settings, metrics and checkpoints. A run that is already there is resumed. By default, `oribi train`
-    names one in runs/, and Python stores nothing."""
+    """The run's folder. A run that is already there is resumed. By default only `oribi train` makes one, in runs/."""
     preset: str | None = None
     """Where settings that are left out come from: the env's family, or atari_small, atari_gpu or paper."""
     env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
